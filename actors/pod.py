@@ -1,0 +1,45 @@
+"""A pod: a Serve replica that owns its devices and one vLLM engine. Routers reach the engine on its own port."""
+
+import os
+import secrets
+from pathlib import Path
+
+import ray
+
+from cluster.config import Config, PodGroup
+from cluster.devices import profile
+from cluster.engine.server.process import PodProcess
+from cluster.engine.server.spec import PodSpec
+from cluster.index.schema import Card
+
+DRAIN_S = 300
+
+
+class Pod:
+    async def __init__(self, config: Config, group: PodGroup, secret: str) -> None:  # type: ignore[misc]
+        assert config.device and config.redis
+        flags = config.vllm_flags + group.vllm_flags
+        device = profile(config, group)
+        card = Card(
+            id=f"{group.name}-{secrets.token_hex(3)}",
+            model=config.model,
+            group=group.name,
+            device=config.device,
+            node=ray.util.get_node_ip_address(),
+            url="",
+        )
+        spec = PodSpec(card=card, cluster=config.name, flags=device.flags + flags, redis_url=config.redis, secret=secret)
+        self._serving = False
+        self._process = PodProcess(spec, device.environment | dict(os.environ), Path(config.log_dir).expanduser())
+        await self._process.start()
+        self._serving = True
+
+    def check_health(self) -> None:
+        if self._process.failure:
+            raise RuntimeError(self._process.failure)
+
+    async def __del__(self) -> None:
+        # Serve does not count the requests on the engine's own port, and this is its only hook before a replica goes.
+        if self._serving:
+            self._serving = False
+            await self._process.stop(DRAIN_S)

@@ -1,0 +1,139 @@
+"""The `warmpod` command. Ray, vLLM and torch are imported only by the commands that need them."""
+
+import json
+import signal
+import sys
+import tempfile
+import time
+import urllib.error
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from cluster.cli.demo import send_traffic
+from cluster.cli.table import print_status
+from cluster.config import Config, load_config
+from cluster.errors import WarmpodError
+from cluster.launch import preflight
+from cluster.launch.local import STOP_SIGNALS, base_url, call, running_cluster
+from cluster.launch.processes import free_port
+
+app = typer.Typer(
+    help="Serve an LLM from several vLLM pods, routed by the exact cached prefix.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Kind(StrEnum):
+    gdn = "gdn"
+    mamba2 = "mamba2"
+    window = "window"
+    attention = "attention"
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    model: Annotated[str | None, Argument(help="A Hugging Face name or a folder.", show_default=False)] = None,
+    config: Annotated[Path | None, Option(help="A YAML file of settings; flags win over it.")] = None,
+    pods: Annotated[int | None, Option(help="Default: as many as the GPUs allow, or one on a CPU.")] = None,
+    routers: Annotated[int | None, Option(help="Default: 1.")] = None,
+    host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(help="Default: 8000.")] = None,
+    redis: Annotated[str | None, Option(help="A Redis URL for the index. Default: start one.")] = None,
+    ray: Annotated[str | None, Option(help="The address of a running Ray cluster. Default: start one.")] = None,
+    tier: Annotated[str | None, Option(help="The cache behind the device's: off.")] = None,
+    api_key: Annotated[str | None, Option(help="The key for inference. Or set WARMPOD_API_KEY.")] = None,
+    admin_key: Annotated[str | None, Option(help="The key for admin routes. Or set WARMPOD_ADMIN_KEY.")] = None,
+    allow_no_key: Annotated[bool | None, Option("--allow-no-key", help="Serve beyond loopback with no key.")] = None,
+) -> None:
+    """Run a cluster in the foreground. Flags after -- go to vLLM."""
+    if model is None and config is None:
+        raise WarmpodError("Give a model (`warmpod serve MODEL`) or a config file (`warmpod serve --config FILE`)")
+    overrides = {name: value for name, value in context.params.items() if name != "config"}
+    with running_cluster(load_config(config, overrides | {"vllm_flags": context.obj}), say) as running:
+        _serve_until_stopped(running)
+
+
+@app.command()
+def demo(
+    keep: Annotated[bool, Option("--keep", help="Leave the cluster running.")] = False,
+    port: Annotated[int | None, Option(help="Default: 8000 with --keep, or else any free port.")] = None,
+) -> None:
+    """Start two pods of a tiny hybrid model, send chats that share prefixes, and print the hit table."""
+    port = port or (8000 if keep else free_port())
+    preflight.check_port("127.0.0.1", port)
+    with tempfile.TemporaryDirectory(prefix="warmpod-demo-") as folder:
+        say("Writing a tiny Gated DeltaNet hybrid with random weights")
+        tiny_model(Kind.gdn, Path(folder))
+        flags = ["--served-model-name", "demo", "--enforce-eager", "--kv-cache-memory-bytes", "256M"]
+        flags += ["--gpu-memory-utilization", "0.2"]
+        settings = {"model": folder, "pods": 2, "pods_per_gpu": 2, "port": port, "vllm_flags": flags}
+        with running_cluster(load_config(None, settings), say) as running:
+            print_status(send_traffic(running, "demo", say))
+            if keep:
+                _serve_until_stopped(running)
+
+
+@app.command()
+def status(
+    url: Annotated[str, Option(help="The cluster's address.")] = "http://127.0.0.1:8000",
+    key: Annotated[str | None, Option(envvar="WARMPOD_ADMIN_KEY", help="The admin key.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the status as JSON.")] = False,
+) -> None:
+    """Print each pod's hit rates."""
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        answer = call(f"{base}/warmpod/status", key)
+    except urllib.error.HTTPError as error:
+        hint = "give the admin key with --key" if error.code in (401, 403) else "is it a warmpod cluster?"
+        raise WarmpodError(f"{url} answered {error.code} {error.reason}: {hint}") from error
+    except (OSError, ValueError) as error:
+        raise WarmpodError(f"No warmpod cluster answers at {url}: {getattr(error, 'reason', error)}") from error
+    if as_json:
+        print(json.dumps(answer, indent=2))
+    else:
+        print_status(answer)
+
+
+@app.command()
+def tiny_model(
+    kind: Kind,
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    tokenizer: Annotated[str | None, Option(help="A Hugging Face name or a folder. Default: one token a byte.")] = None,
+) -> None:
+    """Write a four-layer model with random weights, for trying a cluster out."""
+    preflight.check_vllm()
+    from cluster.engine.tiny import write_tiny_model
+
+    write_tiny_model(kind, folder, tokenizer)
+
+
+def _serve_until_stopped(config: Config) -> None:
+    say(f"Ready: {base_url(config)}/v1 (Ctrl-C stops it)")
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(60)
+    say("Stopping")
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    split = words.index("--") if "--" in words else len(words)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app(words[:split], obj=words[split + 1 :])
+    except WarmpodError as error:
+        say(f"warmpod: {error}")
+        sys.exit(1)

@@ -1,0 +1,34 @@
+"""The per-pod table."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+COLUMNS = ("Pod", "State", "In flight", "HBM hit rate", "hit/query", "External hit rate", "hit/query")
+PIPE_WIDTH = 200  # a file or a pipe gets whole rows
+
+
+def print_status(status: dict[str, Any]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(COLUMNS):
+        table.add_column(name, justify="left" if index < 2 else "right", overflow="fold")
+    for pod in status["pods"]:
+        table.add_row(Text(pod["id"]), pod["state"], str(pod["in_flight"]), *_rates(pod))
+    table.add_row("total", status["state"], "", *_rates(status["totals"]), style="bold")
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = PIPE_WIDTH
+    console.print(table)
+    for problem in status["problems"]:
+        console.print(problem, style="yellow", soft_wrap=True)
+
+
+def _rates(figures: dict[str, Any]) -> list[str]:
+    cells = []
+    for tier in ("hbm", "external"):
+        hit, query = figures[tier]["hit_tokens"], figures[tier]["query_tokens"]
+        cells += [f"{hit / query if query else 0:.2%}", f"{hit}/{query}"]
+    return cells

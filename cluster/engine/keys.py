@@ -1,0 +1,41 @@
+"""Prompts to cache keys, as vLLM's `get_request_block_hasher` makes them (v1/core/kv_cache_utils.py)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cluster.prefix.layout import Scheme
+
+HASH_ALGORITHM = "sha256_cbor"  # the default pickles its input, and equal inputs can pickle differently
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    salt: str | None = None
+    lora: tuple[str, str] | None = None  # name and path
+
+
+def short_key(block_hash: bytes | int) -> int:
+    """The last 8 bytes, which is how vLLM's events give a hash."""
+    return block_hash if isinstance(block_hash, int) else int.from_bytes(block_hash[-8:])
+
+
+def prompt_keys(prompt: Prompt, scheme: Scheme, digest: Callable[[object], bytes]) -> list[int]:
+    """`digest` is vLLM's `sha256_cbor`. The chain is ours, so that one router can serve pods of several releases."""
+    tokens, unit, lookahead = prompt.tokens, scheme.unit_tokens, scheme.lookahead_tokens
+    every_unit = (("lora", *prompt.lora),) if prompt.lora else ()
+    first_unit = every_unit + ((("cache_salt", prompt.salt),) if prompt.salt else ())
+    keys, parent = [], scheme.root
+    for end in range(unit, len(tokens) - lookahead + 1, unit):
+        extra: object = (first_unit if end == unit else every_unit) or None
+        if lookahead:
+            extra = (extra, *tokens[end : end + lookahead])
+        parent = digest((parent, tuple(tokens[end - unit : end]), extra))
+        keys.append(short_key(parent))
+    return keys
+
+
+def probe_prompts(scheme: Scheme) -> list[Prompt]:
+    """A pod publishes its engine's last key for each of these. A router that gets other keys does not predict it."""
+    tokens = [token % 97 for token in range(2 * scheme.unit_tokens + scheme.lookahead_tokens)]
+    return [Prompt(tokens), Prompt(tokens, salt="salt"), Prompt(tokens, salt="salt", lora=("name", "path"))]

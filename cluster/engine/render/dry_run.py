@@ -1,0 +1,131 @@
+"""Runs a request through vLLM's own API app, with no engine behind it, to see what the engine would be given.
+
+So every route is converted, rendered and tokenized by the code that the pod runs, with the pod's flags.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.types import Message
+from vllm import platforms
+
+if platforms.current_platform.is_unspecified():  # an accelerator's build on a node that has none
+    from vllm.platforms.cpu import CpuPlatform
+
+    platforms.current_platform = CpuPlatform()
+
+from vllm.config import DeviceConfig, VllmConfig
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.api_server.routers import register_api_routers
+from vllm.renderers.registry import renderer_from_config
+
+from cluster.engine.flags import parse_flags
+from cluster.engine.keys import Prompt
+
+
+@dataclass
+class Call:
+    """One prompt, as the engine would get it."""
+
+    prompt: Prompt
+    reads_cache: bool
+
+
+@dataclass
+class _Run:
+    calls: list[Call] = field(default_factory=list)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+_run: ContextVar[_Run] = ContextVar("run")
+
+
+class _NoEngine:
+    """As much of vLLM's `EngineClient` as the API app touches before it waits for a result."""
+
+    errored = False
+    input_processor = None
+
+    def __init__(self, vllm_config: Any) -> None:
+        self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
+        self.renderer = renderer_from_config(vllm_config)
+
+    def check_admission(self, *args: Any) -> None:
+        pass
+
+    async def add_lora(self, lora_request: Any) -> None:
+        pass
+
+    def generate(self, prompt: Any, params: Any, *args: Any, lora_request: Any = None, **_: Any) -> AsyncIterator[None]:
+        lora = lora_request and (lora_request.lora_name, lora_request.lora_path)
+        keyed = Prompt(prompt["prompt_token_ids"], prompt.get("cache_salt"), lora)
+        _run.get().calls.append(Call(keyed, not params.skip_reading_prefix_cache))
+        return _no_result()
+
+    def encode(self, prompt: Any, pooling_params: Any, **options: Any) -> AsyncIterator[None]:
+        pooling_params = pooling_params.clone()
+        pooling_params.verify(self.model_config)  # decides whether the task may read the cache
+        return self.generate(prompt, pooling_params, **options)
+
+
+async def _no_result() -> AsyncIterator[None]:
+    # The app submits all of a request's prompts before it waits for the first result.
+    _run.get().ended.set()
+    yield await asyncio.Future()
+
+
+class DryRun:
+    def __init__(self, app: FastAPI) -> None:
+        self._app = app
+        self._unwinding: set[asyncio.Task[None]] = set()
+
+    @classmethod
+    async def load(cls, model: str, flags: list[str], tasks: tuple[str, ...], context_tokens: int) -> "DryRun":
+        """It reads the model's config and tokenizer, but no weights."""
+        args, model_config = parse_flags(model, [*flags, "--max-model-len", str(context_tokens)])
+        args.tool_server, args.enable_log_requests, args.enable_log_outputs = None, False, False
+        args.enable_server_load_tracking = False
+        model_config.quantization = None  # checking it needs the pod's device
+        # Should media ever get this far, there is nowhere that it may be fetched from.
+        model_config.allowed_media_domains, model_config.allowed_local_media_path = ["invalid"], ""
+        engine = _NoEngine(VllmConfig(model_config=model_config, device_config=DeviceConfig(device="cpu")))
+        app = FastAPI()
+        app.state.args = args
+        register_api_routers(args, app, tasks, model_config)
+        await init_app_state(engine, app.state, args, tasks)
+        return cls(app)
+
+    async def calls(self, path: str, body: bytes) -> list[Call]:
+        """Returns none if the app refuses the request, or answers it without the engine."""
+        run = _Run()
+        messages: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive() -> Message:
+            if messages:
+                return messages.pop()
+            await run.ended.wait()
+            return {"type": "http.disconnect"}  # vLLM then cancels the request, as for any client that leaves
+
+        async def send(message: Message) -> None:
+            pass
+
+        async def serve() -> None:
+            _run.set(run)
+            headers = [(b"content-type", b"application/json")]
+            scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
+            try:
+                await self._app(scope, receive, send)
+            except Exception:  # the pod will raise the same, and answer the client with it
+                run.calls.clear()
+            finally:
+                run.ended.set()
+
+        task = asyncio.create_task(serve())
+        self._unwinding.add(task)
+        task.add_done_callback(self._unwinding.discard)
+        await run.ended.wait()
+        return run.calls

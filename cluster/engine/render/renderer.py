@@ -1,0 +1,99 @@
+"""From a request to its prompts' keys, on a thread of its own so that the router's streams keep flowing."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Collection, Coroutine
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import json
+
+from cluster.engine.keys import probe_prompts, prompt_keys
+from cluster.engine.render.media import without_media
+from cluster.prefix.layout import Scheme
+
+if TYPE_CHECKING:
+    from cluster.engine.render.dry_run import DryRun
+
+T = TypeVar("T")
+
+
+@dataclass
+class Rendered:
+    tokens: int
+    keys: dict[Scheme, list[int]]
+    reads_cache: bool
+
+
+@dataclass
+class Rendering:
+    prompts: list[Rendered]  # empty when the request could not be rendered
+    media_hash: int | None = None  # set for a chat with media, whose keys stop before the first
+
+
+class Renderer:
+    def __init__(self, model: str, flags: list[str]) -> None:
+        self._model, self._flags = model, flags
+        self._dry_run: DryRun | None = None
+        self._digest: Callable[[object], bytes]
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="renderer", daemon=True).start()
+
+    async def preload(self) -> None:
+        """Imports vLLM, which takes about as long as a pod takes to start."""
+        await self._on_thread(self._preload())
+
+    async def load(self, tasks: tuple[str, ...], context_tokens: int) -> None:
+        await self._on_thread(self._load(tasks, context_tokens))
+
+    def knows(self, scheme: Scheme, probes: tuple[int, ...]) -> bool:
+        """Whether our keys are those of the engine that gave these probes."""
+        return probes == tuple(prompt_keys(prompt, scheme, self._digest)[-1] for prompt in probe_prompts(scheme))
+
+    async def render(self, path: str, raw: bytes, body: dict[str, Any], schemes: Collection[Scheme]) -> Rendering:
+        return await self._on_thread(self._render(path, raw, body, schemes))
+
+    async def _on_thread(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _preload(self) -> None:
+        # A dry run must keep no response, and load no adapter.
+        os.environ |= {"VLLM_ENABLE_RESPONSES_API_STORE": "0", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}
+        from vllm.utils.hashing import sha256_cbor
+
+        import cluster.engine.render.dry_run  # noqa: F401
+
+        self._digest = sha256_cbor
+
+    async def _load(self, tasks: tuple[str, ...], context_tokens: int) -> None:
+        from cluster.engine.render.dry_run import DryRun
+
+        try:
+            self._dry_run = await DryRun.load(self._model, self._flags, tasks, context_tokens)
+        except SystemExit as error:  # argparse's way to refuse a flag; it would end this thread's loop
+            raise ValueError("the router's vLLM refuses one of the flags") from error
+
+    async def _render(self, path: str, raw: bytes, body: dict[str, Any], schemes: Collection[Scheme]) -> Rendering:
+        if self._dry_run is None or body.get("prompt_embeds") is not None:
+            return Rendering([])
+        text_only, media_hash = without_media(body, "A")
+        calls = await self._dry_run.calls(path, raw if media_hash is None else json.encode(text_only))
+        prompts = [call.prompt for call in calls]
+        if media_hash is not None:
+            # Two renderings with different stand-ins part where the first media would be.
+            others = await self._dry_run.calls(path, json.encode(without_media(body, "z")[0]))
+            prompts = [
+                replace(prompt, tokens=commonprefix([prompt.tokens, other.prompt.tokens]))
+                for prompt, other in zip(prompts, others, strict=False)
+            ]
+        rendered = [
+            Rendered(
+                len(call.prompt.tokens),
+                {scheme: prompt_keys(prompt, scheme, self._digest) for scheme in schemes},
+                call.reads_cache,
+            )
+            for call, prompt in zip(calls, prompts, strict=False)
+        ]
+        return Rendering(rendered, media_hash)

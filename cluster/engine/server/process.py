@@ -1,0 +1,127 @@
+"""Starts, watches and stops a pod's server process. Loads no vLLM."""
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+from msgspec import Struct, json
+from msgspec.structs import replace
+from redis import RedisError
+
+from cluster.engine.messages import SECRET_HEADER
+from cluster.engine.server.cause import find_cause
+from cluster.engine.server.spec import PodSpec
+from cluster.errors import WarmpodError
+from cluster.index import leases
+from cluster.index.schema import LEASE_S, Failure, Names
+
+FAILURE_KEPT_S = 600
+LOG_TAIL_BYTES = 200_000
+
+
+class PodProcess:
+    def __init__(self, spec: PodSpec, environment: dict[str, str], log_dir: Path) -> None:
+        self._listener = socket.socket()
+        self._listener.bind((spec.card.node, 0))
+        card = replace(spec.card, url="http://{}:{}".format(*self._listener.getsockname()))
+        self.spec = replace(spec, card=card, socket_fd=self._listener.fileno())
+        self._sockets = tempfile.TemporaryDirectory(prefix="pod-")
+        self._environment = environment | {"VLLM_RPC_BASE_PATH": self._sockets.name, "TMPDIR": self._sockets.name}
+        self._redis, self._names = leases.connect(spec.redis_url), Names(spec.cluster)
+        log_dir.mkdir(parents=True, exist_ok=True)
+        self.log_path = log_dir / f"{card.id}.log"
+        self.failure: str | None = None
+        self._stopping = False
+
+    async def start(self) -> None:
+        """Returns once the pod serves, or raises with the engine's own error."""
+        await self._launch()
+        cause = await self._wait_until_serving()
+        if cause and re.search("prefix.match.unit", cause):
+            # Whether a model allows our default unit shows only once the engine has built its cache groups.
+            self.spec = replace(self.spec, fine_unit=False)
+            await self._launch()
+            cause = await self._wait_until_serving()
+        self._listener.close()
+        if cause:
+            await self._leave(f"did not start: {cause}")
+            raise WarmpodError(self.failure)
+        self._watching = asyncio.create_task(self._watch())
+
+    async def stop(self, drain_s: float) -> None:
+        """Lets running requests finish for up to `drain_s`."""
+        self._stopping = True
+        if self._process.poll() is None:
+            self._process.send_signal(signal.SIGUSR1)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._exit(), drain_s)
+        self._kill()
+        await self._watching
+
+    async def _launch(self) -> None:
+        with self.log_path.open("ab") as log:
+            self._log_start = log.tell()
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", "cluster.engine.server"],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self._environment,
+                pass_fds=[self.spec.socket_fd],
+                start_new_session=True,
+            )
+        assert self._process.stdin
+        self._process.stdin.write(json.encode(self.spec) + b"\n")
+        self._process.stdin.flush()
+
+    async def _wait_until_serving(self) -> str | None:
+        """Returns the cause if the process ends first."""
+        card = replace(self.spec.card, pid=self._process.pid)
+        timeout = aiohttp.ClientTimeout(total=5)
+        async with aiohttp.ClientSession(headers={SECRET_HEADER: self.spec.secret}, timeout=timeout) as http:
+            while self._process.poll() is None:
+                await self._write("starting", card.id, card, lease_s=3)
+                with suppress(aiohttp.ClientError, TimeoutError):
+                    async with http.get(f"{card.url}/health") as reply:
+                        if reply.ok:
+                            return None
+                await asyncio.sleep(0.25)
+        return self._cause()
+
+    async def _exit(self) -> None:
+        while self._process.poll() is None:
+            await asyncio.sleep(0.1)
+
+    async def _watch(self) -> None:
+        await self._exit()
+        await self._leave(None if self._stopping else f"died: {self._cause()}")
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _cause(self) -> str:
+        self._kill()
+        with self.log_path.open("rb") as log:
+            log.seek(max(self._log_start, self.log_path.stat().st_size - LOG_TAIL_BYTES))
+            return find_cause(log.read().decode(errors="replace"), self._process.returncode)
+
+    async def _leave(self, failure: str | None) -> None:
+        card = self.spec.card
+        self._sockets.cleanup()
+        await self._write("pods", card.id, replace(card, state="gone"))
+        if failure:
+            self.failure = f"Pod {card.id} {failure} (log: {self.log_path} on {card.node})"
+            await self._write("failures", card.group, Failure(card.id, self.failure), lease_s=FAILURE_KEPT_S)
+
+    async def _write(self, kind: leases.Kind, member: str, record: Struct, lease_s: int = LEASE_S) -> None:
+        with suppress(RedisError, OSError):  # the routers report a Redis that is away
+            await leases.renew(self._redis.pipeline(), self._names, kind, member, record, lease_s).execute()

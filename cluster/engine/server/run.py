@@ -1,0 +1,116 @@
+"""A pod's server process: vLLM's engine and API app, and the pod's side of the index."""
+
+import asyncio
+import os
+import signal
+import socket
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+import zmq
+from msgspec import msgpack
+from msgspec.structs import replace
+from vllm.config import KVEventsConfig
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
+from vllm.entrypoints.launchers.app import build_app
+from vllm.logger import configure_logging_from_args
+from vllm.platforms import current_platform
+
+from cluster.engine.flags import add_cache_defaults, parse_flags
+from cluster.engine.messages import HOOK_ADDRESS_VARIABLE, Hello, Report
+from cluster.engine.server.front import Front
+from cluster.engine.server.ledger import Ledger
+from cluster.engine.server.spec import PodSpec
+from cluster.index import leases
+from cluster.index.mirror import POLL_S
+from cluster.index.publisher import Publisher
+from cluster.index.schema import Card, Names
+
+HELLO_TIMEOUT_MS = 5000
+KEEP_ALIVE_S = 120  # longer than a router keeps an idle connection, so that it never writes to one being closed
+
+
+async def run(spec: PodSpec) -> None:
+    args, model_config = parse_flags(spec.card.model, spec.flags)
+    configure_logging_from_args(args)
+    add_cache_defaults(args, model_config, spec.fine_unit)
+    args.kv_events_config = args.kv_events_config or KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+    hook = zmq.Context.instance().socket(zmq.PULL)
+    hook.rcvhwm, hook.linger = 0, 0
+    hook.bind("ipc://*")
+    os.environ[HOOK_ADDRESS_VARIABLE] = hook.last_endpoint.decode()
+    async with build_async_engine_client(args) as engine:
+        tasks = await engine.get_supported_tasks()
+        app = build_app(args, tasks, engine.model_config)
+        await init_app_state(engine, app.state, args, tasks)
+        publisher = Publisher(leases.connect(spec.redis_url), Names(spec.cluster), _card(spec, args, engine, tasks, hook))
+        ledger = Ledger(publisher)
+        front = Front(app, engine, ledger, spec.secret, _follow(hook, ledger))
+        server = uvicorn.Server(uvicorn.Config(front, access_log=False, timeout_keep_alive=KEEP_ALIVE_S, ws="none"))
+        app.state.server = server  # vLLM's error handlers stop it when the engine is dead
+        await _serve(server, socket.socket(fileno=spec.socket_fd), engine, publisher)
+
+
+def _card(spec: PodSpec, args: Namespace, engine: Any, tasks: tuple[str, ...], hook: zmq.Socket[bytes]) -> Card:
+    hello = Hello(None, (), ["is routed by load: vLLM did not load the warmpod plugin (is VLLM_PLUGINS set?)"])
+    if hook.poll(HELLO_TIMEOUT_MS):
+        hello = msgpack.decode(hook.recv(), type=Hello)
+    notes, problems = [], hello.problems
+    if not engine.vllm_config.cache_config.enable_prefix_caching:
+        notes, problems = ["Prefix caching is off for this model, so requests are routed by load."], []
+    if "generate" in tasks and not args.enable_auto_tool_choice:
+        notes.append("Tool calls are off. To turn them on, add: -- --enable-auto-tool-choice --tool-call-parser NAME")
+    return replace(
+        spec.card,
+        state="ready",
+        pid=os.getpid(),
+        hardware="cpu" if current_platform.is_cpu() else current_platform.get_device_name(),
+        tasks=tuple(tasks),
+        context_tokens=engine.model_config.max_model_len,
+        slots=engine.vllm_config.scheduler_config.max_num_seqs,
+        layout=hello.layout,
+        probes=hello.probes,
+        problems=tuple(problems),
+        notes=tuple(notes),
+    )
+
+
+def _follow(hook: zmq.Socket[bytes], ledger: Ledger) -> Callable[[], None]:
+    """Applies the hook's reports as they come. Returns a function that applies those that are waiting now."""
+    decoder = msgpack.Decoder(Report)
+
+    def read_reports() -> None:
+        while hook.poll(0):
+            ledger.apply(decoder.decode(hook.recv()))
+
+    asyncio.get_running_loop().add_reader(hook.fileno(), read_reports)
+    read_reports()  # the descriptor signals only a change, not what was there before
+    return read_reports
+
+
+async def _serve(server: uvicorn.Server, listener: socket.socket, engine: Any, publisher: Publisher) -> None:
+    """Serves until the engine dies, or until SIGUSR1 has asked for a drain and the last request has ended."""
+
+    def drain() -> None:
+        publisher.card = replace(publisher.card, state="draining")
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, drain)
+    serving = asyncio.create_task(server.serve([listener]))
+    while not (server.started or serving.done()):
+        await asyncio.sleep(0.01)
+    publishing = asyncio.create_task(publisher.run())
+    quiet_polls = 0
+    # Routers learn of a drain at their next poll, and may send requests until then.
+    while quiet_polls < 8 and not (serving.done() or publishing.done() or engine.errored):
+        quiet_polls = quiet_polls + 1 if publisher.card.state == "draining" and not publisher.shares else 0
+        await asyncio.sleep(POLL_S)
+    if engine.errored:
+        raise engine.dead_error
+    if publishing.done():
+        publishing.result()
+    publishing.cancel()
+    server.should_exit = True
+    await serving

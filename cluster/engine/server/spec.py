@@ -1,0 +1,15 @@
+"""What a pod's server process is told when it starts."""
+
+from msgspec import Struct
+
+from cluster.index.schema import Card
+
+
+class PodSpec(Struct, kw_only=True):
+    card: Card
+    cluster: str
+    flags: list[str]
+    redis_url: str
+    secret: str
+    socket_fd: int = -1
+    fine_unit: bool = True  # give a hybrid our default `prefix_match_unit`

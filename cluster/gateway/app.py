@@ -1,0 +1,131 @@
+"""The router's ASGI app: vLLM's inference routes go to a pod, and our own are answered here."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from cluster.config import Config
+from cluster.engine.messages import RESET_PATH
+from cluster.engine.render.renderer import Renderer, Rendering
+from cluster.gateway.access import require_admin, require_client
+from cluster.gateway.errors import Refusal
+from cluster.gateway.fleet import TICK_S, Fleet
+from cluster.gateway.forward import Forwarder
+from cluster.gateway.router import Job, Router
+from cluster.gateway.status import Status
+
+# A list of what is allowed, since vLLM also has routes that load adapters, pause the engine or run code.
+RENDERED_ROUTES = {
+    *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/generative_scoring"),
+    *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+}
+OTHER_ROUTES = {
+    *("/v1/models", "/v1/messages/count_tokens", "/tokenize", "/detokenize", "/tokenizer_info"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/systemone", "/cohere/v2/chat"),
+}
+UNLIMITED_TOKENS = 1 << 62
+CATCH_UP_S = 2.0
+
+
+class Gateway:
+    def __init__(self, config: Config, secret: str, renderer: Renderer | None = None) -> None:
+        self._config, self._secret = config, secret
+        self.fleet = Fleet(config, renderer or Renderer(config.model, config.vllm_flags))
+        self._router, self._status = Router(self.fleet), Status(self.fleet)
+        self._own_routes = Starlette(
+            routes=[
+                Route("/health", self._health),
+                Route("/warmpod/status", self._read_status),
+                Route("/warmpod/pods/{id}/reset", self._reset, methods=["POST"]),
+            ],
+            exception_handlers={Refusal: _refuse, HTTPException: _refuse},
+            lifespan=self._lifespan,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not (scope["path"] in RENDERED_ROUTES or scope["path"] in OTHER_ROUTES):
+            return await self._own_routes(scope, receive, send)
+        try:
+            await self._infer(Request(scope, receive), send)
+        except Refusal as refusal:
+            await refusal.response(scope["path"])(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    def check_health(self) -> None:
+        """Raises whatever ended the background work."""
+        if self._background.done():
+            self._background.result()
+
+    @asynccontextmanager
+    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        self._forwarder = Forwarder(self._router, self.fleet.claims, self._secret)
+        self._background = asyncio.create_task(self.fleet.run())
+        yield
+        self._background.cancel()
+        await self._forwarder.http.close()
+        await self.fleet.redis.aclose()
+
+    async def _infer(self, request: Request, send: Send) -> None:
+        pinned = request.headers.get("x-warmpod-pod")
+        if request.method != "OPTIONS":  # a browser's preflight carries no key
+            (require_admin if pinned else require_client)(self._config, request.headers)
+        raw = await request.body()
+        answering = asyncio.create_task(self._answer(request.scope, raw, pinned, send))
+        leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            answering.cancel()
+        with suppress(asyncio.CancelledError):
+            await answering
+
+    async def _answer(self, scope: Scope, raw: bytes, pinned: str | None, send: Send) -> None:
+        if scope["path"] in RENDERED_ROUTES and scope["method"] == "POST":
+            job = await self._router.read(scope["path"], raw)
+        else:  # these answers depend on the pod's context, so they come from one with the largest
+            job = Job(Rendering([]), 0, answer_limit=UNLIMITED_TOKENS)
+        await self._forwarder.forward(scope, raw, job, pinned, send)
+
+    async def _health(self, request: Request) -> Response:
+        serving = self.fleet.ready and bool(self.fleet.ready_pods())
+        return JSONResponse({"serving": serving}, 200 if serving else 503)
+
+    async def _read_status(self, request: Request) -> Response:
+        require_admin(self._config, request.headers)
+        return JSONResponse(await self._status.read())
+
+    async def _reset(self, request: Request) -> Response:
+        require_admin(self._config, request.headers)
+        pod = self.fleet.mirror.pods.get(request.path_params["id"])
+        if pod is None:
+            raise Refusal(404, f"No pod has the id {request.path_params['id']}.")
+        try:
+            async with self._forwarder.http.post(pod.card.url + RESET_PATH, raise_for_status=True) as reply:
+                outcome = await reply.json()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Refusal(502, f"Pod {pod.card.id} did not answer.") from error
+        if not outcome["done"]:
+            raise Refusal(409, f"Pod {pod.card.id} has running requests, which hold cache blocks.")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CATCH_UP_S):
+                while pod.latest.number < outcome["update"]:
+                    await asyncio.sleep(TICK_S / 10)
+        return JSONResponse({"id": pod.card.id, "reset": True})
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    assert isinstance(error, Refusal)
+    return error.response(request.url.path)

@@ -1,0 +1,62 @@
+"""The requests that this router has sent: they count as load at once, and as cache until their pod announces them."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from cluster.engine.messages import Hints
+from cluster.engine.render.renderer import Rendered
+from cluster.index.schema import Share
+
+# An answer can overtake its announcement by a moment. With Redis away, the announcement never comes.
+ANNOUNCEMENT_WAIT_S = 1.0
+
+
+@dataclass
+class Claim:
+    pod: str
+    hints: Hints
+    prompts: list[Rendered]
+    queued_tokens: int
+    ended_at: float | None = None
+
+
+class Claims:
+    def __init__(self) -> None:
+        self.shares: defaultdict[str, Share] = defaultdict(Share)  # by pod
+        self.unannounced: dict[str, Claim] = {}  # by ticket
+
+    def open(self, pod: str, hints: Hints, prompts: list[Rendered]) -> Claim:
+        claim = self.unannounced[hints.ticket] = Claim(pod, hints, prompts, hints.compute_tokens)
+        share = self.shares[pod]
+        share.requests += 1
+        share.queued_tokens += claim.queued_tokens
+        share.answer_tokens += hints.answer_tokens
+        return claim
+
+    def _dequeue(self, claim: Claim) -> None:
+        """Its prefill is over."""
+        if claim.queued_tokens:
+            self.shares[claim.pod].queued_tokens -= claim.queued_tokens
+            claim.queued_tokens = 0
+
+    def announce(self, ticket: str) -> None:
+        if claim := self.unannounced.pop(ticket, None):
+            self._dequeue(claim)
+            claim.prompts = []
+
+    def close(self, claim: Claim, answered: bool) -> None:
+        self._dequeue(claim)
+        claim.ended_at = time.monotonic()
+        share = self.shares[claim.pod]
+        share.requests -= 1
+        share.answer_tokens -= claim.hints.answer_tokens
+        if not share.requests:
+            del self.shares[claim.pod]
+        if not answered:
+            self.announce(claim.hints.ticket)
+
+    def expire(self) -> None:
+        for ticket, claim in list(self.unannounced.items()):
+            if claim.ended_at and time.monotonic() - claim.ended_at > ANNOUNCEMENT_WAIT_S:
+                self.announce(ticket)

@@ -1,0 +1,40 @@
+"""Membership: a set of ids, and for each a record that expires unless it is renewed."""
+
+from typing import Literal
+
+from msgspec import Struct, msgpack
+from redis.asyncio import Redis
+from redis.asyncio.client import Pipeline
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from cluster.index.schema import LEASE_S, Names
+
+Kind = Literal["pods", "starting", "failures", "routers"]
+TIMEOUT_S = 2.0
+
+
+def connect(url: str) -> Redis:
+    """A client that fails soon and never repeats a command: its callers know how to recover."""
+    client: Redis = Redis.from_url(
+        url, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 0), protocol=2
+    )
+    return client
+
+
+def renew(pipe: Pipeline, names: Names, kind: Kind, member: str, record: Struct, lease_s: int = LEASE_S) -> Pipeline:
+    pipe.set(names.key(kind, member), msgpack.encode(record), ex=lease_s)
+    pipe.sadd(names.key(kind), member)
+    pipe.expire(names.key(kind), lease_s)
+    return pipe
+
+
+async def read(redis: Redis, names: Names, kind: Kind) -> dict[str, bytes]:
+    """The live members' records. It also takes expired members off the list."""
+    members = sorted(member.decode() for member in await redis.smembers(names.key(kind)))
+    if not members:
+        return {}
+    records = dict(zip(members, await redis.mget([names.key(kind, member) for member in members]), strict=True))
+    if expired := [member for member, record in records.items() if record is None]:
+        await redis.srem(names.key(kind), *expired)
+    return {member: record for member, record in records.items() if record is not None}

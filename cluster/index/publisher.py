@@ -1,0 +1,94 @@
+"""A pod's side of the index: its lease, a numbered stream of updates, and a recent snapshot."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from msgspec import msgpack
+from msgspec.structs import replace
+from redis import RedisError
+from redis.asyncio import Redis
+
+from cluster.index import leases
+from cluster.index.schema import LEASE_S, RENEW_S, Card, Counters, EngineLoad, Names, Progress, Share, Update
+from cluster.prefix.holdings import Holdings
+
+SNAPSHOT_EVERY = 2000  # updates plus changed keys, or the size of the last snapshot if that is more
+PROGRESS_KEPT_S = 24 * 3600  # after the cluster's last pod
+
+log = logging.getLogger(__name__)
+
+
+class Publisher:
+    """Change the public attributes, then call `wake`. Nothing that the pod serves ever waits for Redis."""
+
+    def __init__(self, redis: Redis, names: Names, card: Card) -> None:
+        self.card = card
+        self.holdings = Holdings(card.layout) if card.layout else None
+        self.engine = EngineLoad()
+        self.shares: dict[str, Share] = {}
+        self.counters = Counters()
+        self.announced: list[str] = []
+        self.number = 0
+        self._redis, self._names = redis, names
+        self._changed = asyncio.Event()
+        self._renewed_at = 0.0
+        self._snapshot_number = 0
+        self._until_snapshot = 0
+
+    def wake(self) -> int:
+        """Returns the number of the update that will carry the change."""
+        self._changed.set()
+        return self.number + 1
+
+    async def run(self) -> None:
+        away = False
+        while True:
+            try:
+                if away:
+                    await self._redis.delete(self._names.updates(self.card.id))  # it may be what Redis objects to
+                await self._write()
+                away = False
+            except (RedisError, OSError) as error:
+                if not away:
+                    log.warning("Cannot write to the index, and will send a snapshot when it is back: %s", error)
+                away, self._until_snapshot = True, 0
+                await asyncio.sleep(RENEW_S / 4)
+            if self._until_snapshot > 0:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), RENEW_S)
+
+    async def _write(self) -> None:
+        names, pod = self._names, self.card.id
+        snapshot_due = self._until_snapshot <= 0
+        pipe = self._redis.pipeline()
+        pipe.exists(names.snapshot(pod))
+        if snapshot_due or self._changed.is_set():
+            update = self._next_update()
+            # A write that fails uses its number up, so that routers see the gap.
+            pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")
+            pipe.hset(names.progress, pod, msgpack.encode(Progress(update.number, self.counters)))
+            self._until_snapshot -= 1 + sum(len(change.added) + len(change.removed) for change in update.changes)
+            if snapshot_due:
+                changes = self.holdings.snapshot() if self.holdings else []
+                pipe.set(names.snapshot(pod), msgpack.encode(replace(update, changes=changes)))
+                # The updates since the snapshot before stay, so that a router that lags a little needs no reload.
+                pipe.xtrim(names.updates(pod), minid=self._snapshot_number, approximate=False)
+                self._snapshot_number = update.number
+                self._until_snapshot = max(SNAPSHOT_EVERY, sum(len(change.added) for change in changes))
+        if snapshot_due or time.monotonic() - self._renewed_at >= RENEW_S / 2:
+            self._renewed_at = time.monotonic()
+            leases.renew(pipe, names, "pods", pod, self.card)
+            pipe.expire(names.snapshot(pod), LEASE_S).expire(names.updates(pod), LEASE_S)
+            pipe.expire(names.progress, PROGRESS_KEPT_S)
+        had_snapshot, *_ = await pipe.execute()
+        if not had_snapshot and not snapshot_due:
+            self._until_snapshot = 0  # Redis was emptied, or the lease ran out
+
+    def _next_update(self) -> Update:
+        self._changed.clear()
+        self.number += 1
+        announced, self.announced = self.announced, []
+        changes = self.holdings.take_changes() if self.holdings else []
+        return Update(self.number, changes, announced, self.engine, self.shares)

@@ -1,0 +1,123 @@
+"""What pods and routers write to Redis. It holds hashes and figures, never tokens or text."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from msgspec import Struct, field
+from msgspec.structs import astuple
+
+from cluster.prefix.holdings import Change
+from cluster.prefix.layout import Layout
+
+VERSION = 1  # part of every key: raise it with any change that an older reader would misread
+LEASE_S = 10
+RENEW_S = 1.0
+
+
+@dataclass(frozen=True)
+class Names:
+    """The keys of one cluster."""
+
+    cluster: str
+
+    def key(self, *parts: str) -> str:
+        return ":".join(("warmpod", f"v{VERSION}", self.cluster, *parts))
+
+    def snapshot(self, pod: str) -> str:
+        return self.key("pods", pod, "snapshot")
+
+    def updates(self, pod: str) -> str:
+        return self.key("pods", pod, "updates")
+
+    @property
+    def progress(self) -> str:
+        """A hash from pod id to `Progress`. It outlives the pods, so that totals include those that are gone."""
+        return self.key("progress")
+
+
+class Card(Struct, kw_only=True):
+    """A pod's lease: what it is and where."""
+
+    id: str
+    model: str
+    group: str
+    state: Literal["starting", "ready", "draining", "gone"] = "starting"
+    device: str
+    hardware: str = ""
+    node: str
+    pid: int = 0
+    url: str
+    tasks: tuple[str, ...] = ()
+    context_tokens: int = 0
+    slots: int = 0
+    layout: Layout | None = None  # without one the pod is routed by load
+    probes: tuple[int, ...] = ()  # the engine's keys for a few fixed prompts
+    problems: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault
+
+
+class EngineLoad(Struct, array_like=True):
+    requests: int = 0
+    prefilled_tokens: int = 0  # computed so far for the prompts that are not finished
+    free_tokens: int | None = None
+    # Recent work, as decaying sums.
+    prefill_tokens: float = 0
+    prefill_s: float = 0
+    decode_steps: float = 0
+    decode_s: float = 0
+
+
+class Share(Struct, array_like=True):
+    """One router's requests on one pod."""
+
+    requests: int = 0
+    queued_tokens: int = 0
+    answer_tokens: int = 0
+
+
+class Counters(Struct):
+    """Since the engine started. As in vLLM's own metrics, a prompt that skips reading is no query."""
+
+    hbm_hit_tokens: int = 0
+    hbm_query_tokens: int = 0
+    external_hit_tokens: int = 0
+    external_query_tokens: int = 0
+    predictions: int = 0
+    exact_predictions: int = 0
+    prediction_error_tokens: int = 0
+    unreadable_events: int = 0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+class Update(Struct):
+    """An entry of a pod's stream, whose id is `number`. A snapshot is an update whose changes start from nothing."""
+
+    number: int = 0
+    changes: list[Change] = field(default_factory=list)
+    announced: list[str] = field(default_factory=list)  # tickets whose prompts the changes so far cover
+    engine: EngineLoad = field(default_factory=EngineLoad)
+    shares: dict[str, Share] = field(default_factory=dict)
+
+
+class Progress(Struct):
+    number: int
+    counters: Counters
+
+
+class RouterState(Struct):
+    """A router's lease."""
+
+    ready: bool
+    busy: bool
+    applied: dict[str, int]  # pod id to the number of its last update
+    unreadable_updates: int
+    problems: list[str]
+
+
+class Failure(Struct):
+    """Why a group's engine last died."""
+
+    pod: str
+    message: str

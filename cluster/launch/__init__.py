@@ -1,0 +1,1 @@
+"""Starts a cluster: Ray, Redis and the Serve application."""

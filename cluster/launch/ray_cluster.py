@@ -1,0 +1,122 @@
+"""Starts a private Ray, or joins a running one, and deploys the application on it."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from cluster.config import Config
+from cluster.errors import WarmpodError
+from cluster.launch.processes import free_port
+
+APPLICATION = "actors.app:build"
+OBJECT_STORE_BYTES = 100 << 20  # nothing large passes through Ray
+# Left alone, Ray and vLLM send usage reports, and find their address by a route to a public resolver.
+NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "", "VLLM_NO_USAGE_STATS": "1"}
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def prepare_private_ray(folder: Path) -> None:
+    """Ray reads these when it is imported. With its own ports and files, it can run beside any other cluster."""
+    ingress_port = 20000 + secrets.randbelow(100) * 100
+    os.environ |= NO_REPORTS | LOOPBACK_ONLY
+    os.environ |= {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin.sock"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "exporter.sock"),
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(folder / "metrics.sock"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(folder / "server-state"),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
+        "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(ingress_port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(ingress_port + 100),
+    }
+
+
+def local_gpus() -> int:
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
+
+    visible = Gpus.get_current_process_visible_accelerator_ids()
+    found = int(Gpus.get_current_node_num_accelerators())
+    return found if visible is None else min(found, len(visible))
+
+
+@contextmanager
+def _private_home(folder: Path) -> Iterator[None]:
+    """A Ray head asks cloud metadata addresses which cloud it is on, unless its home holds this file (usage_lib.py)."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    home = str(Path.home())
+    os.environ["HOME"] = str(folder)
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = home
+
+
+def start_ray(folder: Path) -> None:
+    import ray
+
+    # Workers get the real home back, with its model cache and tokens.
+    runtime_env = {"env_vars": {"HOME": str(Path.home())}}
+    with _private_home(folder):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            runtime_env=runtime_env,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=str(folder / "ray"),
+        )
+
+
+def join_ray(address: str) -> int:
+    """Returns the number of free GPUs."""
+    os.environ |= NO_REPORTS
+    import ray
+
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise WarmpodError(f"Cannot join Ray at {address}: {error}") from error
+    return int(ray.available_resources().get("GPU", 0))
+
+
+def deploy(config: Config) -> None:
+    """Returns once Serve has the application, before its replicas have started."""
+    from ray import serve
+
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    module, builder = APPLICATION.split(":")
+    application = getattr(import_module(module), builder)(config.model_dump(exclude_none=True))
+    serve.start(http_options={"host": config.host, "port": config.port})
+    target = serve.RunTarget(application, name=_name(config), route_prefix="/")
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def deploy_failure(config: Config) -> str | None:
+    from ray import serve
+
+    status = serve.status().applications.get(_name(config))
+    if status and status.status == "DEPLOY_FAILED":
+        return " ".join([status.message, *(deployment.message for deployment in status.deployments.values())])
+    return None
+
+
+def undeploy(config: Config) -> None:
+    from ray import serve
+
+    serve.delete(_name(config))
+
+
+def _name(config: Config) -> str:
+    return f"warmpod-{config.name}"

@@ -1,0 +1,102 @@
+"""Finds or installs `redis-server`, and runs a private one."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from redis import Redis, RedisError
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from cluster.errors import WarmpodError
+from cluster.launch.processes import die_with_parent, free_port
+
+START_S = 15
+
+
+def _own_prefix() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "warmpod" / "redis"
+
+
+def find_redis() -> str | None:
+    path = os.pathsep.join([os.environ.get("PATH", ""), str(_own_prefix() / "bin"), str(Path(sys.executable).parent)])
+    return shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
+
+
+def ensure_redis(say: Callable[[str], None]) -> str:
+    if found := find_redis():
+        return found
+    complaint = ""
+    for source, commands in _installers():
+        say(f"Installing redis-server from {source}")
+        for command in commands:
+            quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+            done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=quiet)
+            if done.returncode:
+                complaint = f" `{' '.join(command)}` failed: {done.stderr.strip()[-300:]}"
+        if found := find_redis():
+            return found
+    raise WarmpodError(
+        "redis-server was not found and could not be installed. Install it (`sudo apt-get install redis-server`), "
+        f"or give --redis URL.{complaint}"
+    )
+
+
+def _installers() -> list[tuple[str, list[list[str]]]]:
+    """conda-forge comes first: it needs no root, and unlike a system package it starts no service."""
+    conda = ["create", "-y", "-q", "-p", str(_own_prefix()), "--override-channels", "-c", "conda-forge", "redis-server"]
+    ways = [("conda-forge", [[tool, *conda]]) for tool in ("micromamba", "mamba", "conda") if shutil.which(tool)]
+    root = [] if os.geteuid() == 0 else ["sudo", "-n"]
+    if shutil.which(root[0] if root else "apt-get") and shutil.which("apt-get"):
+        ways.append(("apt", [[*root, "apt-get", "update"], [*root, "apt-get", "install", "-y", "redis-server"]]))
+    if shutil.which(root[0] if root else "dnf") and shutil.which("dnf"):
+        ways.append(("dnf", [[*root, "dnf", "install", "-y", "redis"]]))
+    return ways
+
+
+def start_redis(binary: str, folder: Path, *settings: str) -> tuple[str, subprocess.Popen[bytes]]:
+    """Starts it on a free loopback port, with a password and no persistence. Returns its URL."""
+    port, password = free_port(), secrets.token_hex(16)
+    config = folder / f"redis-{port}.conf"  # in a file, since a command line can be read by every user
+    lines = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", 'save ""', *settings]
+    config.write_text("\n".join(lines) + "\n")
+    log_path = config.with_suffix(".log")
+    with log_path.open("wb") as log:
+        process = subprocess.Popen(
+            [binary, config], stdout=log, stderr=log, cwd=folder, start_new_session=True, preexec_fn=die_with_parent
+        )
+    url = f"redis://:{password}@127.0.0.1:{port}"
+    deadline = time.monotonic() + START_S
+    while _ping(url):
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise WarmpodError(f"redis-server did not start: {log_path.read_text().strip()[-500:]}")
+        time.sleep(0.02)
+    return url, process
+
+
+def check_redis(url: str) -> None:
+    if error := _ping(url):
+        raise WarmpodError(f"Cannot reach Redis at {urlsplit(url).netloc.rpartition('@')[2] or url}: {error}")
+
+
+def _ping(url: str) -> str | None:
+    """Returns what went wrong."""
+    try:
+        with Redis.from_url(url, socket_timeout=3, socket_connect_timeout=3, retry=Retry(NoBackoff(), 0)) as redis:
+            redis.ping()
+    except (RedisError, OSError, ValueError) as error:
+        return str(error)
+    return None
+
+
+if __name__ == "__main__":
+    try:
+        ensure_redis(lambda message: print(message, file=sys.stderr))
+    except WarmpodError as error:
+        sys.exit(str(error))

@@ -1,0 +1,1 @@
+"""Cache layouts, who holds which key, and the hit rule. Pure."""

@@ -1,0 +1,126 @@
+"""The hit rule: how many tokens of a prompt an engine will find in its cache.
+
+It gives the answer of vLLM's `find_longest_cache_hit` (v1/core/kv_cache_coordinator.py) for many pods at once.
+A set of pods is a bit mask, and each rule splits a set into the subsets that reach the same position.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from cluster.prefix.layout import Group, Layout, floor_to
+
+Splits = Iterator[tuple[int, int]]  # (position in tokens, the pods that reach it)
+
+
+def longest_hits(
+    layout: Layout, holders: Sequence[Mapping[int, int]], keys: Sequence[int], prompt_tokens: int, pods: int
+) -> list[tuple[int, int]]:
+    """Splits `pods` into (hit tokens, pods). `holders` maps a key to the pods that hold it, for each of the groups.
+
+    Each group in turn lowers the bound to a position that it can resume from, until none does. This is not the least
+    of the groups' own hits: attention up to 300 and checkpoints at 128 and 448 give 128.
+    """
+    lookups = [_Lookup(layout, *pair, keys, prompt_tokens) for pair in zip(layout.groups, holders, strict=True)]
+    # The last token is always computed, since its logits are needed.
+    cap = min(prompt_tokens - 1, len(keys) * layout.scheme.unit_tokens)
+    hits = []
+    first_round = True
+    open_branches: list[tuple[int, int, frozenset[int]]] = [(cap, pods, frozenset())]
+    while open_branches:
+        lowered = []
+        for bound, branch_pods, dropped in open_branches:
+            for branch in _round(lookups, bound, branch_pods, dropped, first_round):
+                if branch[0] < bound:
+                    lowered.append(branch)
+                else:
+                    hits.append((bound if bound > layout.replay_tokens else 0, branch[1]))
+        open_branches, first_round = lowered, False
+    return hits
+
+
+def _round(
+    lookups: list["_Lookup"], bound: int, pods: int, dropped: frozenset[int], first_round: bool
+) -> list[tuple[int, int, frozenset[int]]]:
+    """Asks each group once. `dropped` holds the draft groups that have already given up their end at this bound."""
+    branches = [(bound, pods, dropped)]
+    for index, lookup in enumerate(lookups):
+        if lookup.group.kind == "full" and not first_round:
+            continue  # any prefix of an unbroken run is one too
+        asked, branches = branches, []
+        for bound, pods, dropped in asked:
+            drop = lookup.group.draft and index not in dropped
+            for hit, reached in lookup.longest(bound, pods, drop):
+                branches.append((hit, reached, dropped | {index} if drop else frozenset() if hit < bound else dropped))
+    return branches
+
+
+@dataclass(slots=True)
+class _Lookup:
+    """One group's rule for one prompt (v1/core/single_type_kv_cache_manager.py)."""
+
+    layout: Layout
+    group: Group
+    holders: Mapping[int, int]
+    keys: Sequence[int]
+    prompt_tokens: int
+
+    def longest(self, bound: int, pods: int, drop: bool) -> Splits:
+        block, match, span = self.group.block_tokens, self.layout.match_tokens, self.group.span_tokens
+        if drop:
+            bound = min(bound + self.group.draft_margin_tokens, len(self.keys) * self.layout.scheme.unit_tokens)
+        match self.group.kind:
+            case "full":  # unbroken blocks from the start, then the last entry inside the next block
+                for end, stopped in self._run(0, bound, pods):
+                    for hit, reached in self._last_entry(end, min(end + block - 1, bound), stopped):
+                        yield floor_to(max(hit - drop * min(match, block), 0), match), reached
+            case "mamba":  # one checkpoint is enough
+                yield from self._last_entry(0, bound, pods)
+            case "window":
+                yield from self._last_window(bound, pods, drop)
+            case "chunked":  # nothing before the bound's chunk is attended to
+                yield from self._run(floor_to(floor_to(bound, span), block), bound, pods)
+            case "draft_window":  # only the prompt's end is attended to
+                start = floor_to(min(max(self.prompt_tokens - span, 0), bound), block)
+                for end, stopped in self._run(start, bound, pods):
+                    yield floor_to(end, match), stopped
+
+    def _holding(self, position: int) -> int:
+        return self.holders.get(self.keys[position // self.layout.scheme.unit_tokens - 1], 0)
+
+    def _run(self, end: int, bound: int, pods: int) -> Splits:
+        """Where each pod's unbroken run of blocks from `end` stops."""
+        block = self.group.block_tokens
+        while pods:
+            going_on = pods & self._holding(end + block) if end + block <= bound else 0
+            if going_on != pods:
+                yield end, pods & ~going_on
+            end, pods = end + block, going_on
+
+    def _last_entry(self, low: int, high: int, pods: int) -> Splits:
+        """Each pod's highest entry above `low` and not above `high`, or else `low`."""
+        match = self.layout.match_tokens
+        for position in range(floor_to(high, match), low, -match):
+            if found := pods & self._holding(position):
+                yield position, found
+                if not (pods := pods & ~found):
+                    return
+        yield low, pods
+
+    def _last_window(self, bound: int, pods: int, drop: bool) -> Splits:
+        """Each pod's highest position with a whole window of blocks before it."""
+        block = self.group.block_tokens
+        match = max(self.layout.match_tokens, block)
+        window = ceil((self.group.span_tokens - 1) / block) * block
+        extra = block if drop else 0
+        for hit in range(floor_to(bound - extra, match), 0, -match):
+            found = pods
+            for position in range(hit + extra, max(hit - window, 0), -block):
+                if not (found := found & self._holding(position)):
+                    break
+            if found:
+                # vLLM rounds a run shorter than the window down both before and after the drop.
+                yield hit - (match if drop and hit < window and match != block else 0), found
+                if not (pods := pods & ~found):
+                    return
+        yield 0, pods

@@ -1,0 +1,67 @@
+"""What one engine holds, counted from its events."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from cluster.prefix.layout import Layout
+
+
+class Change(Struct, array_like=True):
+    """Keys that became, or stopped being, usable in one of a layout's groups."""
+
+    group: int
+    added: list[int]
+    removed: list[int]
+
+
+class Holdings:
+    """vLLM announces each physical copy of a block, and a key is usable while any copy lives. So copies are counted."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._members = [group.engine_groups for group in layout.groups]
+        self._group_of = {member: index for index, members in enumerate(self._members) for member in members}
+        self._copies: dict[int, Counter[int]] = {member: Counter() for member in self._group_of}
+        self._touched: list[set[int]] = [set() for _ in layout.groups]
+
+    def store(self, engine_group: int, keys: list[int]) -> None:
+        if engine_group in self._copies:
+            self._copies[engine_group].update(keys)
+            self._touched[self._group_of[engine_group]].update(keys)
+
+    def remove(self, engine_group: int, keys: Iterable[int]) -> None:
+        if engine_group in self._copies:
+            copies = self._copies[engine_group]
+            for key in keys:
+                copies[key] -= 1
+                if copies[key] <= 0:
+                    del copies[key]
+                    self._touched[self._group_of[engine_group]].add(key)
+
+    def clear(self) -> None:
+        for engine_group, copies in self._copies.items():
+            self._touched[self._group_of[engine_group]].update(copies)
+            copies.clear()
+
+    def take_changes(self) -> list[Change]:
+        """The present state of every key touched since the last call. Applying a change twice does no harm."""
+        changes = []
+        for group, keys in enumerate(self._touched):
+            if keys:
+                usable = self._usable(group, keys)
+                changes.append(Change(group, list(usable), list(keys - usable)))
+                keys.clear()
+        return changes
+
+    def snapshot(self) -> list[Change]:
+        """The changes that lead from nothing to the present state."""
+        return [
+            Change(group, list(self._usable(group, set(self._copies[members[0]]))), [])
+            for group, members in enumerate(self._members)
+        ]
+
+    def _usable(self, group: int, keys: set[int]) -> set[int]:
+        for member in self._members[group]:
+            keys = keys & self._copies[member].keys()
+        return keys

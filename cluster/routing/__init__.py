@@ -1,0 +1,1 @@
+"""Matches and load in, a decision out. Pure."""
