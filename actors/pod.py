@@ -30,7 +30,7 @@ class Pod:
         )
         spec = PodSpec(card=card, cluster=config.name, flags=device.flags + flags, redis_url=config.redis, secret=secret)
         self._serving = False
-        self._process = PodProcess(spec, device.environment | dict(os.environ), Path(config.log_dir).expanduser())
+        self._process = PodProcess(spec, os.environ | device.environment, Path(config.log_dir).expanduser())
         await self._process.start()
         self._serving = True
 

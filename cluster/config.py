@@ -55,7 +55,7 @@ def _words(value: object) -> object:
 
 Flags = Annotated[list[str], BeforeValidator(_words)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=40)]
-Key = Annotated[str, Field(min_length=1, repr=False)]
+Key = Annotated[str, Field(min_length=1)]
 
 
 def flag_names(flags: list[str]) -> set[str]:
@@ -113,8 +113,8 @@ class Config(_Settings):
     redis: Annotated[str, Field(pattern=r"^(rediss?|unix)://")] | None = None
     ray: str | None = None
     tier: Literal["off"] = "off"
-    api_key: Key | None = Field(default_factory=lambda: os.environ.get("WARMPOD_API_KEY") or None)
-    admin_key: Key | None = Field(default_factory=lambda: os.environ.get("WARMPOD_ADMIN_KEY") or None)
+    api_key: Key | None = Field(default_factory=lambda: os.environ.get("WARMPOD_API_KEY") or None, repr=False)
+    admin_key: Key | None = Field(default_factory=lambda: os.environ.get("WARMPOD_ADMIN_KEY") or None, repr=False)
     allow_no_key: bool = False
     log_dir: str = "~/.local/state/warmpod/logs"
 

@@ -14,19 +14,27 @@ CPU_CACHE_BYTES = 1 * GIB  # vLLM's own default claims 92% of the machine for ea
 class Profile:
     resources: dict[str, float] = field(default_factory=dict)  # Ray actor options
     flags: list[str] = field(default_factory=list)  # defaults: the operator's flags follow them and win
-    environment: dict[str, str] = field(default_factory=dict)  # defaults too
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 def profile(config: Config, group: PodGroup) -> Profile:
     flags, pods = config.vllm_flags + group.vllm_flags, config.wanted_pods
     if config.device == "cuda":
         return Profile(resources={"num_gpus": devices_per_pod(flags) / config.pods_per_gpu})
-    defaults = ["--enforce-eager"]  # compiling takes minutes on a CPU, and needs a C++ compiler
-    if not flag_names(flags) & {"--gpu-memory-utilization", "--kv-cache-memory-bytes"}:
+    given, defaults = flag_names(flags), []
+    if not given & {"--enforce-eager", "--no-enforce-eager"}:
+        defaults += ["--enforce-eager"]  # compiling takes minutes on a CPU, and needs a C++ compiler
+    if not given & {"--gpu-memory-utilization", "--kv-cache-memory-bytes"}:
         defaults += ["--kv-cache-memory-bytes", str(CPU_CACHE_BYTES)]
-    threads = max(len(os.sched_getaffinity(0)) // (pods * devices_per_pod(flags)), 1)
-    # By default each engine binds its threads to the same cores.
-    return Profile(flags=defaults, environment={"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)})
+    if "VLLM_CPU_OMP_THREADS_BIND" in os.environ:
+        return Profile(flags=defaults)
+    environment = {
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # by default every engine binds its threads to the same cores
+        "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // (pods * devices_per_pod(flags)), 1)),
+        # A single worker gets a process of its own only to bind threads (platforms/cpu.py), and that costs 1 GB.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    return Profile(flags=defaults, environment=environment)
 
 
 def devices_per_pod(flags: list[str]) -> int:

@@ -108,7 +108,7 @@ class Reporter:
         pool = scheduler.kv_cache_manager.block_pool
         if not pool.enable_kv_cache_events:
             raise Unpredictable("KV cache events are off")
-        pool_snapshot(pool)
+        pool_snapshot(pool)  # tries its private names now, not in the middle of a step
         scheduler.kv_event_publisher = _Tap(scheduler.kv_event_publisher, self._events)
         self._pool = pool
 

@@ -61,11 +61,12 @@ def _read_group(coordinator: Any, members: list[int], match_tokens: int) -> Grou
     kind = KINDS.get(_rule_owner(manager))
     if kind is None:
         raise Unpredictable(f"its cache has an unknown kind of group ({type(manager).__name__})")
+    settings = manager.manager_config.params if hasattr(manager, "manager_config") else manager.kv_cache_spec
     span_tokens = 0
     if kind == "window":
-        span_tokens = manager.sliding_window
+        span_tokens = settings.sliding_window
     elif kind == "chunked":
-        span_tokens = manager.attention_chunk_size
+        span_tokens = settings.attention_chunk_size
     elif kind == "draft_window":
         span_tokens = manager.sliding_window_reach(manager.manager_config)
     draft = getattr(manager, "use_eagle", False)  # only in vLLM 0.32
@@ -96,8 +97,10 @@ def probe_keys(scheme: Scheme) -> tuple[int, ...]:
 def pool_snapshot(pool: Any) -> list[Event]:
     """The events that rebuild the block pool's contents, with one entry for each copy of a key."""
     keys: defaultdict[int, list[int]] = defaultdict(list)
+    group_of, hash_of = kv_cache_utils.get_group_id, kv_cache_utils.get_block_hash
+    further_entries = pool.cached_block_hashes_by_block
     for block in pool.blocks:
         if block.block_hash is not None:
-            for entry in (block.block_hash, *pool.cached_block_hashes_by_block.get(block.block_id, ())):
-                keys[kv_cache_utils.get_group_id(entry)].append(short_key(kv_cache_utils.get_block_hash(entry)))
+            for entry in (block.block_hash, *further_entries.get(block.block_id, ())):
+                keys[group_of(entry)].append(short_key(hash_of(entry)))
     return [Event("clear"), *(Event("store", group, group_keys) for group, group_keys in keys.items())]

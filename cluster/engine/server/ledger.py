@@ -2,9 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from cluster.engine.messages import Hints, Prefill, Report
+from cluster.engine.messages import Event, Hints, Prefill, Report
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Share
+from cluster.prefix.holdings import Holdings
+
+
+def apply_events(holdings: Holdings, events: list[Event]) -> None:
+    for event in events:
+        if event.action == "store":
+            holdings.store(event.engine_group, event.keys)
+        elif event.action == "remove":
+            holdings.remove(event.engine_group, event.keys)
+        else:
+            holdings.clear()
 
 
 @dataclass
@@ -50,14 +61,8 @@ class Ledger:
         self.publisher.wake()
 
     def apply(self, report: Report) -> None:
-        if holdings := self.publisher.holdings:
-            for event in report.events:
-                if event.action == "store":
-                    holdings.store(event.engine_group, event.keys)
-                elif event.action == "remove":
-                    holdings.remove(event.engine_group, event.keys)
-                else:
-                    holdings.clear()
+        if self.publisher.holdings:
+            apply_events(self.publisher.holdings, report.events)
         for prefill in report.prefills:
             if prefill.request_id in self._prefilling:
                 self._count(prefill, *self._prefilling.pop(prefill.request_id))

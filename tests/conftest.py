@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from cluster.launch.ray_cluster import LOOPBACK_ONLY, NO_REPORTS
+from cluster.launch.redis_server import ensure_redis, start_redis
+
+os.environ |= NO_REPORTS | LOOPBACK_ONLY
+for variable in ("WARMPOD_API_KEY", "WARMPOD_ADMIN_KEY"):
+    os.environ.pop(variable, None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="leave out the tests that start an engine")
+    parser.addoption("--all", action="store_true", help="add the long tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = {"engine", "long"} if config.getoption("--fast") else set() if config.getoption("--all") else {"long"}
+    dropped = [item for item in items if left_out & {marker.name for marker in item.iter_markers()}]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    url, process = start_redis(ensure_redis(print), tmp_path)
+    process.url = url
+    yield process
+    process.kill()
+    process.wait()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(kind):
+        from cluster.engine.tiny import write_tiny_model
+
+        if not (root / kind).exists():
+            write_tiny_model(kind, root / kind)
+        return str(root / kind)
+
+    return folder

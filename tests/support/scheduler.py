@@ -1,0 +1,183 @@
+"""vLLM's real scheduler with no model behind it, on 0.32 or 0.35, feeding our hook's reports to our index."""
+
+import copy
+import json
+from collections import deque
+from dataclasses import fields
+from functools import cache
+from itertools import count
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+from msgspec import msgpack
+from vllm.config import DeviceConfig, KVEventsConfig, ModelConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256_cbor
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from cluster.engine.core.hook import hooked
+from cluster.engine.keys import prompt_keys
+from cluster.engine.messages import Hello, Report
+from cluster.engine.server.ledger import apply_events
+from cluster.prefix.holders import Holders
+from cluster.prefix.holdings import Holdings
+
+IS_035 = hasattr(interface, "KVCacheGroup")
+CONTEXT = 2048
+
+
+@cache
+def _base_config():
+    folder = Path(mkdtemp(prefix="warmpod-test-"))
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 300}
+    model = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": CONTEXT}
+    (folder / "config.json").write_text(json.dumps(model | sizes))
+    config = VllmConfig(device_config=DeviceConfig(device="cpu"))
+    config.model_config = ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32")
+    (folder / "config.json").unlink()
+    folder.rmdir()
+    return config
+
+
+def _group(name, kind, block, span=0, inside_pass=False):
+    attention = {"block_size": block, "num_kv_heads": 1, "head_size": 64, "dtype": torch.float32}
+    state = {"block_size": block, "shapes": ((1,),), "dtypes": (torch.float32,)}
+    checkpoints = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1} if inside_pass else {}
+    if not IS_035:
+        spec = {
+            "full": lambda: interface.FullAttentionSpec(**attention),
+            "mla": lambda: interface.MLAAttentionSpec(**attention),
+            "window": lambda: interface.SlidingWindowSpec(**attention, sliding_window=span),
+            "chunked": lambda: interface.ChunkedLocalAttentionSpec(**attention, attention_chunk_size=span),
+            "mamba": lambda: interface.MambaSpec(**state, mamba_cache_mode="align", **checkpoints),
+        }[kind]()
+        return interface.KVCacheGroupSpec([name], spec)
+    manager, params = {
+        "full": (managers.FullAttentionManager, {}),
+        "mla": (managers.FullAttentionManager, {}),
+        "window": (managers.SlidingWindowManager, {"sliding_window": span}),
+        "draft_window": (managers.DFlashSlidingWindowManager, {"sliding_window": span}),
+        "chunked": (managers.ChunkedLocalAttentionManager, {"attention_chunk_size": span}),
+        "mamba": (managers.MambaManager, {"enable_prefix_caching": True, **checkpoints}),
+    }[kind]
+    spec = interface.MambaSpec(**state) if kind == "mamba" else interface.AttentionSpec(**attention)
+    return interface.KVCacheGroup.from_layers({name: manager.layer_config(spec, **params)})
+
+
+class Engine:
+    """`groups` holds (kind, block) or (kind, block, span). `draft` is how many tokens speculation looks ahead."""
+
+    def __init__(self, groups, unit=None, blocks=4000, draft=0, overlap=False, inside_pass=False, hook=True):
+        config = copy.deepcopy(_base_config())
+        config.scheduler_config = SchedulerConfig(
+            max_model_len=CONTEXT, is_encoder_decoder=False, max_num_batched_tokens=256, async_scheduling=overlap
+        )
+        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+        settings = config.cache_config
+        settings.enable_prefix_caching, settings.prefix_caching_hash_algo = True, "sha256_cbor"
+        settings.block_size, settings.num_gpu_blocks = min(group[1] for group in groups), blocks
+        settings.prefix_match_unit = unit
+        if not IS_035:
+            settings.mamba_cache_mode = "align"
+            managers.register_all_kvcache_specs(config)
+            if draft:
+                config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=draft)
+                config.speculative_config.method = "eagle"
+        built = [_group(f"layer{index}", *group, inside_pass=inside_pass) for index, group in enumerate(groups)]
+        cache_config = interface.KVCacheConfig(blocks, [], built, prefix_cache_retention_interval=0)
+        block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
+        self.messages = []
+        scheduler_cls = AsyncScheduler if overlap else Scheduler
+        if hook:
+            scheduler_cls = hooked(scheduler_cls, lambda: self._receive)
+        config.num_hash_lookahead_tokens = draft  # read by 0.35 alone
+        self.scheduler = scheduler_cls(config, cache_config, StructuredOutputManager(config), block, unit)
+        kv_cache_utils.init_none_hash(sha256_cbor)
+        self._hasher = kv_cache_utils.get_request_block_hasher(unit, sha256_cbor, *([draft] if IS_035 else []))
+        self._in_flight, self._depth = deque(), 2 if overlap else 1
+        self._ids = count()
+        self.hits, self.answers = {}, {}
+
+    def _receive(self, message):
+        message = msgpack.decode(msgpack.encode(message), type=Hello | Report)
+        self.messages.append(message)
+        if isinstance(message, Hello):
+            self.hello = message
+            self.holdings = message.layout and Holdings(message.layout)
+        elif self.holdings:
+            apply_events(self.holdings, message.events)
+
+    def add(self, prompt, answer_tokens=1, **options):
+        request = Request(
+            str(next(self._ids)),
+            list(prompt.tokens),
+            SamplingParams(max_tokens=answer_tokens, ignore_eos=True, **options),
+            None,
+            cache_salt=prompt.salt,
+            lora_request=prompt.lora and LoRARequest(prompt.lora[0], 1, prompt.lora[1]),
+            block_hasher=self._hasher,
+        )
+        self.answers[request.request_id] = []
+        self.scheduler.add_request(request)
+        return request.request_id
+
+    def run(self, *args, **options):
+        """Runs one prompt on an idle engine, and returns the scheduler's own hit."""
+        request_id = self.add(*args, **options)
+        self.finish()
+        return self.hits[request_id]
+
+    def abort(self, request_id):
+        self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not (self.scheduler.has_requests() or self._in_flight):
+                return
+            self.step()
+        raise AssertionError("the scheduler does not finish")
+
+    def step(self):
+        if self.scheduler.has_requests():
+            step = self.scheduler.schedule()
+            requests = [self.scheduler.requests[request_id] for request_id in step.num_scheduled_tokens]
+            self._in_flight.append((step, [[] if request.is_prefill_chunk else [7] for request in requests]))
+            if len(self._in_flight) < self._depth and requests:
+                return
+        if not self._in_flight:
+            return
+        step, sampled = self._in_flight.popleft()
+        ids = list(step.num_scheduled_tokens)
+        result = {"req_ids": ids, "sampled_token_ids": sampled}
+        if "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}:
+            result["req_id_to_index"] = {request_id: index for index, request_id in enumerate(ids)}
+        for batch in self.scheduler.update_from_output(step, ModelRunnerOutput(**result)).values():
+            for output in batch.outputs:
+                self.answers[output.request_id] += output.new_token_ids
+                if output.prefill_stats:
+                    self.hits[output.request_id] = output.prefill_stats.num_cached_tokens
+
+
+class Index:
+    """A router's view of engines that share a layout."""
+
+    def __init__(self, *engines):
+        self.engines = engines
+        self.holders = Holders(engines[0].hello.layout)
+        for place in range(len(engines)):
+            self.holders.add_pod(str(place))
+
+    def predict(self, prompt):
+        for place, engine in enumerate(self.engines):
+            self.holders.apply(str(place), engine.holdings.take_changes())
+        hits = self.holders.hits(prompt_keys(prompt, self.holders.layout.scheme, sha256_cbor), len(prompt.tokens))
+        return [hits[str(place)] for place in range(len(self.engines))]
