@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from cluster.errors import WarmpodError
 
+REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
 # vLLM flags that warmpod cannot honour, and what to do instead.
 REFUSED_FLAGS = {
     "--model": "give the model as MODEL, or as `model` in the config file",
@@ -110,13 +111,20 @@ class Config(_Settings):
     pods_per_gpu: Annotated[int, Field(ge=1)] = 1
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
-    redis: Annotated[str, Field(pattern=r"^(rediss?|unix)://")] | None = None
+    redis: str | None = None
     ray: str | None = None
     tier: Literal["off"] = "off"
     api_key: Key | None = Field(default_factory=lambda: os.environ.get("WARMPOD_API_KEY") or None, repr=False)
     admin_key: Key | None = Field(default_factory=lambda: os.environ.get("WARMPOD_ADMIN_KEY") or None, repr=False)
     allow_no_key: bool = False
-    log_dir: str = "~/.local/state/warmpod/logs"
+    log_dir: str = Field(default_factory=lambda: f"{os.environ.get('XDG_STATE_HOME') or '~/.local/state'}/warmpod/logs")
+
+    @field_validator("redis")
+    @classmethod
+    def _check_redis(cls, url: str) -> str:
+        if not url.startswith(REDIS_SCHEMES):
+            raise ValueError("must be a URL such as redis://127.0.0.1:6379")
+        return url
 
     @field_validator("tier", mode="before")
     @classmethod

@@ -164,6 +164,6 @@ def _speeds(pods: list[Pod]) -> dict[str, tuple[float, float]]:
 def _measured(pods: list[Pod], default: tuple[float, float]) -> tuple[float, float]:
     loads = [pod.latest.engine for pod in pods]
     return (
-        median([load.prefill_tokens / load.prefill_s for load in loads if load.prefill_s] or [default[0]]),
-        median([load.decode_s / load.decode_steps for load in loads if load.decode_steps] or [default[1]]),
+        median([load.prefill_tokens_per_s for load in loads if load.prefill_tokens_per_s] or [default[0]]),
+        median([load.decode_step_s for load in loads if load.decode_step_s] or [default[1]]),
     )

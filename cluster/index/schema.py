@@ -60,11 +60,8 @@ class EngineLoad(Struct, array_like=True):
     requests: int = 0
     prefilled_tokens: int = 0  # computed so far for the prompts that are not finished
     free_tokens: int | None = None
-    # Recent work, as decaying sums.
-    prefill_tokens: float = 0
-    prefill_s: float = 0
-    decode_steps: float = 0
-    decode_s: float = 0
+    prefill_tokens_per_s: float | None = None
+    decode_step_s: float | None = None
 
 
 class Share(Struct, array_like=True):

@@ -6,8 +6,8 @@ from statistics import fmean
 
 # A computed token delays this request and those that queue behind it, so it weighs more than a token waited for.
 COMPUTE_WEIGHT = 2
-# A pod with more requests than this share of the mean, plus the slack, counts as out of slots. Engines have hundreds
-# of slots, and without a limit a burst of long answers to one warm prefix would all decode on one pod.
+# A pod with more requests than this share of the mean, plus the slack, costs the length of an answer. Engines have
+# hundreds of slots, so without this a burst of long answers to one warm prefix would all decode on one pod.
 CROWDED_SHARE = 1.25
 CROWDED_SLACK = 4
 
@@ -34,25 +34,19 @@ class Decision:
 
 
 def choose(candidates: Sequence[Candidate], prompt_tokens: int) -> Decision:
-    fair_slots = CROWDED_SHARE * fmean(candidate.requests for candidate in candidates) + CROWDED_SLACK
-    best = min(candidates, key=lambda pod: (cost_s(pod, prompt_tokens, fair_slots), pod.requests, pod.last_chosen))
+    fair_requests = CROWDED_SHARE * fmean(candidate.requests for candidate in candidates) + CROWDED_SLACK
+    best = min(candidates, key=lambda pod: (cost_s(pod, prompt_tokens, fair_requests), pod.requests, pod.last_chosen))
     longest = max(candidate.hit_tokens for candidate in candidates)
     reason = "load" if longest == 0 else "prefix" if best.hit_tokens == longest else "busy"
     return Decision(best.pod, best.hit_tokens, reason)
 
 
-def cost_s(pod: Candidate, prompt_tokens: int, fair_slots: float) -> float:
+def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
     compute_tokens = prompt_tokens - pod.hit_tokens
     prefill_s = (pod.queued_tokens + COMPUTE_WEIGHT * compute_tokens) / pod.prefill_tokens_per_s
-    return prefill_s + wait_for_room_s(pod, compute_tokens, fair_slots)
-
-
-def wait_for_room_s(pod: Candidate, compute_tokens: int, fair_slots: float) -> float:
-    """How long until enough requests have ended to leave a slot and blocks for this one."""
     if not pod.requests:
-        return 0
-    slots = min(pod.slots, fair_slots)
+        return prefill_s
     out_of_blocks = pod.free_tokens is not None and pod.queued_tokens + compute_tokens > pod.free_tokens
-    must_end = max(pod.requests + 1 - slots, out_of_blocks)
-    answer_s = pod.answer_tokens / pod.requests * pod.step_s
-    return must_end * answer_s / min(pod.requests, slots)
+    must_end = max(pod.requests + 1 - pod.slots, out_of_blocks)  # requests, before there is room for this one
+    answers_waited = must_end / min(pod.requests, pod.slots) + (pod.requests >= fair_requests)
+    return prefill_s + answers_waited * pod.answer_tokens / pod.requests * pod.step_s

@@ -156,4 +156,4 @@ def test_the_hook_reports_each_prompts_hit_and_ends_idle():
     ]
     assert max(report.load.prefilled_tokens for report in reports) == 592
     assert reports[-1].load.requests == reports[-1].load.prefilled_tokens == 0
-    assert reports[-1].load.prefill_tokens > 0 and reports[-1].load.decode_steps > 0
+    assert reports[-1].load.prefill_tokens_per_s > 0 and reports[-1].load.decode_step_s > 0

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,15 +10,12 @@ from msgspec import msgpack
 from vllm.distributed.kv_events import KVEventBatch
 
 from cluster.engine.core.inspect import Unpredictable, pool_snapshot, probe_keys, read_layout
+from cluster.engine.core.speed import Speedometer
 from cluster.engine.keys import short_key
 from cluster.engine.messages import HOOK_ADDRESS_VARIABLE, Event, Hello, Prefill, Report
 from cluster.index.schema import EngineLoad
 
 Send = Callable[[Hello | Report], None]
-
-PREFILL_STEP_TOKENS = 128  # a smaller step mostly measures overhead
-DECODE_STEP_TOKENS = 8
-DECAY = 0.98
 
 
 def pod_channel() -> Send:
@@ -77,8 +73,7 @@ class Reporter:
         self._scheduler, self._send = scheduler, send
         self._events: list[Any] = []
         self._load = EngineLoad()
-        self._step_starts: deque[float] = deque(maxlen=16)
-        self._step_ended_at = 0.0
+        self._speed = Speedometer()
         self._pool: Any = None  # set when the cache is followed
         self._sees_load = True
         hello = Hello(None, (), [])
@@ -124,10 +119,10 @@ class Reporter:
     def begin_step(self) -> None:
         if not self._load.requests and self._scheduler.get_num_unfinished_requests():
             self._report([])
-        self._step_starts.append(time.monotonic())
+        self._speed.begin_step(time.monotonic())
 
     def end_step(self, step: Any, outputs: dict[int, Any]) -> None:
-        prefilled = self._time_step(step.total_num_scheduled_tokens, len(step.num_scheduled_tokens))
+        prefilled = self._speed.end_step(time.monotonic(), step.total_num_scheduled_tokens, len(step.num_scheduled_tokens))
         prefills = [
             Prefill(
                 output.request_id, stats.num_prompt_tokens, stats.num_local_cached_tokens, stats.num_external_cached_tokens
@@ -141,21 +136,6 @@ class Reporter:
 
     def report_pool(self) -> None:
         self._send(Report(self._resynchronise(), [], self._load))
-
-    def _time_step(self, tokens: int, requests: int) -> bool:
-        """Adds the step to the engine's measured speed, and says whether it was one of prefill."""
-        now, first, load = time.monotonic(), not self._step_ended_at, self._load
-        # With two steps in flight, this one had the device only once the one before had ended.
-        step_s = now - max(self._step_starts.popleft() if self._step_starts else now, self._step_ended_at)
-        self._step_ended_at = now
-        if first or not requests:
-            return False  # the first step warms the kernels up
-        if tokens <= DECODE_STEP_TOKENS * requests:
-            load.decode_steps, load.decode_s = DECAY * load.decode_steps + 1, DECAY * load.decode_s + step_s
-            return False
-        if tokens >= PREFILL_STEP_TOKENS + requests - 1:
-            load.prefill_tokens, load.prefill_s = DECAY * load.prefill_tokens + tokens, DECAY * load.prefill_s + step_s
-        return True
 
     def _measure_load(self) -> None:
         scheduler = self._scheduler
@@ -172,6 +152,7 @@ class Reporter:
 
     def _report(self, prefills: list[Prefill]) -> None:
         self._load.requests = self._scheduler.get_num_unfinished_requests()
+        self._load.prefill_tokens_per_s, self._load.decode_step_s = self._speed.read()
         if self._sees_load:
             self._measure_load()
         try:

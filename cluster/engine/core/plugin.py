@@ -22,14 +22,7 @@ def register() -> None:
 
     SchedulerConfig.get_scheduler_cls = get_scheduler_cls
     if current_platform.is_cpu():
-        _split_mamba2_prefills()
+        from cluster.engine.core import cpu_fixes
 
-
-def _split_mamba2_prefills() -> None:
-    """Mamba2 offers to checkpoint inside a pass on every platform, but its CPU kernel cannot, and the engine dies."""
-    from vllm.model_executor.layers.mamba.abstract import MambaBase
-    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-
-    in_035 = "get_cache_checkpoint_alignment"
-    offer = in_035 if in_035 in vars(MambaMixer2) else "get_kv_cache_spec"
-    setattr(MambaMixer2, offer, getattr(MambaBase, offer))
+        cpu_fixes.split_mamba2_prefills()
+        cpu_fixes.allow_one_token_prefills()

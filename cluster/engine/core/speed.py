@@ -1,0 +1,40 @@
+"""An engine's speed, from the times of its steps."""
+
+from collections import deque
+from statistics import median
+
+PREFILL_STEP_TOKENS = 128  # a smaller step mostly measures overhead
+DECODE_STEP_TOKENS = 8  # for each request, speculation included
+# Medians, since a step that compiles a kernel takes a thousand times as long as the others.
+FEWEST_SAMPLES, MOST_SAMPLES = 3, 31
+
+
+class Speedometer:
+    def __init__(self) -> None:
+        self._starts: deque[float] = deque(maxlen=16)
+        self._ended_at = 0.0
+        self._prefill_tokens_per_s: deque[float] = deque(maxlen=MOST_SAMPLES)
+        self._decode_step_s: deque[float] = deque(maxlen=MOST_SAMPLES)
+
+    def begin_step(self, now: float) -> None:
+        self._starts.append(now)
+
+    def end_step(self, now: float, tokens: int, requests: int) -> bool:
+        """Says whether the step computed prompt tokens."""
+        # With two steps in flight, this one had the device only once the one before had ended.
+        step_s = now - max(self._starts.popleft() if self._starts else now, self._ended_at)
+        self._ended_at = now
+        prefilled = tokens > DECODE_STEP_TOKENS * requests
+        if requests and not prefilled:
+            self._decode_step_s.append(step_s)
+        elif tokens >= PREFILL_STEP_TOKENS and step_s > 0:
+            self._prefill_tokens_per_s.append(tokens / step_s)
+        return prefilled
+
+    def read(self) -> tuple[float | None, float | None]:
+        """Prefill tokens a second, and seconds a decode step."""
+        return _typical(self._prefill_tokens_per_s), _typical(self._decode_step_s)
+
+
+def _typical(samples: deque[float]) -> float | None:
+    return median(samples) if len(samples) >= FEWEST_SAMPLES else None

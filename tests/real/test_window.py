@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.checks import Exactness
+from tests.support.real import real_cluster
+
+pytestmark = [pytest.mark.engine, pytest.mark.long]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, tiny_model):
+    flags = ["--num-gpu-blocks-override", "70", "--max-model-len", "1024"]
+    with real_cluster(tmp_path_factory.mktemp("window"), tiny_model("window"), flags, pods=2) as client:
+        yield client
+
+
+class TestWindow(Exactness):
+    pass

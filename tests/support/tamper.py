@@ -1,0 +1,49 @@
+"""Loaded into test pods through vLLM's own flags, to show that a check fails when the engine does wrong."""
+
+from starlette.datastructures import Headers
+
+
+class Middleware:
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        tamper = scope["type"] == "http" and Headers(scope=scope).get("x-tamper")
+        if not tamper:
+            return await self.app(scope, receive, send)
+        engine = scope["app"].state.engine_client
+        submit = engine.engine_core.add_request_async
+
+        async def submit_reading(request):
+            request.params.skip_reading_prefix_cache = False
+            await submit(request)
+
+        if tamper == "zero-state":
+            await engine.collective_rpc("zero_next_resumed_state")
+        elif tamper == "read-cache":
+            engine.engine_core.add_request_async = submit_reading
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            engine.engine_core.add_request_async = submit
+
+
+class WorkerExtension:
+    def zero_next_resumed_state(self):
+        """Zeroes the Mamba checkpoints that the next request resumes from, and no attention block."""
+        runner = self.model_runner
+        layers = runner.vllm_config.compilation_config.static_forward_context
+        execute = runner.execute_model
+
+        def execute_after_zeroing(step, *args, **kwargs):
+            for request in step.scheduled_new_reqs:
+                del runner.execute_model
+                for group, blocks in zip(runner.kv_cache_config.kv_cache_groups, request.block_ids, strict=True):
+                    if "Mamba" in type(group.kv_cache_spec).__name__:
+                        sources = [source for source, copy in step.kv_cache_block_copies or () if copy in blocks]
+                        for name in group.layer_names:
+                            for state in layers[name].kv_cache:
+                                state[[*blocks, *sources]] = 0
+            return execute(step, *args, **kwargs)
+
+        runner.execute_model = execute_after_zeroing
