@@ -28,7 +28,9 @@ class Pod:
             node=ray.util.get_node_ip_address(),
             url="",
         )
-        spec = PodSpec(card=card, cluster=config.name, flags=device.flags + flags, redis_url=config.redis, secret=secret)
+        spec = PodSpec(
+            card=card, cluster=config.name, flags=device.flags + flags, redis_url=config.redis, secret=secret
+        )
         self._serving = False
         self._process = PodProcess(spec, os.environ | device.environment, Path(config.log_dir).expanduser())
         await self._process.start()

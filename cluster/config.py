@@ -48,9 +48,10 @@ def _words(value: object) -> object:
     words: list[object] = []
     for item in value:
         if isinstance(item, str) and item.startswith("-") and " " in item.partition("=")[0]:
-            words += shlex.split(item)
+            flag, _, rest = item.partition(" ")
+            words += [flag, rest.strip()] if rest.lstrip().startswith(("{", "[")) else shlex.split(item)
         else:
-            words.append(str(item) if type(item) in (int, float) else item)
+            words.append(item)
     return words
 
 
@@ -126,11 +127,6 @@ class Config(_Settings):
             raise ValueError("must be a URL such as redis://127.0.0.1:6379")
         return url
 
-    @field_validator("tier", mode="before")
-    @classmethod
-    def _read_off(cls, tier: object) -> object:
-        return "off" if tier is False else tier  # YAML reads a bare `off` as false
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.pod_groups and self.pods:
@@ -158,6 +154,12 @@ def _is_loopback(host: str) -> bool:
 
 
 class _Loader(yaml.SafeLoader):
+    """Leaves values as text for the settings to read: YAML's own guesses turn `off` into false, and 0123 into 83."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        return self.DEFAULT_SCALAR_TAG if tag.endswith((":bool", ":int", ":float", ":timestamp")) else tag
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuses a repeated key, whose first value YAML would drop without a word."""
         seen = []
@@ -170,17 +172,17 @@ class _Loader(yaml.SafeLoader):
 
 def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
     """The file's settings, with `overrides` on top. Overriding `vllm_flags` follow those of the file."""
-    settings = _read(path) if path else {}
+    settings, where = (_read(path), f"{path}: ") if path else ({}, "")
     try:
-        flags = _words(settings.get("vllm_flags"))
+        flags, more = _words(settings.get("vllm_flags")), _words(overrides.get("vllm_flags"))
     except ValueError as error:
-        raise WarmpodError(f"{path}: vllm_flags: {error}") from error
+        raise WarmpodError(f"{where}vllm_flags: {error}") from error
     settings |= {key: value for key, value in overrides.items() if value is not None}
-    settings["vllm_flags"] = [*flags, *overrides.get("vllm_flags", [])] if isinstance(flags, list) else flags
+    settings["vllm_flags"] = flags + more if isinstance(flags, list) and isinstance(more, list) else flags
     try:
-        return Config.model_validate({key: value for key, value in settings.items() if value is not None})
+        empty = {key for key in Config.model_fields if settings.get(key) is None}
+        return Config.model_validate({key: value for key, value in settings.items() if key not in empty})
     except ValidationError as error:
-        where = f"{path}: " if path else ""
         raise WarmpodError(where + "; ".join(_describe(fault) for fault in error.errors())) from error
 
 

@@ -15,6 +15,14 @@ class Prompt:
     lora: tuple[str, str] | None = None  # name and path
 
 
+@dataclass
+class Call:
+    """One prompt, as the engine would get it."""
+
+    prompt: Prompt
+    reads_cache: bool
+
+
 def short_key(block_hash: bytes | int) -> int:
     """The last 8 bytes, which is how vLLM's events give a hash."""
     return block_hash if isinstance(block_hash, int) else int.from_bytes(block_hash[-8:])

@@ -34,7 +34,7 @@ class Hello(Struct, tag=True):
 class Event(Struct, array_like=True):
     action: Literal["store", "remove", "clear"]
     engine_group: int = 0
-    keys: list[int] = []  # noqa: RUF012 (msgspec copies it)
+    keys: list[int] = []
 
 
 class Prefill(Struct, array_like=True):

@@ -10,7 +10,7 @@ Rule = tuple[tuple[str, ...], tuple[str, ...], str]  # starts of `model_type`, t
 
 TOOL_RULES: list[Rule] = [
     (("gpt_oss",), (), "openai"),
-    (("granite",), ("<tool_call>", "<tools>", '"arguments"'), "granite4"),
+    (("granite",), ("<tool_call>", "<tools>", "arguments"), "granite4"),
     (("granite",), ("<|tool_call|>",), "granite"),
     (("lfm2",), ("<|tool_list_start|>",), "lfm2"),
     (("lfm2",), ("<|tool_call_start|>",), "lfm2"),
@@ -25,7 +25,7 @@ TOOL_RULES: list[Rule] = [
     (("llama",), ("ipython", '"parameters"'), "llama3_json"),
     # Two formats that many families share: Qwen3.5 and Nemotron 3, and then Qwen2.5, Qwen3, Qwen3-Next and Hermes.
     (("",), ("<tool_call>", "<function=", "<parameter="), "qwen3_coder"),
-    (("",), ("<tool_call>", '"arguments"'), "hermes"),
+    (("",), ("<tool_call>", '"arguments'), "hermes"),
 ]
 REASONING_RULES: list[Rule] = [
     (("gpt_oss",), (), "openai_gptoss"),

@@ -155,7 +155,7 @@ def _speeds(pods: list[Pod]) -> dict[str, tuple[float, float]]:
     for pod in pods:
         alike[pod.card.group, pod.card.hardware].append(pod)
     fleet_speed = _measured(pods, UNMEASURED_SPEED)
-    speeds = {}
+    speeds: dict[str, tuple[float, float]] = {}
     for members in alike.values():
         speeds |= dict.fromkeys((pod.card.id for pod in members), _measured(members, fleet_speed))
     return speeds

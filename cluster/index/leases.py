@@ -1,6 +1,6 @@
 """Membership: a set of ids, and for each a record that expires unless it is renewed."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, msgpack
 from redis.asyncio import Redis
@@ -11,15 +11,15 @@ from redis.backoff import NoBackoff
 from cluster.index.schema import LEASE_S, Names
 
 Kind = Literal["pods", "starting", "failures", "routers"]
+Client = Any  # redis-py types each reply as bytes or text, whichever the client gives; ours gives bytes
 TIMEOUT_S = 2.0
 
 
-def connect(url: str) -> Redis:
+def connect(url: str) -> Client:
     """A client that fails soon and never repeats a command: its callers know how to recover."""
-    client: Redis = Redis.from_url(
+    return Redis.from_url(
         url, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 0), protocol=2
     )
-    return client
 
 
 def renew(pipe: Pipeline, names: Names, kind: Kind, member: str, record: Struct, lease_s: int = LEASE_S) -> Pipeline:
@@ -29,7 +29,7 @@ def renew(pipe: Pipeline, names: Names, kind: Kind, member: str, record: Struct,
     return pipe
 
 
-async def read(redis: Redis, names: Names, kind: Kind) -> dict[str, bytes]:
+async def read(redis: Client, names: Names, kind: Kind) -> dict[str, bytes]:
     """The live members' records. It also takes expired members off the list."""
     members = sorted(member.decode() for member in await redis.smembers(names.key(kind)))
     if not members:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from msgspec import DecodeError, msgpack
 from redis import RedisError
-from redis.asyncio import Redis
 
 from cluster.index import leases
 from cluster.index.schema import RENEW_S, Card, Names, Update
@@ -28,7 +27,7 @@ class Pod:
 
 
 class Mirror:
-    def __init__(self, redis: Redis, names: Names, on_announced: Callable[[str], None]) -> None:
+    def __init__(self, redis: leases.Client, names: Names, on_announced: Callable[[str], None]) -> None:
         self.pods: dict[str, Pod] = {}
         self.holders: dict[Layout, Holders] = {}
         self.error: str | None = "no answer yet"  # why Redis is away

@@ -8,7 +8,6 @@ from contextlib import suppress
 from msgspec import msgpack
 from msgspec.structs import replace
 from redis import RedisError
-from redis.asyncio import Redis
 
 from cluster.index import leases
 from cluster.index.schema import LEASE_S, RENEW_S, Card, Counters, EngineLoad, Names, Progress, Share, Update
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 class Publisher:
     """Change the public attributes, then call `wake`. Nothing that the pod serves ever waits for Redis."""
 
-    def __init__(self, redis: Redis, names: Names, card: Card) -> None:
+    def __init__(self, redis: leases.Client, names: Names, card: Card) -> None:
         self.card = card
         self.holdings = Holdings(card.layout) if card.layout else None
         self.engine = EngineLoad()

@@ -108,7 +108,10 @@ def test_a_streamed_request_is_routed_like_any_other(cluster, path):
     warm = cluster.post(path, **body)
     with cluster.http.stream("POST", path, json=body | {"model": "tiny", "stream": True}) as reply:
         assert reply.headers["content-type"].startswith("text/event-stream")
-        assert (reply.headers["x-warmpod-pod"], reply.headers["x-warmpod-predicted-tokens"]) == (warm.pod, f"{warm.cached}")
+        assert (reply.headers["x-warmpod-pod"], reply.headers["x-warmpod-predicted-tokens"]) == (
+            warm.pod,
+            f"{warm.cached}",
+        )
         assert sum(line.startswith("data: ") for line in reply.iter_lines()) >= 2
 
 

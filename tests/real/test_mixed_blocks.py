@@ -30,7 +30,10 @@ def test_a_warm_prefix_and_two_long_prompts_add_16128_of_20500_to_one_pods_row(c
     answers = [cluster.complete(prefix + tokens(10250 - 8192, seed), max_tokens=5) for seed in (1, 2)]
     assert [(answer.predicted, answer.cached) for answer in answers] == [(8064, 8064)] * 2
     added = [
-        (pod["hbm"]["hit_tokens"] - before[pod["id"]]["hit_tokens"], pod["hbm"]["query_tokens"] - before[pod["id"]]["query_tokens"])
+        (
+            pod["hbm"]["hit_tokens"] - before[pod["id"]]["hit_tokens"],
+            pod["hbm"]["query_tokens"] - before[pod["id"]]["query_tokens"],
+        )
         for pod in cluster.settle()["pods"]
     ]
     assert added == [(16128, 20500), (0, 0)]

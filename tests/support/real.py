@@ -71,7 +71,9 @@ def real_cluster(folder, model, flags=(), stop_with=signal.SIGTERM, environment=
     settings = {"model": model, "port": port, "tier": "off", "log_dir": str(folder), "vllm_flags": flags} | settings
     (folder / "cluster.yaml").write_text(yaml.safe_dump(settings))
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))  # for the tampering
-    command = Command(folder, "serve", "--config", "cluster.yaml", environment={"PYTHONPATH": path, **dict(environment)})
+    command = Command(
+        folder, "serve", "--config", "cluster.yaml", environment={"PYTHONPATH": path, **dict(environment)}
+    )
     try:
         wait_for(lambda: "Ready:" in command.output or command.process.poll() is not None, START_S)
         assert "Ready:" in command.output, command.output

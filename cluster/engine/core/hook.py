@@ -20,7 +20,7 @@ Send = Callable[[Hello | Report], None]
 
 def pod_channel() -> Send:
     """An ordered channel to the pod's server process. Its queue has no limit, so sending neither blocks nor drops."""
-    socket = zmq.Context.instance().socket(zmq.PUSH)
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
     socket.sndhwm, socket.linger = 0, 0
     socket.connect(os.environ[HOOK_ADDRESS_VARIABLE])
     return lambda message: socket.send(msgpack.encode(message))
@@ -122,16 +122,26 @@ class Reporter:
         self._speed.begin_step(time.monotonic())
 
     def end_step(self, step: Any, outputs: dict[int, Any]) -> None:
-        prefilled = self._speed.end_step(time.monotonic(), step.total_num_scheduled_tokens, len(step.num_scheduled_tokens))
+        prefilled = self._speed.end_step(
+            time.monotonic(), step.total_num_scheduled_tokens, len(step.num_scheduled_tokens)
+        )
         prefills = [
             Prefill(
-                output.request_id, stats.num_prompt_tokens, stats.num_local_cached_tokens, stats.num_external_cached_tokens
+                output.request_id,
+                stats.num_prompt_tokens,
+                stats.num_local_cached_tokens,
+                stats.num_external_cached_tokens,
             )
             for batch in outputs.values()
             for output in batch.outputs
             if (stats := getattr(output, "prefill_stats", None))
         ]
-        if self._events or prefills or prefilled or self._scheduler.get_num_unfinished_requests() != self._load.requests:
+        if (
+            self._events
+            or prefills
+            or prefilled
+            or self._scheduler.get_num_unfinished_requests() != self._load.requests
+        ):
             self._report(prefills)
 
     def report_pool(self) -> None:

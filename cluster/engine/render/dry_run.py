@@ -24,15 +24,7 @@ from vllm.entrypoints.launchers.api_server.routers import register_api_routers
 from vllm.renderers.registry import renderer_from_config
 
 from cluster.engine.flags import parse_flags
-from cluster.engine.keys import Prompt
-
-
-@dataclass
-class Call:
-    """One prompt, as the engine would get it."""
-
-    prompt: Prompt
-    reads_cache: bool
+from cluster.engine.keys import Call, Prompt
 
 
 @dataclass
@@ -75,7 +67,8 @@ class _NoEngine:
 async def _no_result() -> AsyncIterator[None]:
     # The app submits all of a request's prompts before it waits for the first result.
     _run.get().ended.set()
-    yield await asyncio.Future()
+    await asyncio.Future()
+    yield
 
 
 class DryRun:

@@ -3,9 +3,9 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, replace
-from os.path import commonprefix
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import json
@@ -85,7 +85,7 @@ class Renderer:
             # Two renderings with different stand-ins part where the first media would be.
             others = await self._dry_run.calls(path, json.encode(without_media(body, "z")[0]))
             prompts = [
-                replace(prompt, tokens=commonprefix([prompt.tokens, other.prompt.tokens]))
+                replace(prompt, tokens=_shared_start(prompt.tokens, other.prompt.tokens))
                 for prompt, other in zip(prompts, others, strict=False)
             ]
         rendered = [
@@ -97,3 +97,7 @@ class Renderer:
             for call, prompt in zip(calls, prompts, strict=False)
         ]
         return Rendering(rendered, media_hash)
+
+
+def _shared_start(ours: Sequence[int], theirs: Sequence[int]) -> list[int]:
+    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))]

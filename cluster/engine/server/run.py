@@ -38,7 +38,7 @@ async def run(spec: PodSpec) -> None:
     configure_logging_from_args(args)
     add_cache_defaults(args, model_config, spec.fine_unit)
     args.kv_events_config = args.kv_events_config or KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-    hook = zmq.Context.instance().socket(zmq.PULL)
+    hook: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
     hook.rcvhwm, hook.linger = 0, 0
     hook.bind("ipc://*")
     os.environ[HOOK_ADDRESS_VARIABLE] = hook.last_endpoint.decode()
@@ -46,7 +46,9 @@ async def run(spec: PodSpec) -> None:
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)
         await init_app_state(engine, app.state, args, tasks)
-        publisher = Publisher(leases.connect(spec.redis_url), Names(spec.cluster), _card(spec, args, engine, tasks, hook))
+        publisher = Publisher(
+            leases.connect(spec.redis_url), Names(spec.cluster), _card(spec, args, engine, tasks, hook)
+        )
         ledger = Ledger(publisher)
         front = Front(app, engine, ledger, spec.secret, _follow(hook, ledger))
         server = uvicorn.Server(uvicorn.Config(front, access_log=False, timeout_keep_alive=KEEP_ALIVE_S, ws="none"))

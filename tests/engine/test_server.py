@@ -1,0 +1,38 @@
+import signal
+
+import pytest
+
+from cluster.engine.core.speed import Speedometer
+from cluster.engine.server.cause import find_cause
+
+CORE = "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:1] "
+DEATH = f"""\
+(Worker pid=8) WARNING 01-02 03:04:05 [x.py:1] ImportError: an optional library is missing
+{CORE}Traceback (most recent call last):
+{CORE}  File "core.py", line 1, in run
+{CORE}torch.OutOfMemoryError: CUDA out of memory.
+{CORE}  Tried to allocate 2 GiB.
+(MainProcess pid=6) Traceback (most recent call last):
+(MainProcess pid=6)   File "utils.py", line 1, in wait
+(MainProcess pid=6) RuntimeError: Engine core initialization failed. See root cause above.
+"""
+
+
+@pytest.mark.parametrize(
+    ("log", "exit_code", "cause"),
+    [
+        (DEATH, 1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB."),
+        ("usage: x\nvLLM: error: unrecognized arguments: --x\n", 2, "vLLM: error: unrecognized arguments: --x"),
+        (DEATH, -signal.SIGKILL, "killed by SIGKILL, as happens when memory runs out"),
+    ],
+)
+def test_the_engines_own_error_is_found_among_its_echoes(log, exit_code, cause):
+    assert find_cause(log, exit_code) == cause
+
+
+def test_one_slow_step_does_not_change_the_measured_speed():
+    speed, now = Speedometer(), 0
+    for tokens, step_s in [(1000, 40), (1000, 0.5), (1000, 0.5), (1, 0.25), (1, 9), (1, 0.25)]:
+        speed.begin_step(now := now + 100)
+        speed.end_step(now + step_s, tokens, requests=1)
+    assert speed.read() == (2000, 0.25)

@@ -1,0 +1,116 @@
+import asyncio
+import signal
+from collections import Counter
+
+from aiohttp import web
+
+from tests.support.fake import eventually, settled, status
+
+WARM = "a warm prefix of forty bytes in all ....."
+
+
+async def ask(http, prompt=None, **body):
+    reply = await http.post("/v1/completions", json={"prompt": prompt} | body)
+    return (
+        reply.headers["x-warmpod-pod"],
+        int(reply.headers["x-warmpod-predicted-tokens"]),
+        reply.headers["x-warmpod-reason"],
+    )
+
+
+async def warm(http, pod, text):
+    pod.hold(text)
+    number = pod.publisher.wake()
+    await eventually(lambda: pod.publisher.number >= number)
+    await asyncio.sleep(0.05)
+    await settled(http)
+
+
+def hold_answers(pods):
+    release = asyncio.Event()
+
+    async def held(request):
+        await release.wait()
+        return web.Response()
+
+    for pod in pods:
+        pod.answer = held
+    return release
+
+
+async def test_the_longest_prefix_wins_and_cold_prompts_take_turns(http, pods):
+    await warm(http, pods[0], WARM[:12])
+    await warm(http, pods[1], WARM[:30])
+    assert await ask(http, WARM) == ("b", 28, "prefix")
+    assert [await ask(http, f"{n} cold") for n in range(4)] == [("a", 0, "load"), ("b", 0, "load")] * 2
+
+
+async def test_a_prompt_that_is_sent_but_not_announced_draws_its_followers(http, pods):
+    release = hold_answers(pods)
+    first = asyncio.create_task(ask(http, WARM))
+    await eventually(lambda: pods[0].received or pods[1].received)
+    second = asyncio.create_task(ask(http, WARM + "and more"))
+    await eventually(lambda: sum(len(pod.received) for pod in pods) == 2)
+    release.set()
+    assert await second == ((await first)[0], 40, "prefix")
+    await settled(http)
+    assert (await ask(http, WARM))[1] == 0  # the fake pod announced it without storing it
+
+
+async def test_two_routers_see_each_others_load_and_spread_a_burst_on_one_warm_prefix(fleet, pods):
+    routers = [await fleet.add_router(pods=2, routers=2) for _ in range(2)]
+    await warm(routers[0], pods[0], WARM * 20)
+    release = hold_answers(pods)
+    requests = []
+    for number in range(60):
+        requests.append(asyncio.create_task(ask(routers[number % 2], WARM * 20 + f"{number}", max_tokens=100)))
+        await eventually(lambda: sum(len(pod.received) for pod in pods) == len(requests))
+
+    async def both_see_all():
+        views = [await status(router) for router in routers]
+        return all(sum(pod["in_flight"] for pod in view["pods"]) == 60 and not view["settled"] for view in views)
+
+    await eventually(both_see_all)
+    release.set()
+    answers = await asyncio.gather(*requests)
+    assert max(Counter(pod for pod, _, _ in answers).values()) <= 42
+    assert "busy" in {reason for _, _, reason in answers}
+
+
+async def test_a_chat_with_images_is_matched_up_to_the_first_and_keeps_its_pod(http, pods):
+    def chat(image, turns):
+        content = [{"type": "text", "text": WARM}, {"type": "image_url", "image_url": {"url": f"data:,{image}"}}]
+        return [{"role": "user", "content": content}] + [{"role": "user", "content": "go on"}] * turns
+
+    homes = [{await ask(http, messages=chat(image, turns)) for turns in range(4)} for image in range(16)]
+    assert {len({pod for pod, _, _ in home}) for home in homes} == {1}
+    assert {(pod, reason) for home in homes for pod, _, reason in home} == {("a", "media"), ("b", "media")}
+    before_image = f'[{{"role": "user", "content": [{{"type": "text", "text": "{WARM}"}}, {{"type": "text", "text": "'
+    for pod in pods:
+        await warm(http, pod, before_image + 'A"}]}]')
+    assert (await ask(http, messages=chat(0, 0)))[1] == len(before_image) // 4 * 4
+
+
+async def test_pods_that_cannot_be_predicted_are_routed_by_load_and_status_says_why(fleet):
+    problem = "is routed by load: its cache has an unknown kind of group (New)"
+    await fleet.add_pod("unknown-group", layout=None, problems=(problem,))
+    stranger = await fleet.add_pod("unknown-hash", probes=(1, 2, 3))
+    http = await fleet.add_router(pods=2)
+    await warm(http, stranger, WARM)
+    assert {await ask(http, WARM) for _ in range(2)} == {("unknown-group", 0, "load"), ("unknown-hash", 0, "load")}
+    first, second = (await status(http))["problems"]
+    assert first == f"Pod unknown-group {problem}." and "unknown-hash is routed by load" in second
+
+
+async def test_status_goes_from_starting_to_ready_and_is_degraded_while_redis_is_frozen(fleet, redis_server):
+    http = await fleet.add_router(pods=1)
+    await eventually(lambda: not fleet.gateways[0].fleet.mirror.error)
+    assert (await status(http))["state"] == "starting"
+    assert (await http.get("/health")).status_code == (await http.get("/v1/models")).status_code == 503
+    await warm(http, await fleet.add_pod("a"), WARM)
+    redis_server.send_signal(signal.SIGSTOP)
+    away = await status(http)
+    assert (away["state"], away["settled"]) == ("degraded", False) and "Redis is away" in away["problems"][0]
+    assert await ask(http, WARM) == ("a", 40, "prefix")
+    redis_server.send_signal(signal.SIGCONT)
+    assert (await settled(http))["problems"] == []

@@ -1,0 +1,145 @@
+"""A real gateway and a real Redis in front of fake pods, for what needs no engine."""
+
+import asyncio
+import hashlib
+import json
+import socket
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import httpx
+import msgspec
+import uvicorn
+from aiohttp import web
+
+from cluster.config import Config
+from cluster.engine.keys import Call, Prompt, probe_prompts, prompt_keys
+from cluster.engine.messages import HINTS_HEADER, Hints
+from cluster.engine.render.renderer import Renderer
+from cluster.engine.server.ledger import Ledger
+from cluster.gateway.app import Gateway
+from cluster.index import leases
+from cluster.index.publisher import Publisher
+from cluster.index.schema import Card, Names
+from cluster.prefix.layout import Group, Layout, Scheme
+
+NAMES = Names("default")
+LAYOUT = Layout(Scheme(4, b"root"), (Group("full", 4, (0,)),), 4, 4)
+
+
+def digest(value):
+    return hashlib.sha256(repr(value).encode()).digest()
+
+
+def keys_of(text):
+    return prompt_keys(Prompt(list(text.encode())), LAYOUT.scheme, digest)
+
+
+def card(pod_id, **changes):
+    probes = tuple(prompt_keys(prompt, LAYOUT.scheme, digest)[-1] for prompt in probe_prompts(LAYOUT.scheme))
+    usual = {"model": "fake", "group": "pod", "state": "ready", "device": "cpu", "node": "127.0.0.1", "url": ""}
+    return Card(
+        id=pod_id, **usual | {"context_tokens": 1000, "slots": 64, "layout": LAYOUT, "probes": probes} | changes
+    )
+
+
+async def eventually(condition, timeout_s=20):
+    async with asyncio.timeout(timeout_s):
+        while not (result := await value if asyncio.iscoroutine(value := condition()) else value):
+            await asyncio.sleep(0.01)
+    return result
+
+
+@asynccontextmanager
+async def running(work):
+    task = asyncio.create_task(work)
+    try:
+        yield task
+    finally:
+        assert not task.done() or task.cancelled(), task.exception()
+        task.cancel()
+
+
+class ByteRenderer(Renderer):
+    """One token for each byte of the prompt, or of the messages' JSON."""
+
+    async def _preload(self):
+        self._digest = digest
+
+    async def _load(self, tasks, context_tokens):
+        self._dry_run = self
+
+    async def calls(self, path, raw):
+        body = json.loads(raw)
+        return [Call(Prompt(list((body.get("prompt") or json.dumps(body["messages"])).encode())), True)]
+
+
+class FakePod:
+    """Keeps the real books of a pod. `answer` can be replaced."""
+
+    def __init__(self, redis_url, pod_card):
+        self.id, self.received = pod_card.id, []
+        self.publisher = Publisher(leases.connect(redis_url), NAMES, pod_card)
+        self._ledger = Ledger(self.publisher)
+
+    def hold(self, text):
+        self.publisher.holdings.store(0, keys_of(text))
+        self.publisher.wake()
+
+    async def answer(self, request):
+        return web.json_response({"pod": self.id})
+
+    async def handle(self, request):
+        self.received.append((request.headers, await request.read()))
+        visit = self._ledger.open(msgspec.json.decode(request.headers[HINTS_HEADER], type=Hints))
+        try:
+            return await self.answer(request)
+        finally:
+            self._ledger.close(visit)
+
+
+class FakeCluster(AsyncExitStack):
+    def __init__(self, redis_url):
+        super().__init__()
+        self.redis_url, self.gateways = redis_url, []
+
+    async def add_pod(self, pod_id, **changes):
+        listener = socket.create_server(("127.0.0.1", 0))
+        pod = FakePod(self.redis_url, card(pod_id, url=f"http://127.0.0.1:{listener.getsockname()[1]}", **changes))
+        pod.server = web.ServerRunner(web.Server(pod.handle, handler_cancellation=True), shutdown_timeout=0.1)
+        await pod.server.setup()
+        await web.SockSite(pod.server, listener).start()
+        self.push_async_callback(pod.server.cleanup)
+        await self.enter_async_context(running(pod.publisher.run()))
+        return pod
+
+    async def add_router(self, **settings):
+        gateway = Gateway(Config(model="fake", redis=self.redis_url, **settings), "secret", ByteRenderer("fake", []))
+        self.gateways.append(gateway)
+        listener = socket.create_server(("127.0.0.1", 0))
+        server = uvicorn.Server(uvicorn.Config(gateway, log_level="critical", timeout_graceful_shutdown=1))
+        serving = asyncio.create_task(server.serve([listener]))
+
+        async def stop():
+            gateway.check_health()
+            server.should_exit = True
+            await serving
+
+        self.push_async_callback(stop)
+        await eventually(lambda: server.started)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        limits = httpx.Limits(max_connections=None)
+        return await self.enter_async_context(
+            httpx.AsyncClient(base_url=url, timeout=30, limits=limits, trust_env=False)
+        )
+
+
+async def status(http, **headers):
+    return (await http.get("/warmpod/status", headers=headers)).json()
+
+
+async def settled(http, **headers):
+    async def check():
+        answer = await status(http, **headers)
+        return answer["settled"] and answer["state"] == "ready" and answer
+
+    return await eventually(check)

@@ -1,0 +1,97 @@
+import re
+
+import pytest
+
+from cluster.config import load_config
+from cluster.devices import devices_per_pod, profile
+from cluster.errors import WarmpodError
+
+CLEAN = "# café\nmodel: org/name\npods: 2\ntier: off\nvllm_flags: [--max-model-len, 4096]\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **overrides):
+        (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(tmp_path / "c.yaml", overrides)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        "---\n" + CLEAN.replace("\n", "  \n\n") + "redis:\n",
+        CLEAN.replace("pods: 2", 'pods: "2"').replace("off", '"off"'),
+        CLEAN.replace("[--max-model-len, 4096]", "--max-model-len 4096"),
+        CLEAN.replace("[--max-model-len, 4096]", "\n  - --max-model-len 4096"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
+    config = load(saved)
+    assert (config.model, config.pods, config.tier) == ("org/name", 2, "off")
+    assert config.vllm_flags == ["--max-model-len", "4096"]
+
+
+def test_a_flags_json_value_stays_one_word(load):
+    flags = """vllm_flags: [--a, '{"x": 1}', '--b={"x": 1}', '--c {"x": 1}', "--d '{\\"x\\": 1}'"]"""
+    value = '{"x": 1}'
+    assert load(f"model: m\n{flags}").vllm_flags == ["--a", value, f"--b={value}", "--c", value, "--d", value]
+
+
+def test_a_value_that_looks_like_a_number_keeps_its_spelling(load):
+    config = load("model: 1.10\nadmin_key: 0123\napi_key: no\nvllm_flags: [--revision, 1e10, --x, 0.50, --y, true]")
+    assert (config.model, config.admin_key, config.api_key) == ("1.10", "0123", "no")
+    assert config.vllm_flags == ["--revision", "1e10", "--x", "0.50", "--y", "true"]
+
+
+def test_the_command_line_wins_and_its_vllm_flags_come_last(load):
+    config = load(CLEAN, pods=3, port=None, vllm_flags=["--max-model-len", "99"])
+    assert (config.pods, config.port, config.vllm_flags[1::2]) == (3, 8000, ["4096", "99"])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "must hold settings"),
+        ("pods: 2", "model: Field required"),
+        ("model: m\npods: many", "pods: Input should be a valid integer"),
+        ("model: m\nmodel: n", "`model` is given twice"),
+        ("model: m\n\tpods: 2", "line 2"),
+        ("model: m\nPods: 2", "unknown key `Pods` (did you mean `pods`?)"),
+        ("model: m\nprots:", "unknown key `prots`"),
+        ("model: m\nvllm_flags: --x 'open", "No closing quotation"),
+        ("model: m\nvllm_flags: [-dp, 2]", "raise `pods` instead"),
+        ("model: m\npod_groups: [{name: a, flags: x}]", "unknown key `pod_groups.0.flags`"),
+        ("model: m\npod_groups: [{name: a}, {name: a}]", "a name of its own"),
+        ("model: m\npods: 2\npod_groups: [{name: a}]", "not beside them"),
+        ("model: m\npod_groups: [{name: a, vllm_flags: --chat_template=x}]", "must be the same for all pods"),
+        ("model: é".encode("cp1252"), "not valid YAML"),
+    ],
+)
+def test_a_mistake_is_named(load, text, cause):
+    with pytest.raises(WarmpodError, match=re.escape(cause)):
+        load(text)
+
+
+def test_keys_come_from_the_environment_and_are_not_printed(load, monkeypatch):
+    monkeypatch.setenv("WARMPOD_API_KEY", "s3cret")
+    config = load("model: m\nhost: 0.0.0.0")
+    assert config.api_key == "s3cret" and "s3cret" not in repr(config)
+
+
+@pytest.mark.parametrize("flags", ["-tp 4", "--tensor_parallel_size=4", "-tp 1 --tensor-parallel-size 2 -pp 2"])
+def test_a_pod_gets_a_device_for_each_worker(load, flags):
+    config = load(f"model: m\ndevice: cuda\nvllm_flags: {flags}")
+    assert devices_per_pod(config.vllm_flags) == profile(config, config.groups[0]).resources["num_gpus"] == 4
+
+
+def test_the_operators_memory_setting_replaces_our_cpu_default(load):
+    default, given = (
+        load(f"model: m\ndevice: cpu\nvllm_flags: {flags}") for flags in ("", "--gpu-memory-utilization .1")
+    )
+    assert "--kv-cache-memory-bytes" in profile(default, default.groups[0]).flags
+    assert "--kv-cache-memory-bytes" not in profile(given, given.groups[0]).flags
