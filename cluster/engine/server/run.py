@@ -41,7 +41,7 @@ async def run(spec: PodSpec) -> None:
     hook: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
     hook.rcvhwm, hook.linger = 0, 0
     hook.bind("ipc://*")
-    os.environ[HOOK_ADDRESS_VARIABLE] = hook.last_endpoint.decode()
+    os.environ[HOOK_ADDRESS_VARIABLE] = hook.getsockopt_string(zmq.LAST_ENDPOINT)
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)
