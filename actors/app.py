@@ -5,6 +5,7 @@ from typing import Any
 
 from ray import serve
 
+from actors.keeper import Keeper
 from actors.pod import DRAIN_S, Pod
 from actors.router import Router
 from cluster.config import load_config
@@ -18,7 +19,7 @@ def build(args: dict[str, Any]) -> Any:
     if not (config.redis and config.device):
         raise WarmpodError("The application's arguments must include `redis` (a URL) and `device` (cpu or cuda).")
     secret = secrets.token_hex(16)
-    pods = []
+    others = []
     for group in config.groups:
         device = profile(config, group)
         deployment = serve.deployment(
@@ -30,7 +31,9 @@ def build(args: dict[str, Any]) -> Any:
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=DRAIN_S + 10,
         )
-        pods.append(deployment.bind(config, group, secret))
+        others.append(deployment.bind(config, group, secret))
+    if config.store:
+        others.append(serve.deployment(Keeper, name="keeper", ray_actor_options={"num_cpus": 0}).bind(config))
     router = serve.deployment(
         Router,
         name="router",
@@ -39,4 +42,4 @@ def build(args: dict[str, Any]) -> Any:
         max_ongoing_requests=100_000,  # requests queue in the engines, where the router can see them
         logging_config={"enable_access_log": False},
     )
-    return router.bind(config, secret, pods)
+    return router.bind(config, secret, others)

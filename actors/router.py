@@ -9,8 +9,8 @@ from cluster.gateway.app import Gateway
 
 @serve.ingress()
 class Router:
-    def __init__(self, config: Config, secret: str, pods: list[object]) -> None:
-        """Taking `pods` makes them part of the application. Requests reach them over HTTP, not through handles."""
+    def __init__(self, config: Config, secret: str, others: list[object]) -> None:
+        """Taking the other deployments makes them part of the application. Their handles are not used."""
         self._gateway = Gateway(config, secret)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -4,12 +4,23 @@ import argparse
 import difflib
 import ipaddress
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from cluster.errors import WarmpodError
 
@@ -57,6 +68,7 @@ def _words(value: object) -> object:
 
 Flags = Annotated[list[str], BeforeValidator(_words)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=40)]
+Size = Annotated[ByteSize, Field(ge=1 << 20)]
 Key = Annotated[str, Field(min_length=1)]
 
 
@@ -114,7 +126,10 @@ class Config(_Settings):
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     redis: str | None = None
     ray: str | None = None
-    tier: Literal["off"] = "off"
+    tier: str | None = None  # off, host, or a store; by default `serve` starts a store and a fleet has none
+    host_memory: Size | None = None  # for each pod; by default a share of the node's
+    store_size: Size | None = None
+    enable_partial_hash_hits: bool | None = None
     api_key: Key | None = Field(default_factory=lambda: os.environ.get("WARMPOD_API_KEY") or None, repr=False)
     admin_key: Key | None = Field(default_factory=lambda: os.environ.get("WARMPOD_ADMIN_KEY") or None, repr=False)
     allow_no_key: bool = False
@@ -127,15 +142,33 @@ class Config(_Settings):
             raise ValueError("must be a URL such as redis://127.0.0.1:6379")
         return url
 
+    @field_validator("tier")
+    @classmethod
+    def _check_tier(cls, tier: str) -> str:
+        tier = re.sub("^valkey(s?)://", r"redis\1://", tier)
+        if tier in ("off", "host") or tier.startswith(REDIS_SCHEMES):
+            return tier
+        folder = unquote(tier.removeprefix("file://")) if tier.startswith("file://") else tier
+        if "://" in folder or not (folder.startswith((".", "~")) or "/" in folder):
+            raise ValueError("must be off, host, a Redis or Valkey URL, or a folder's path such as ./cache")
+        return str(Path(folder).expanduser().absolute())
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.pod_groups and self.pods:
             raise ValueError("give `pods` in each of the `pod_groups`, not beside them")
         if len({group.name for group in self.pod_groups}) < len(self.pod_groups):
             raise ValueError("each of the `pod_groups` needs a name of its own")
+        if self.store and self.store == self.redis:
+            raise ValueError("`tier` needs a server apart from `redis`, or the cache would crowd the index out")
         if not (self.api_key or self.admin_key or self.allow_no_key or _is_loopback(self.host)):
             raise ValueError(f"{self.host} would serve the network with no key: set --api-key, or --allow-no-key")
         return self
+
+    @property
+    def store(self) -> str | None:
+        """A Redis URL, or a folder's absolute path."""
+        return None if self.tier in (None, "off", "host") else self.tier
 
     @property
     def groups(self) -> list[PodGroup]:

@@ -2,12 +2,17 @@
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
 
 from cluster.config import Config, PodGroup, flag_names, flag_value
 from cluster.errors import WarmpodError
 
 GIB = 1 << 30
 CPU_CACHE_BYTES = 1 * GIB  # vLLM's own default claims 92% of the machine for each engine
+# Of a node's memory, for the host tiers of all its pods. On a CPU the models and their caches live there too.
+HOST_TIER_SHARE = {"cpu": 0.15, "cuda": 0.4}
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,18 @@ def devices_per_pod(flags: list[str]) -> int:
             raise WarmpodError(f"{spellings[0]} must be a positive whole number, not {value}")
         devices *= int(value)
     return devices
+
+
+def node_memory_bytes() -> int:
+    """The machine's, or the container's if that is less."""
+    limits = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    texts = [limit.read_text().strip() for limit in limits if limit.exists()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
+
+
+def host_tier_bytes(config: Config, group: PodGroup, node_gpus: float) -> int:
+    """A pod's part of the node is its part of the GPUs, or more when there are too few pods to fill the node."""
+    assert config.device
+    gpus = profile(config, group).resources.get("num_gpus")
+    part = max(gpus / node_gpus if gpus and node_gpus else 0, 1 / config.wanted_pods)
+    return config.host_memory or int(node_memory_bytes() * HOST_TIER_SHARE[config.device] * part)

@@ -26,6 +26,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in dropped]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_digests(tmp_path_factory):
+    """Digests of the tests' short-lived weights stay out of the user's cache."""
+    os.environ["WARMPOD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def redis_server(tmp_path):
     url, process = start_redis(ensure_redis(print), tmp_path)

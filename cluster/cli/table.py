@@ -22,6 +22,13 @@ def print_status(status: dict[str, Any]) -> None:
     if not console.is_terminal:
         console.width = PIPE_WIDTH
     console.print(table)
+    if store := status.get("store"):
+        console.print(f"Shared store: {store['used_bytes'] / 2**20:,.0f} of {store['budget_bytes'] / 2**20:,.0f} MiB")
+    for members in status.get("restore_groups", ()):
+        alone = f"{members[0]} restores from no other pod"
+        console.print(alone if len(members) == 1 else f"Restore from each other: {', '.join(members)}", soft_wrap=True)
+    if faults := {name: count for name, count in status["totals"].get("pool_faults", {}).items() if count}:
+        console.print(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in faults.items()), style="yellow")
     for problem in status["problems"]:
         console.print(problem, style="yellow", soft_wrap=True)
 

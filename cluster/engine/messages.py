@@ -2,14 +2,17 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from cluster.index.schema import EngineLoad
+from cluster.index.schema import EngineLoad, Pool, StoreNews
 from cluster.prefix.layout import Layout
 
 SECRET_HEADER = "x-warmpod-secret"
 HINTS_HEADER = "x-warmpod-hints"
 RESET_PATH = "/warmpod/reset"
+DRAIN_PATH = "/warmpod/drain"
+POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
+NO_RESTORE = "warmpod-no-restore"
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"
 
 
@@ -21,6 +24,14 @@ class Hints(Struct, array_like=True):
     exact: bool = False  # the prediction is meant to equal the hit, and is scored
     compute_tokens: int = 0
     answer_tokens: int = 0
+    restore: bool = True  # false when computing is quicker
+
+
+class PoolSettings(Struct, kw_only=True):
+    host_bytes: int
+    store: str | None = None
+    partial_hits: bool | None = None
+    adapters: list[str] = field(default_factory=list)  # the paths of LoRA adapters
 
 
 class Hello(Struct, tag=True):
@@ -29,12 +40,14 @@ class Hello(Struct, tag=True):
     layout: Layout | None
     probes: tuple[int, ...]
     problems: list[str]
+    pool: Pool | None = None
 
 
 class Event(Struct, array_like=True):
     action: Literal["store", "remove", "clear"]
     engine_group: int = 0
-    keys: list[int] = []
+    keys: list[int] = field(default_factory=list)
+    medium: str = "device"  # `host` is our host memory; any other is an operator's connector
 
 
 class Prefill(Struct, array_like=True):
@@ -50,4 +63,5 @@ class Report(Struct, tag=True):
     events: list[Event]
     prefills: list[Prefill]
     load: EngineLoad
-    unreadable_events: int = 0
+    faults: dict[str, int] = field(default_factory=dict)  # by the field of `Counters`
+    store_news: StoreNews = field(default_factory=StoreNews)

@@ -1,8 +1,9 @@
 """The router's ASGI app: vLLM's inference routes go to a pod, and our own are answered here."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import aiohttp
 from starlette.applications import Starlette
@@ -13,7 +14,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from cluster.config import Config
-from cluster.engine.messages import RESET_PATH
+from cluster.engine.messages import DRAIN_PATH, RESET_PATH
 from cluster.engine.render.renderer import Renderer, Rendering
 from cluster.gateway.access import require_admin, require_client
 from cluster.gateway.errors import Refusal
@@ -21,6 +22,7 @@ from cluster.gateway.fleet import TICK_S, Fleet
 from cluster.gateway.forward import Forwarder
 from cluster.gateway.router import Job, Router
 from cluster.gateway.status import Status
+from cluster.index.mirror import Pod
 
 # A list of what is allowed, since vLLM also has routes that load adapters, pause the engine or run code.
 RENDERED_ROUTES = {
@@ -46,6 +48,7 @@ class Gateway:
                 Route("/health", self._health),
                 Route("/warmpod/status", self._read_status),
                 Route("/warmpod/pods/{id}/reset", self._reset, methods=["POST"]),
+                Route("/warmpod/pods/{id}/drain", self._drain, methods=["POST"]),
             ],
             exception_handlers={Refusal: _refuse, HTTPException: _refuse},
             lifespan=self._lifespan,
@@ -105,23 +108,36 @@ class Gateway:
         require_admin(self._config, request.headers)
         return JSONResponse(await self._status.read())
 
-    async def _reset(self, request: Request) -> Response:
+    async def _ask_pod(self, request: Request, path: str) -> tuple[Pod, Any]:
         require_admin(self._config, request.headers)
         pod = self.fleet.mirror.pods.get(request.path_params["id"])
         if pod is None:
             raise Refusal(404, f"No pod has the id {request.path_params['id']}.")
         try:
-            async with self._forwarder.http.post(pod.card.url + RESET_PATH, raise_for_status=True) as reply:
-                outcome = await reply.json()
+            async with self._forwarder.http.post(pod.card.url + path, raise_for_status=True) as reply:
+                return pod, await reply.json()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Refusal(502, f"Pod {pod.card.id} did not answer.") from error
+
+    async def _reset(self, request: Request) -> Response:
+        pod, outcome = await self._ask_pod(request, RESET_PATH)
         if not outcome["done"]:
-            raise Refusal(409, f"Pod {pod.card.id} has running requests, which hold cache blocks.")
-        with suppress(TimeoutError):
-            async with asyncio.timeout(CATCH_UP_S):
-                while pod.latest.number < outcome["update"]:
-                    await asyncio.sleep(TICK_S / 10)
+            raise Refusal(409, f"Pod {pod.card.id} is running or storing requests, which hold cache blocks.")
+        await _catch_up(lambda: pod.latest.number >= outcome["update"])
         return JSONResponse({"id": pod.card.id, "reset": True})
+
+    async def _drain(self, request: Request) -> Response:
+        pod, _ = await self._ask_pod(request, DRAIN_PATH)
+        await _catch_up(lambda: pod.card.state == "draining")
+        return JSONResponse({"id": pod.card.id, "state": "draining"})
+
+
+async def _catch_up(mirrored: Callable[[], bool]) -> None:
+    """So that the caller's next request sees what this one did."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(CATCH_UP_S):
+            while not mirrored():
+                await asyncio.sleep(TICK_S / 10)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

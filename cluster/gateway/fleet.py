@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Container
 from contextlib import suppress
 
 from redis import RedisError
@@ -13,7 +14,8 @@ from cluster.engine.render.renderer import Renderer
 from cluster.gateway.claims import Claims
 from cluster.index import leases
 from cluster.index.mirror import Mirror, Pod
-from cluster.index.schema import RENEW_S, Card, Names, RouterState, Share
+from cluster.index.schema import RENEW_S, STORE_LAYOUT, Card, Names, RouterState, Share
+from cluster.prefix.holdings import DEVICE
 from cluster.prefix.layout import Scheme
 
 TICK_S = 0.05
@@ -30,6 +32,7 @@ class Fleet:
         self.redis, self.names = leases.connect(config.redis), Names(config.name)
         self.claims = Claims()
         self.mirror = Mirror(self.redis, self.names, self.claims.announce)
+        self.store_mirror = Mirror(self.redis, self.names.of_store, self.claims.announce)
         self._rendering: tuple[tuple[str, ...], int] | None = None  # the tasks and context that it was loaded for
         self._render_error: str | None = None
         self._known: dict[tuple[Scheme, tuple[int, ...]], bool] = {}
@@ -38,6 +41,8 @@ class Fleet:
         async with asyncio.TaskGroup() as group:
             for work in (self.mirror.run(), self._keep_renderer(), self._keep_lease()):
                 group.create_task(work)
+            if self.config.store:
+                group.create_task(self.store_mirror.run())
 
     @property
     def ready(self) -> bool:
@@ -46,6 +51,10 @@ class Fleet:
 
     def ready_pods(self) -> list[Pod]:
         return [pod for pod in self.mirror.pods.values() if pod.card.state == "ready"]
+
+    def stored_keys(self) -> Container[int]:
+        holders = self.store_mirror.holders.get(STORE_LAYOUT)
+        return holders.masks[DEVICE][0] if holders else ()
 
     def predicts(self, card: Card) -> bool:
         if card.layout is None or self._rendering is None:
@@ -76,7 +85,9 @@ class Fleet:
         return RouterState(
             ready=self.ready,
             busy=bool(self.claims.shares or self.claims.unannounced),
-            applied={pod_id: pod.latest.number for pod_id, pod in pods.items() if pod.synced},
+            applied={
+                pod_id: pod.latest.number for pod_id, pod in (pods | self.store_mirror.pods).items() if pod.synced
+            },
             unreadable_updates=self.mirror.unreadable_updates,
             problems=problems,
         )

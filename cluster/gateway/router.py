@@ -2,28 +2,26 @@
 
 import hashlib
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
-from statistics import median
 from typing import Any
 
 from msgspec import DecodeError, json
 
 from cluster.engine.messages import Hints
-from cluster.engine.render.renderer import Rendered, Rendering
+from cluster.engine.render.renderer import Rendering
 from cluster.gateway.errors import Refusal
 from cluster.gateway.fleet import Fleet
+from cluster.gateway.matching import find_matches
+from cluster.gateway.speeds import pod_speeds
 from cluster.index.mirror import Pod
 from cluster.index.schema import Card
-from cluster.routing.cost import Candidate, choose
-from cluster.routing.expect import Keyed, expected_hit
+from cluster.routing.cost import Candidate, Match, Speed, choose
 
 ANSWER_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 USUAL_ANSWER_TOKENS = 256  # clients' limits are often far above what is generated
 BYTES_PER_TOKEN = 4  # to weigh a request that was not rendered
-UNMEASURED_SPEED = (10_000.0, 0.02)  # prefill tokens a second, seconds a decode step
 
 log = logging.getLogger(__name__)
 
@@ -73,16 +71,16 @@ class Router:
     def route(self, job: Job, pinned: str | None = None, avoid: Collection[str] = ()) -> Route:
         pods = self._eligible(job, pinned, avoid)
         reading = [] if job.skip_reading else [prompt for prompt in job.rendering.prompts if prompt.reads_cache]
-        hits = self._hits(pods, reading)
+        matches = find_matches(self._fleet, pods, reading)
         # The index cannot follow a chat past its first image, so such a chat keeps to one pod, taken to hold it all.
         home = _home(pods, job.rendering.media_hash) if reading else None
-        speeds = _speeds(pods)
+        whole, speeds = Match(job.prompt_tokens, job.prompt_tokens), pod_speeds(pods)
         candidates = [
-            self._candidate(pod, job.prompt_tokens if pod is home else hits[pod.card.id], speeds[pod.card.id])
-            for pod in pods
+            self._candidate(pod, whole if pod is home else matches[pod.card.id], speeds[pod.card.id]) for pod in pods
         ]
         decision = choose(candidates, job.prompt_tokens)
         chosen = self._fleet.mirror.pods[decision.pod]
+        hit_tokens = matches[decision.pod].hit_tokens if chosen is home else decision.hit_tokens
         ticket = next(self._tickets)
         self._last_chosen = {pod: turn for pod, turn in self._last_chosen.items() if pod in self._fleet.mirror.pods}
         self._last_chosen[decision.pod] = ticket
@@ -91,10 +89,11 @@ class Router:
             router=self._fleet.id,
             ticket=f"{self._fleet.id}-{ticket}",
             skip_reading=job.skip_reading,
-            predicted_tokens=hits[decision.pod],
+            predicted_tokens=hit_tokens,
             exact=bool(exact),
-            compute_tokens=job.prompt_tokens - hits[decision.pod],
+            compute_tokens=job.prompt_tokens - hit_tokens,
             answer_tokens=min(job.answer_limit or USUAL_ANSWER_TOKENS, USUAL_ANSWER_TOKENS),
+            restore=decision.restore,
         )
         return Route(chosen.card, "pinned" if pinned else "media" if chosen is home else decision.reason, hints)
 
@@ -110,34 +109,17 @@ class Router:
             raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
         return pods
 
-    def _hits(self, pods: list[Pod], prompts: list[Rendered]) -> Counter[str]:
-        predicted = {pod.card.id for pod in pods if self._fleet.predicts(pod.card)}
-        total: Counter[str] = Counter()
-        for layout, holders in self._fleet.mirror.holders.items():
-            sent: defaultdict[str, list[Keyed]] = defaultdict(list)
-            for claim in self._fleet.claims.unannounced.values():
-                if claim.pod in holders.bit_of:
-                    sent[claim.pod] += [(each.keys.get(layout.scheme, []), each.tokens) for each in claim.prompts]
-            for prompt in prompts:
-                keys = prompt.keys.get(layout.scheme, [])
-                hits = holders.hits(keys, prompt.tokens)
-                for pod, earlier in sent.items():
-                    hits[pod] = max(hits[pod], expected_hit(layout, (keys, prompt.tokens), earlier))
-                total.update({pod: hit for pod, hit in hits.items() if pod in predicted})
-        return total
-
-    def _candidate(self, pod: Pod, hit_tokens: int, speed: tuple[float, float]) -> Candidate:
+    def _candidate(self, pod: Pod, match: Match, speed: Speed) -> Candidate:
         load, engine = self._fleet.load(pod), pod.latest.engine
         return Candidate(
             pod=pod.card.id,
-            hit_tokens=hit_tokens,
+            match=match,
+            speed=speed,
             queued_tokens=max(load.queued_tokens - engine.prefilled_tokens, 0),
             requests=load.requests,
             answer_tokens=load.answer_tokens,
             slots=pod.card.slots,
             free_tokens=engine.free_tokens,
-            prefill_tokens_per_s=speed[0],
-            step_s=speed[1],
             last_chosen=self._last_chosen.get(pod.card.id, 0),
         )
 
@@ -147,23 +129,3 @@ def _home(pods: list[Pod], media_hash: int | None) -> Pod | None:
     if media_hash is None:
         return None
     return max(pods, key=lambda pod: hashlib.sha256(f"{media_hash} {pod.card.id}".encode()).digest())
-
-
-def _speeds(pods: list[Pod]) -> dict[str, tuple[float, float]]:
-    """Pods with the same flags and hardware share one measurement, so that noise cannot outweigh a longer prefix."""
-    alike: defaultdict[tuple[str, str], list[Pod]] = defaultdict(list)
-    for pod in pods:
-        alike[pod.card.group, pod.card.hardware].append(pod)
-    fleet_speed = _measured(pods, UNMEASURED_SPEED)
-    speeds: dict[str, tuple[float, float]] = {}
-    for members in alike.values():
-        speeds |= dict.fromkeys((pod.card.id for pod in members), _measured(members, fleet_speed))
-    return speeds
-
-
-def _measured(pods: list[Pod], default: tuple[float, float]) -> tuple[float, float]:
-    loads = [pod.latest.engine for pod in pods]
-    return (
-        median([load.prefill_tokens_per_s for load in loads if load.prefill_tokens_per_s] or [default[0]]),
-        median([load.decode_step_s for load in loads if load.decode_step_s] or [default[1]]),
-    )

@@ -11,6 +11,7 @@ from redis import RedisError
 from cluster.index import leases
 from cluster.index.schema import RENEW_S, Card, Names, Update
 from cluster.prefix.holders import Holders
+from cluster.prefix.holdings import TIERS
 from cluster.prefix.layout import Layout
 
 POLL_S = 0.25
@@ -106,7 +107,7 @@ class Mirror:
             update = msgpack.decode(record, type=Update)
         except DecodeError:
             update = None
-        if update is not None and all(0 <= change.group < groups for change in update.changes):
+        if update is not None and all(0 <= each.group < groups and each.tier in TIERS for each in update.changes):
             return update
         self.unreadable_updates += 1
         return None

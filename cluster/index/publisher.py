@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from cluster.index import leases
-from cluster.index.schema import LEASE_S, RENEW_S, Card, Counters, EngineLoad, Names, Progress, Share, Update
-from cluster.prefix.holdings import Holdings
+from cluster.index.schema import LEASE_S, RENEW_S, Card, Counters, EngineLoad, Names, Progress, Share, StoreNews, Update
+from cluster.prefix.holdings import TIERS, Holdings
 
 SNAPSHOT_EVERY = 2000  # updates plus changed keys, or the size of the last snapshot if that is more
 PROGRESS_KEPT_S = 24 * 3600  # after the cluster's last pod
+INBOX_ITEMS, INBOX_KEPT_S = 10_000, 60  # while the keeper is away; it scans the store for what it missed
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +25,18 @@ class Publisher:
 
     def __init__(self, redis: leases.Client, names: Names, card: Card) -> None:
         self.card = card
-        self.holdings = Holdings(card.layout) if card.layout else None
+        self.holdings = [Holdings(card.layout, tier) for tier in TIERS] if card.layout else []
         self.engine = EngineLoad()
         self.shares: dict[str, Share] = {}
         self.counters = Counters()
         self.announced: list[str] = []
+        self.store_news: list[StoreNews] = []
         self.number = 0
+        self._written = 0
+        self._wrote = asyncio.Condition()
         self._redis, self._names = redis, names
         self._changed = asyncio.Event()
-        self._renewed_at = 0.0
+        self._renewed_card, self._renewed_at = card, 0.0
         self._snapshot_number = 0
         self._until_snapshot = 0
 
@@ -41,6 +45,12 @@ class Publisher:
         self._changed.set()
         return self.number + 1
 
+    async def flush(self) -> None:
+        """Returns once the present state is in Redis."""
+        number = self.wake()
+        async with self._wrote:
+            await self._wrote.wait_for(lambda: self._written >= number)
+
     async def run(self) -> None:
         away = False
         while True:
@@ -48,11 +58,14 @@ class Publisher:
                 if away:
                     await self._redis.delete(self._names.updates(self.card.id))  # it may be what Redis objects to
                 await self._write()
-                away = False
+                away, self._written = False, self.number
+                async with self._wrote:
+                    self._wrote.notify_all()
             except (RedisError, OSError) as error:
                 if not away:
                     log.warning("Cannot write to the index, and will send a snapshot when it is back: %s", error)
                 away, self._until_snapshot = True, 0
+                self.store_news.clear()
                 await asyncio.sleep(RENEW_S / 4)
             if self._until_snapshot > 0:
                 with suppress(TimeoutError):
@@ -68,16 +81,21 @@ class Publisher:
             # A write that fails uses its number up, so that routers see the gap.
             pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")
             pipe.hset(names.progress, pod, msgpack.encode(Progress(update.number, self.counters)))
+            if news := list(map(msgpack.encode, self.store_news)):
+                self.store_news.clear()
+                pipe.rpush(names.store_inbox, *news)
+                pipe.ltrim(names.store_inbox, -INBOX_ITEMS, -1)
+                pipe.expire(names.store_inbox, INBOX_KEPT_S)
             self._until_snapshot -= 1 + sum(len(change.added) + len(change.removed) for change in update.changes)
             if snapshot_due:
-                changes = self.holdings.snapshot() if self.holdings else []
+                changes = [change for tier in self.holdings for change in tier.snapshot()]
                 pipe.set(names.snapshot(pod), msgpack.encode(replace(update, changes=changes)))
                 # The updates since the snapshot before stay, so that a router that lags a little needs no reload.
                 pipe.xtrim(names.updates(pod), minid=self._snapshot_number, approximate=False)
                 self._snapshot_number = update.number
                 self._until_snapshot = max(SNAPSHOT_EVERY, sum(len(change.added) for change in changes))
-        if snapshot_due or time.monotonic() - self._renewed_at >= RENEW_S / 2:
-            self._renewed_at = time.monotonic()
+        if snapshot_due or self.card is not self._renewed_card or time.monotonic() - self._renewed_at >= RENEW_S / 2:
+            self._renewed_card, self._renewed_at = self.card, time.monotonic()
             leases.renew(pipe, names, "pods", pod, self.card)
             pipe.expire(names.snapshot(pod), LEASE_S).expire(names.updates(pod), LEASE_S)
             pipe.expire(names.progress, PROGRESS_KEPT_S)
@@ -89,5 +107,5 @@ class Publisher:
         self._changed.clear()
         self.number += 1
         announced, self.announced = self.announced, []
-        changes = self.holdings.take_changes() if self.holdings else []
+        changes = [change for tier in self.holdings for change in tier.take_changes()]
         return Update(self.number, changes, announced, self.engine, self.shares)

@@ -7,11 +7,12 @@ from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from cluster.prefix.holdings import Change
-from cluster.prefix.layout import Layout
+from cluster.prefix.layout import Group, Layout, Scheme
 
 VERSION = 1  # part of every key: raise it with any change that an older reader would misread
 LEASE_S = 10
 RENEW_S = 1.0
+STORE_LAYOUT = Layout(Scheme(1, b""), (Group("full", 1, (0,)),), 1, 1)  # the store is listed as one plain set of keys
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,24 @@ class Names:
         """A hash from pod id to `Progress`. It outlives the pods, so that totals include those that are gone."""
         return self.key("progress")
 
+    @property
+    def store_inbox(self) -> str:
+        """A list of `StoreNews`, from the pods to the store's keeper."""
+        return self.key("store", "inbox")
+
+    @property
+    def of_store(self) -> "Names":
+        """The keeper publishes the store's contents as the only pod of a cluster of its own."""
+        return Names(f"{self.cluster}:store")
+
+
+class Pool(Struct, frozen=True):
+    """What stands behind a pod's device cache."""
+
+    space: str | None  # its part of the shared store, if it uses one
+    partial_hits: bool
+    host_bytes: int  # 0 for an operator's own connector
+
 
 class Card(Struct, kw_only=True):
     """A pod's lease: what it is and where."""
@@ -51,6 +70,7 @@ class Card(Struct, kw_only=True):
     context_tokens: int = 0
     slots: int = 0
     layout: Layout | None = None  # without one the pod is routed by load
+    pool: Pool | None = None
     probes: tuple[int, ...] = ()  # the engine's keys for a few fixed prompts
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault
@@ -62,6 +82,10 @@ class EngineLoad(Struct, array_like=True):
     free_tokens: int | None = None
     prefill_tokens_per_s: float | None = None
     decode_step_s: float | None = None
+    storing: bool = False
+    host_bytes: int = 0
+    host_tokens_per_s: float | None = None
+    store_tokens_per_s: float | None = None
 
 
 class Share(Struct, array_like=True):
@@ -83,6 +107,11 @@ class Counters(Struct):
     exact_predictions: int = 0
     prediction_error_tokens: int = 0
     unreadable_events: int = 0
+    failed_restores: int = 0
+    missing_entries: int = 0
+    corrupt_entries: int = 0
+    store_errors: int = 0
+    dropped_writes: int = 0
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -108,9 +137,25 @@ class RouterState(Struct):
 
     ready: bool
     busy: bool
-    applied: dict[str, int]  # pod id to the number of its last update
+    applied: dict[str, int]  # the id of a pod, or of the keeper, to the number of its last update
     unreadable_updates: int
     problems: list[str]
+
+
+class StoreNews(Struct):
+    """What a pod did to the store, or found there. Names are those of pieces."""
+
+    used: list[tuple[str, int]] = field(default_factory=list)  # with the size in bytes, if it was written just now
+    lost: list[str] = field(default_factory=list)
+
+
+class KeeperState(Struct):
+    """The keeper's lease."""
+
+    entries: int
+    used_bytes: int
+    budget_bytes: int
+    problem: str | None
 
 
 class Failure(Struct):

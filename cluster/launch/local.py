@@ -13,16 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import msgpack
+from pydantic import ByteSize
 from redis import Redis, RedisError
 
-from cluster.config import Config
+from cluster.config import REDIS_SCHEMES, Config, flag_names
+from cluster.devices import node_memory_bytes
 from cluster.errors import WarmpodError
 from cluster.index.schema import Failure, Names
 from cluster.launch import preflight, processes, ray_cluster, redis_server
+from cluster.store.backends import REDIS_FILL
 
 Say = Callable[[str], None]
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PROGRESS_EVERY_S = 10
+OWN_STORE_SHARE = 0.15  # of the machine's memory, taken as it fills
+REDIS_OWN_BYTES = 64 << 20
 LONGEST_TEMP_DIR = 24  # Ray puts sockets deep inside, and a socket's path has at most 107 bytes
 
 
@@ -48,6 +53,10 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
         redis_server.check_redis(config.redis)
     elif config.ray:
         raise WarmpodError("With --ray, also give --redis: a URL that every node of that cluster can reach")
+    if config.store and config.store.startswith(REDIS_SCHEMES):
+        redis_server.check_redis(config.store)
+    elif config.store and not config.ray:
+        preflight.check_store_folder(config.store)
     config = config.model_copy(update={"device": config.device or preflight.installed_device()})
     if config.api_key and not config.admin_key:
         config.admin_key = secrets.token_hex(16)  # for our own wait; nobody else learns it
@@ -83,6 +92,11 @@ def _start_services(config: Config, folder: Path, say: Say) -> Config:
     say(f"Found {gpus} GPU(s)" if config.device == "cuda" else f"Found {len(os.sched_getaffinity(0))} CPU core(s)")
     if not config.redis:
         config.redis, _ = redis_server.start_redis(redis_server.ensure_redis(say), folder)
+    if config.tier is None and not flag_names(config.vllm_flags) & {"--kv-transfer-config", "--kv-offloading-size"}:
+        budget_bytes = config.store_size or int(node_memory_bytes() * OWN_STORE_SHARE)
+        limit = f"maxmemory {int(budget_bytes / REDIS_FILL) + REDIS_OWN_BYTES}"
+        config.tier, _ = redis_server.start_redis(redis_server.ensure_redis(say), folder, limit)
+        config.store_size = ByteSize(budget_bytes)
     say("Starting Ray")
     ray_cluster.start_ray(folder)
     return config

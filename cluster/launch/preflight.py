@@ -4,13 +4,14 @@ import importlib.util
 import math
 import re
 import socket
+import tempfile
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 
 from cluster.config import Config, flag_value
-from cluster.devices import CPU_CACHE_BYTES, GIB, devices_per_pod
+from cluster.devices import CPU_CACHE_BYTES, GIB, devices_per_pod, node_memory_bytes
 from cluster.errors import WarmpodError
 
 # Resident memory beside weights and cache, rounded down: a refusal must be certain.
@@ -61,6 +62,14 @@ def check_model(config: Config) -> None:
         ) from error
 
 
+def check_store_folder(folder: str) -> None:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise WarmpodError(f"Cannot keep the shared store in {folder}: {error.strerror}") from error
+
+
 def count_pods(config: Config, gpus: int) -> Config:
     """Gives one group with no count all the GPUs that the others leave, and checks that all pods fit."""
     groups = [group.model_copy() for group in config.groups]
@@ -85,11 +94,12 @@ def check_memory(config: Config) -> None:
         for group in config.groups:
             cache = flag_value(config.vllm_flags + group.vllm_flags, "--kv-cache-memory-bytes") or str(CPU_CACHE_BYTES)
             needed += (group.pods or 1) * (weights + _bytes(cache))
-    if needed > (available := available_bytes()):
+    needed += config.wanted_pods * (config.host_memory or 0)
+    if needed > (available := min(psutil.virtual_memory().available, node_memory_bytes())):
         raise WarmpodError(
             f"Too little memory: {config.wanted_pods} pod(s) and {config.routers} router(s) need at least "
             f"{needed / GIB:.1f} GiB, and {available / GIB:.1f} GiB are free. "
-            "Lower --pods, or vLLM's --kv-cache-memory-bytes."
+            "Lower --pods, `host_memory`, or vLLM's --kv-cache-memory-bytes."
         )
 
 
@@ -100,11 +110,3 @@ def _bytes(text: str) -> int:
         return 0
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** power)
-
-
-def available_bytes() -> int:
-    available = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdecimal():
-        return min(available, int(text))
-    return available

@@ -24,6 +24,7 @@ def prepare_private_ray(folder: Path) -> None:
     ingress_port = 20000 + secrets.randbelow(100) * 100
     os.environ |= NO_REPORTS | LOOPBACK_ONLY
     os.environ |= {
+        "VLLM_RPC_BASE_PATH": str(folder),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",

@@ -4,24 +4,32 @@ It gives the answer of vLLM's `find_longest_cache_hit` (v1/core/kv_cache_coordin
 A set of pods is a bit mask, and each rule splits a set into the subsets that reach the same position.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
+from typing import Protocol
 
 from cluster.prefix.layout import Group, Layout, floor_to
 
+ALL_PODS = -1  # every bit is set
 Splits = Iterator[tuple[int, int]]  # (position in tokens, the pods that reach it)
 
 
+class Masks(Protocol):
+    """From a key to the pods that hold it in one group. A dict will do."""
+
+    def get(self, key: int, default: int, /) -> int: ...
+
+
 def longest_hits(
-    layout: Layout, holders: Sequence[Mapping[int, int]], keys: Sequence[int], prompt_tokens: int, pods: int
+    layout: Layout, holders: Sequence[Masks], keys: Sequence[int], prompt_tokens: int, pods: int, start: int = 0
 ) -> list[tuple[int, int]]:
-    """Splits `pods` into (hit tokens, pods). `holders` maps a key to the pods that hold it, for each of the groups.
+    """Splits `pods` into (hit tokens, pods). All up to `start` counts as held: a restore extends a local hit.
 
     Each group in turn lowers the bound to a position that it can resume from, until none does. This is not the least
     of the groups' own hits: attention up to 300 and checkpoints at 128 and 448 give 128.
     """
-    lookups = [_Lookup(layout, *pair, keys, prompt_tokens) for pair in zip(layout.groups, holders, strict=True)]
+    lookups = [_Lookup(layout, *pair, keys, prompt_tokens, start) for pair in zip(layout.groups, holders, strict=True)]
     # The last token is always computed, since its logits are needed.
     cap = min(prompt_tokens - 1, len(keys) * layout.scheme.unit_tokens)
     hits = []
@@ -61,9 +69,10 @@ class _Lookup:
 
     layout: Layout
     group: Group
-    holders: Mapping[int, int]
+    holders: Masks
     keys: Sequence[int]
     prompt_tokens: int
+    start: int
 
     def longest(self, bound: int, pods: int, drop: bool) -> Splits:
         block, match, span = self.group.block_tokens, self.layout.match_tokens, self.group.span_tokens
@@ -71,7 +80,7 @@ class _Lookup:
             bound = min(bound + self.group.draft_margin_tokens, len(self.keys) * self.layout.scheme.unit_tokens)
         match self.group.kind:
             case "full":  # unbroken blocks from the start, then the last entry inside the next block
-                for end, stopped in self._run(0, bound, pods):
+                for end, stopped in self._run(min(self.start, floor_to(bound, block)), bound, pods):
                     for hit, reached in self._last_entry(end, min(end + block - 1, bound), stopped):
                         yield floor_to(max(hit - drop * min(match, block), 0), match), reached
             case "mamba":  # one checkpoint is enough
@@ -81,11 +90,13 @@ class _Lookup:
             case "chunked":  # nothing before the bound's chunk is attended to
                 yield from self._run(floor_to(floor_to(bound, span), block), bound, pods)
             case "draft_window":  # only the prompt's end is attended to
-                start = floor_to(min(max(self.prompt_tokens - span, 0), bound), block)
-                for end, stopped in self._run(start, bound, pods):
+                first = floor_to(min(max(self.prompt_tokens - span, 0), bound), block)
+                for end, stopped in self._run(first, bound, pods):
                     yield floor_to(end, match), stopped
 
     def _holding(self, position: int) -> int:
+        if position <= self.start:
+            return ALL_PODS
         return self.holders.get(self.keys[position // self.layout.scheme.unit_tokens - 1], 0)
 
     def _run(self, end: int, bound: int, pods: int) -> Splits:

@@ -1,4 +1,4 @@
-"""What one engine holds, counted from its events."""
+"""What one engine holds in one tier, counted from its events."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from cluster.prefix.layout import Layout
 
+DEVICE, HOST = TIERS = range(2)  # a pod's own; the shared store belongs to none
+
 
 class Change(Struct, array_like=True):
     """Keys that became, or stopped being, usable in one of a layout's groups."""
@@ -14,12 +16,14 @@ class Change(Struct, array_like=True):
     group: int
     added: list[int]
     removed: list[int]
+    tier: int = DEVICE
 
 
 class Holdings:
     """vLLM announces each physical copy of a block, and a key is usable while any copy lives. So copies are counted."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, tier: int = DEVICE) -> None:
+        self._tier = tier
         self._members = [group.engine_groups for group in layout.groups]
         self._group_of = {member: index for index, members in enumerate(self._members) for member in members}
         self._copies: dict[int, Counter[int]] = {member: Counter() for member in self._group_of}
@@ -44,20 +48,24 @@ class Holdings:
             self._touched[self._group_of[engine_group]].update(copies)
             copies.clear()
 
+    @property
+    def changed(self) -> bool:
+        return any(self._touched)
+
     def take_changes(self) -> list[Change]:
         """The present state of every key touched since the last call. Applying a change twice does no harm."""
         changes = []
         for group, keys in enumerate(self._touched):
             if keys:
                 usable = self._usable(group, keys)
-                changes.append(Change(group, list(usable), list(keys - usable)))
+                changes.append(Change(group, list(usable), list(keys - usable), self._tier))
                 keys.clear()
         return changes
 
     def snapshot(self) -> list[Change]:
         """The changes that lead from nothing to the present state."""
         return [
-            Change(group, list(self._usable(group, set(self._copies[members[0]]))), [])
+            Change(group, list(self._usable(group, set(self._copies[members[0]]))), [], self._tier)
             for group, members in enumerate(self._members)
         ]
 

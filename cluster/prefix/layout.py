@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Kind = Literal["full", "mamba", "window", "chunked", "draft_window"]
 
@@ -36,3 +37,15 @@ class Layout(Struct, frozen=True):
 
 def floor_to(tokens: int, unit_tokens: int) -> int:
     return tokens - tokens % unit_tokens
+
+
+def partial_hits_by_default(layout: Layout) -> bool:
+    """Whether the pooled cache restores inside a block, when `enable_partial_hash_hits` is not set."""
+    return any(group.kind == "mamba" for group in layout.groups) and layout.scheme.unit_tokens < layout.block_tokens
+
+
+def whole_blocks_only(layout: Layout) -> Layout:
+    groups = tuple(
+        replace(each, draft_margin_tokens=each.draft_margin_tokens and each.block_tokens) for each in layout.groups
+    )
+    return replace(layout, groups=groups, match_tokens=layout.block_tokens)

@@ -10,26 +10,61 @@ COMPUTE_WEIGHT = 2
 # hundreds of slots, so without this a burst of long answers to one warm prefix would all decode on one pod.
 CROWDED_SHARE = 1.25
 CROWDED_SLACK = 4
+# A restore leaves the device free for other requests, and its measure is noisy, so it gives way only when far slower.
+SLOWEST_RESTORE = 2
+
+
+@dataclass(slots=True)
+class Speed:
+    prefill_tokens_per_s: float
+    step_s: float
+    host_tokens_per_s: float
+    store_tokens_per_s: float
+
+
+@dataclass(slots=True)
+class Match:
+    local_tokens: int = 0  # the hit on the device alone
+    hit_tokens: int = 0  # the hit with a restore, which copies these:
+    host_tokens: int = 0
+    store_tokens: int = 0
+
+    def __add__(self, other: "Match") -> "Match":
+        return Match(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
 
 
 @dataclass(slots=True)
 class Candidate:
     pod: str
-    hit_tokens: int
+    match: Match
+    speed: Speed
     queued_tokens: int  # uncached prompt tokens ahead of this request
     requests: int
     answer_tokens: int  # what those requests are expected to generate, in all
     slots: int
     free_tokens: int | None  # room in the cache that running requests do not hold
-    prefill_tokens_per_s: float
-    step_s: float
     last_chosen: int  # grows with time, so that cold prompts spread over idle pods
+
+    @property
+    def restore_s(self) -> float:
+        match, speed = self.match, self.speed
+        return match.host_tokens / speed.host_tokens_per_s + match.store_tokens / speed.store_tokens_per_s
+
+    @property
+    def restores(self) -> bool:
+        copied_tokens = self.match.host_tokens + self.match.store_tokens
+        return self.restore_s <= SLOWEST_RESTORE * copied_tokens / self.speed.prefill_tokens_per_s
+
+    @property
+    def hit_tokens(self) -> int:
+        return self.match.hit_tokens if self.restores else self.match.local_tokens
 
 
 @dataclass(slots=True)
 class Decision:
     pod: str
     hit_tokens: int
+    restore: bool
     reason: str
 
 
@@ -37,16 +72,21 @@ def choose(candidates: Sequence[Candidate], prompt_tokens: int) -> Decision:
     fair_requests = CROWDED_SHARE * fmean(candidate.requests for candidate in candidates) + CROWDED_SLACK
     best = min(candidates, key=lambda pod: (cost_s(pod, prompt_tokens, fair_requests), pod.requests, pod.last_chosen))
     longest = max(candidate.hit_tokens for candidate in candidates)
-    reason = "load" if longest == 0 else "prefix" if best.hit_tokens == longest else "busy"
-    return Decision(best.pod, best.hit_tokens, reason)
+    if best.hit_tokens > best.match.local_tokens:
+        reason = "restore"
+    else:
+        reason = "load" if longest == 0 else "prefix" if best.hit_tokens == longest else "busy"
+    return Decision(best.pod, best.hit_tokens, best.restores, reason)
 
 
 def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
-    compute_tokens = prompt_tokens - pod.hit_tokens
-    prefill_s = (pod.queued_tokens + COMPUTE_WEIGHT * compute_tokens) / pod.prefill_tokens_per_s
+    speed = pod.speed
+    own_s = (prompt_tokens - pod.hit_tokens) / speed.prefill_tokens_per_s + (pod.restore_s if pod.restores else 0)
+    prefill_s = pod.queued_tokens / speed.prefill_tokens_per_s + COMPUTE_WEIGHT * own_s
     if not pod.requests:
         return prefill_s
-    out_of_blocks = pod.free_tokens is not None and pod.queued_tokens + compute_tokens > pod.free_tokens
+    new_tokens = prompt_tokens - pod.match.local_tokens
+    out_of_blocks = pod.free_tokens is not None and pod.queued_tokens + new_tokens > pod.free_tokens
     must_end = max(pod.requests + 1 - pod.slots, out_of_blocks)  # requests, before there is room for this one
     answers_waited = must_end / min(pod.requests, pod.slots) + (pod.requests >= fair_requests)
-    return prefill_s + answers_waited * pod.answer_tokens / pod.requests * pod.step_s
+    return prefill_s + answers_waited * pod.answer_tokens / pod.requests * speed.step_s

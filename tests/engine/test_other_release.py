@@ -12,7 +12,7 @@ from tests.support.real import ROOT
 OTHER = ROOT / ".tools" / "other-vllm"
 
 
-@pytest.mark.parametrize("module", ["test_scheduler.py", "test_render.py"])
+@pytest.mark.parametrize("module", ["test_scheduler.py", "test_pool.py", "test_render.py"])
 def test_on_the_other_vllm_release(module):
     assert (OTHER / "vllm").is_dir(), "run scripts/setup --dev"
     script = "import sys, pytest, vllm; print(vllm.__version__); sys.exit(pytest.main(sys.argv[1:]))"

@@ -38,7 +38,7 @@ async def index(redis_server):
 
 
 async def store(pod, text):
-    pod.holdings.store(0, keys_of(text))
+    pod.holdings[0].store(0, keys_of(text))
     number = pod.wake()
     await eventually(lambda: pod.number >= number)
 
@@ -55,7 +55,7 @@ async def test_a_router_follows_stores_and_removals(index):
     pod, router = await index.pod("a"), await index.router()
     await store(pod, PROMPTS[0])
     await eventually(lambda: hit(router, PROMPTS[0]) == 28)
-    pod.holdings.remove(0, keys_of(PROMPTS[0])[3:4])
+    pod.holdings[0].remove(0, keys_of(PROMPTS[0])[3:4])
     pod.wake()
     await eventually(lambda: hit(router, PROMPTS[0]) == 12)
 
@@ -85,8 +85,8 @@ async def test_a_lost_update_is_recovered_from_a_snapshot(index):
     pod, router = await index.pod("a"), await index.router()
     await store(pod, PROMPTS[0])
     await eventually(lambda: finds_all(router, PROMPTS[:1]))
-    pod.holdings.remove(0, keys_of(PROMPTS[0])[-1:])
-    pod.holdings.store(0, keys_of(PROMPTS[1]))
+    pod.holdings[0].remove(0, keys_of(PROMPTS[0])[-1:])
+    pod.holdings[0].store(0, keys_of(PROMPTS[1]))
     pod._next_update()  # numbered, but it never reaches Redis
     await store(pod, PROMPTS[2])
     await eventually(lambda: finds_all(router, PROMPTS[1:3]))

@@ -1,14 +1,14 @@
 import pytest
 
 from cluster.prefix.layout import Group, Layout, Scheme
-from cluster.routing.cost import Candidate, choose
+from cluster.routing.cost import Candidate, Decision, Match, Speed, choose
 from cluster.routing.expect import expected_hit
 
 
-def pod(name, **changes):
-    idle = {"hit_tokens": 0, "queued_tokens": 0, "requests": 0, "answer_tokens": 0, "last_chosen": 0}
-    engine = {"slots": 64, "free_tokens": 100_000, "prefill_tokens_per_s": 10_000, "step_s": 0.02}
-    return Candidate(name, **idle | engine | changes)
+def pod(name, hit_tokens=0, match=None, prefill_tokens_per_s=10_000, store_tokens_per_s=100_000, **changes):
+    idle = {"queued_tokens": 0, "requests": 0, "answer_tokens": 0, "last_chosen": 0, "slots": 64, "free_tokens": 10**5}
+    speed = Speed(prefill_tokens_per_s, 0.02, 200_000, store_tokens_per_s)
+    return Candidate(name, match or Match(hit_tokens, hit_tokens), speed, **idle | changes)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,21 @@ def pod(name, **changes):
 def test_the_longest_prefix_wins_unless_waiting_costs_more(warm, chosen, reason):
     decision = choose([pod("cold"), pod("warm", hit_tokens=800, **warm)], prompt_tokens=1000)
     assert (decision.pod, decision.reason) == (chosen, reason)
+
+
+@pytest.mark.parametrize(
+    ("queued_tokens", "store_tokens_per_s", "decision"),
+    [
+        (0, 100_000, Decision("warm", 800, True, "prefix")),
+        (200, 100_000, Decision("cold", 800, True, "restore")),
+        (200, 20_000, Decision("warm", 800, True, "prefix")),
+        (2000, 20_000, Decision("cold", 800, True, "restore")),
+        (2000, 1000, Decision("cold", 0, False, "busy")),
+    ],
+)
+def test_a_restore_is_weighed_against_a_wait_and_a_recompute(queued_tokens, store_tokens_per_s, decision):
+    cold = pod("cold", match=Match(0, 800, 0, 800), store_tokens_per_s=store_tokens_per_s)
+    assert choose([cold, pod("warm", 800, queued_tokens=queued_tokens)], prompt_tokens=1000) == decision
 
 
 def test_a_tie_goes_to_fewer_requests_and_then_to_the_pod_chosen_longest_ago():

@@ -82,7 +82,7 @@ class FakePod:
         self._ledger = Ledger(self.publisher)
 
     def hold(self, text):
-        self.publisher.holdings.store(0, keys_of(text))
+        self.publisher.holdings[0].store(0, keys_of(text))
         self.publisher.wake()
 
     async def answer(self, request):

@@ -1,13 +1,18 @@
 """vLLM's real scheduler with no model behind it, on 0.32 or 0.35, feeding our hook's reports to our index."""
 
+import atexit
 import copy
 import json
-from collections import deque
+import os
+import shutil
+import time
+from collections import Counter, deque
 from dataclasses import fields
 from functools import cache
 from itertools import count
 from pathlib import Path
 from tempfile import mkdtemp
+from types import SimpleNamespace
 
 import torch
 from msgspec import msgpack
@@ -26,10 +31,15 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from cluster.engine.core.hook import hooked
 from cluster.engine.keys import prompt_keys
-from cluster.engine.messages import Hello, Report
-from cluster.engine.server.ledger import apply_events
+from cluster.engine.messages import POOL_VARIABLE, Hello, Report
+from cluster.engine.server.connector import add_pool
+from cluster.engine.server.contents import Contents
+from cluster.index.schema import STORE_LAYOUT
 from cluster.prefix.holders import Holders
-from cluster.prefix.holdings import Holdings
+from cluster.prefix.holdings import DEVICE, TIERS, Holdings
+from cluster.store.catalog import Catalog
+from cluster.store.names import shelf
+from tests.support.model import Workers
 
 IS_035 = hasattr(interface, "KVCacheGroup")
 CONTEXT = 2048
@@ -43,8 +53,8 @@ def _base_config():
     (folder / "config.json").write_text(json.dumps(model | sizes))
     config = VllmConfig(device_config=DeviceConfig(device="cpu"))
     config.model_config = ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32")
-    (folder / "config.json").unlink()
-    folder.rmdir()
+    (folder / "model.safetensors").write_text("weights")
+    atexit.register(shutil.rmtree, folder)
     return config
 
 
@@ -76,7 +86,9 @@ def _group(name, kind, block, span=0, inside_pass=False):
 class Engine:
     """`groups` holds (kind, block) or (kind, block, span). `draft` is how many tokens speculation looks ahead."""
 
-    def __init__(self, groups, unit=None, blocks=4000, draft=0, overlap=False, inside_pass=False, hook=True):
+    def __init__(
+        self, groups, unit=None, blocks=4000, draft=0, overlap=False, inside_pass=False, hook=True, pool=None, ranks=1
+    ):
         config = copy.deepcopy(_base_config())
         config.scheduler_config = SchedulerConfig(
             max_model_len=CONTEXT, is_encoder_decoder=False, max_num_batched_tokens=256, async_scheduling=overlap
@@ -95,28 +107,38 @@ class Engine:
         built = [_group(f"layer{index}", *group, inside_pass=inside_pass) for index, group in enumerate(groups)]
         cache_config = interface.KVCacheConfig(blocks, [], built, prefix_cache_retention_interval=0)
         block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
-        self.messages = []
+        self.messages, self.faults, self.store_news, self._workers = [], Counter(), [], None
+        if pool:
+            unset = dict.fromkeys(["kv_transfer_config", "kv_offloading_size", "lora_modules", "default_mm_loras"])
+            add_pool(args := SimpleNamespace(enable_prefix_caching=True, **unset), None, pool, "cpu")
+            config.kv_transfer_config, config.parallel_config.world_size = args.kv_transfer_config, ranks
+            self._workers = Workers(config, cache_config, groups, ranks)
         scheduler_cls = AsyncScheduler if overlap else Scheduler
         if hook:
             scheduler_cls = hooked(scheduler_cls, lambda: self._receive)
         config.num_hash_lookahead_tokens = draft  # read by 0.35 alone
         self.scheduler = scheduler_cls(config, cache_config, StructuredOutputManager(config), block, unit)
+        os.environ.pop(POOL_VARIABLE, None)
         kv_cache_utils.init_none_hash(sha256_cbor)
         self._hasher = kv_cache_utils.get_request_block_hasher(unit, sha256_cbor, *([draft] if IS_035 else []))
         self._in_flight, self._depth = deque(), 2 if overlap else 1
         self._ids = count()
-        self.hits, self.answers = {}, {}
+        self.hits, self.external, self.answers = {}, {}, {}
 
     def _receive(self, message):
         message = msgpack.decode(msgpack.encode(message), type=Hello | Report)
         self.messages.append(message)
         if isinstance(message, Hello):
             self.hello = message
-            self.holdings = message.layout and Holdings(message.layout)
+            self.holdings = [Holdings(message.layout, tier) for tier in TIERS] if message.layout else []
+            self._contents = self.holdings and Contents(self.holdings)
         elif self.holdings:
-            apply_events(self.holdings, message.events)
+            self.faults.update(message.faults)
+            self.store_news.append(message.store_news)
+            for event in message.events:
+                self._contents.apply(event)
 
-    def add(self, prompt, answer_tokens=1, **options):
+    def add(self, prompt, answer_tokens=1, kv_hints=None, **options):
         request = Request(
             str(next(self._ids)),
             list(prompt.tokens),
@@ -125,6 +147,7 @@ class Engine:
             cache_salt=prompt.salt,
             lora_request=prompt.lora and LoRARequest(prompt.lora[0], 1, prompt.lora[1]),
             block_hasher=self._hasher,
+            kv_hints=kv_hints,
         )
         self.answers[request.request_id] = []
         self.scheduler.add_request(request)
@@ -140,24 +163,26 @@ class Engine:
         self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
 
     def finish(self):
-        for _ in range(20_000):
-            if not (self.scheduler.has_requests() or self._in_flight):
-                return
+        deadline = time.monotonic() + 60
+        while self.scheduler.has_requests() or self._in_flight:
+            assert time.monotonic() < deadline, "the scheduler does not finish"
             self.step()
-        raise AssertionError("the scheduler does not finish")
 
     def step(self):
         if self.scheduler.has_requests():
             step = self.scheduler.schedule()
             requests = [self.scheduler.requests[request_id] for request_id in step.num_scheduled_tokens]
-            self._in_flight.append((step, [[] if request.is_prefill_chunk else [7] for request in requests]))
+            sampled = [[] if request.is_prefill_chunk else [7] for request in requests]
+            self._in_flight.append((step, sampled, self._workers and self._workers.execute(self.scheduler, step)))
+            if self._workers and not requests:
+                time.sleep(0.0005)  # as the engine does, for the connector's threads
             if len(self._in_flight) < self._depth and requests:
                 return
         if not self._in_flight:
             return
-        step, sampled = self._in_flight.popleft()
+        step, sampled, transfers = self._in_flight.popleft()
         ids = list(step.num_scheduled_tokens)
-        result = {"req_ids": ids, "sampled_token_ids": sampled}
+        result = {"req_ids": ids, "sampled_token_ids": sampled, "kv_connector_output": transfers}
         if "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}:
             result["req_id_to_index"] = {request_id: index for index, request_id in enumerate(ids)}
         for batch in self.scheduler.update_from_output(step, ModelRunnerOutput(**result)).values():
@@ -165,6 +190,7 @@ class Engine:
                 self.answers[output.request_id] += output.new_token_ids
                 if output.prefill_stats:
                     self.hits[output.request_id] = output.prefill_stats.num_cached_tokens
+                    self.external[output.request_id] = output.prefill_stats.num_external_cached_tokens
 
 
 class Index:
@@ -175,9 +201,30 @@ class Index:
         self.holders = Holders(engines[0].hello.layout)
         for place in range(len(engines)):
             self.holders.add_pod(str(place))
+        self._stored, self._store = Holdings(STORE_LAYOUT), Holders(STORE_LAYOUT)
+        self._catalog = Catalog(self._stored)
+        self._store.add_pod("keeper")
 
-    def predict(self, prompt):
+    def keys(self, prompt):
+        return prompt_keys(prompt, self.holders.layout.scheme, sha256_cbor)
+
+    def evict_store(self, backend, budget_bytes):
+        """The keeper's work."""
+        for engine in self.engines:
+            while engine.store_news:
+                self._catalog.apply(engine.store_news.pop(0))
+        backend.delete(self._catalog.evict(budget_bytes))
+        self._store.apply("keeper", self._stored.take_changes())
+
+    def predict(self, prompt, partial_hits=None):
         for place, engine in enumerate(self.engines):
-            self.holders.apply(str(place), engine.holdings.take_changes())
-        hits = self.holders.hits(prompt_keys(prompt, self.holders.layout.scheme, sha256_cbor), len(prompt.tokens))
+            for tier in engine.holdings:
+                self.holders.apply(str(place), tier.take_changes())
+        keys, pool = self.keys(prompt), self.engines[0].hello.pool
+        hits = self.holders.hits(keys, len(prompt.tokens))
+        if pool or partial_hits is not None:
+            groups = range(len(self.holders.layout.groups))
+            shelves = [shelf(pool.space, group) for group in groups] if pool and pool.space else ()
+            arguments = pool.partial_hits if pool else partial_hits, self._store.masks[DEVICE][0], shelves
+            hits = self.holders.restored_hits(keys, len(prompt.tokens), hits, *arguments)
         return [hits[str(place)] for place in range(len(self.engines))]

@@ -16,8 +16,12 @@ def register() -> None:
 
     # Setting `scheduler_cls` would not do: a platform plugin may overwrite it, and the async choice would be lost.
     def get_scheduler_cls(config: Any) -> type:
+        from vllm.v1.engine.core import EngineCore
+
         from cluster.engine.core.hook import hooked, pod_channel
 
+        # The pod's server can call any of the core's methods by name.
+        EngineCore.warmpod_hand_over = lambda core, seconds: core.scheduler.warmpod.hand_over(seconds)
         return hooked(platform_choice(config), pod_channel)
 
     SchedulerConfig.get_scheduler_cls = get_scheduler_cls

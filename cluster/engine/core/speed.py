@@ -1,5 +1,6 @@
 """An engine's speed, from the times of its steps."""
 
+import time
 from collections import deque
 from statistics import median
 
@@ -7,6 +8,22 @@ PREFILL_STEP_TOKENS = 128  # a smaller step mostly measures overhead
 DECODE_STEP_TOKENS = 8  # for each request, speculation included
 # Medians, since a step that compiles a kernel takes a thousand times as long as the others.
 FEWEST_SAMPLES, MOST_SAMPLES = 3, 31
+RESTORES_KEPT_S = 60  # a tier that routers avoid for being slow is measured again after this
+
+
+class RecentSpeed:
+    def __init__(self) -> None:
+        self._samples: deque[float] = deque(maxlen=MOST_SAMPLES)
+        self._added_at = 0.0
+
+    def add(self, tokens_per_s: float) -> None:
+        self._samples.append(tokens_per_s)
+        self._added_at = time.monotonic()
+
+    def read(self) -> float | None:
+        if time.monotonic() - self._added_at > RESTORES_KEPT_S:
+            self._samples.clear()
+        return _typical(self._samples)
 
 
 class Speedometer:

@@ -6,11 +6,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from msgspec import json
+from msgspec.structs import replace
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.v1.kv_hints import KvHintsEnvelope
 
-from cluster.engine.messages import HINTS_HEADER, RESET_PATH, SECRET_HEADER, Hints
+from cluster.engine.messages import DRAIN_PATH, HINTS_HEADER, NO_RESTORE, RESET_PATH, SECRET_HEADER, Hints
 from cluster.engine.server.ledger import Ledger, Visit
 
 _visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
@@ -30,8 +32,8 @@ class Front:
         headers = Headers(scope=scope)
         if not hmac.compare_digest(headers.get(SECRET_HEADER, "").encode(), self._secret):
             return await JSONResponse({"error": "This port is for warmpod's routers."}, 401)(scope, receive, send)
-        if scope["path"] == RESET_PATH:
-            done = await self._engine.reset_prefix_cache()
+        if scope["path"] in (RESET_PATH, DRAIN_PATH):
+            done = await self._engine.reset_prefix_cache() if scope["path"] == RESET_PATH else self.drain()
             self._read_reports()
             return await JSONResponse({"done": done, "update": self._ledger.publisher.wake()})(scope, receive, send)
         if HINTS_HEADER not in headers:
@@ -45,10 +47,18 @@ class Front:
             self._read_reports()  # an answer can overtake the report of its own prefill
             self._ledger.close(visit)
 
+    def drain(self) -> bool:
+        publisher = self._ledger.publisher
+        publisher.card = replace(publisher.card, state="draining")
+        publisher.wake()
+        return True
+
     async def _submit(self, request: Any) -> None:
         if visit := _visit.get():
             if visit.hints.skip_reading:
                 request.params.skip_reading_prefix_cache = True
+            if not visit.hints.restore:
+                request.kv_hints = KvHintsEnvelope(protocol_version="1", message_id=NO_RESTORE, actions=[])
             reads_cache = not request.params.skip_reading_prefix_cache
             self._ledger.submit(visit, request.external_req_id, request.request_id, reads_cache)
         await self._add_request(request)

@@ -2,20 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from cluster.engine.messages import Event, Hints, Prefill, Report
+from cluster.engine.messages import Hints, Prefill, Report
+from cluster.engine.server.contents import Contents
 from cluster.index.publisher import Publisher
-from cluster.index.schema import Share
-from cluster.prefix.holdings import Holdings
-
-
-def apply_events(holdings: Holdings, events: list[Event]) -> None:
-    for event in events:
-        if event.action == "store":
-            holdings.store(event.engine_group, event.keys)
-        elif event.action == "remove":
-            holdings.remove(event.engine_group, event.keys)
-        else:
-            holdings.clear()
+from cluster.index.schema import Counters, Share
 
 
 @dataclass
@@ -32,6 +22,7 @@ class Visit:
 class Ledger:
     def __init__(self, publisher: Publisher) -> None:
         self.publisher = publisher
+        self._contents = Contents(publisher.holdings) if publisher.holdings else None
         self._prefilling: dict[str, tuple[Visit, bool]] = {}  # with whether the prompt reads the cache
 
     def open(self, hints: Hints) -> Visit:
@@ -61,12 +52,16 @@ class Ledger:
         self.publisher.wake()
 
     def apply(self, report: Report) -> None:
-        if self.publisher.holdings:
-            apply_events(self.publisher.holdings, report.events)
+        if self._contents:
+            for event in report.events:
+                self._contents.apply(event)
         for prefill in report.prefills:
             if prefill.request_id in self._prefilling:
                 self._count(prefill, *self._prefilling.pop(prefill.request_id))
-        self.publisher.counters.unreadable_events += report.unreadable_events
+        if report.faults:
+            self.publisher.counters += Counters(**report.faults)
+        if report.store_news.used or report.store_news.lost:
+            self.publisher.store_news.append(report.store_news)
         self.publisher.engine = report.load
         self.publisher.wake()
 
@@ -75,6 +70,9 @@ class Ledger:
         if reads_cache:
             counters.hbm_hit_tokens += prefill.local_tokens
             counters.hbm_query_tokens += prefill.prompt_tokens
+        if reads_cache and self.publisher.card.pool:
+            counters.external_hit_tokens += prefill.external_tokens
+            counters.external_query_tokens += prefill.prompt_tokens - prefill.local_tokens
         visit.hit_tokens += prefill.local_tokens + prefill.external_tokens
         visit.waiting.remove(prefill.request_id)
         if visit.waiting or visit.announced:

@@ -33,40 +33,33 @@ class PodProcess:
         self._listener.bind((spec.card.node, 0))
         card = replace(spec.card, url="http://{}:{}".format(*self._listener.getsockname()))
         self.spec = replace(spec, card=card, socket_fd=self._listener.fileno())
-        self._sockets = tempfile.TemporaryDirectory(prefix="pod-")
-        self._environment = environment | {"VLLM_RPC_BASE_PATH": self._sockets.name, "TMPDIR": self._sockets.name}
+        self._sockets = tempfile.TemporaryDirectory(prefix="pod-", dir=environment.get("VLLM_RPC_BASE_PATH"))
+        self._environment = environment | {"VLLM_RPC_BASE_PATH": self._sockets.name}
         self._redis, self._names = leases.connect(spec.redis_url), Names(spec.cluster)
         log_dir.mkdir(parents=True, exist_ok=True)
         self.log_path = log_dir / f"{card.id}.log"
-        self.failure: str | None = None
-        self._stopping = False
+        self.ended: str | None = None  # why the pod no longer serves
 
     async def start(self) -> None:
         """Returns once the pod serves, or raises with the engine's own error."""
-        await self._launch()
-        cause = await self._wait_until_serving()
-        if cause and re.search("prefix.match.unit", cause):
-            # Whether a model allows our default unit shows only once the engine has built its cache groups.
-            self.spec = replace(self.spec, fine_unit=False)
-            await self._launch()
-            cause = await self._wait_until_serving()
+        while (cause := await self._try_start()) and (plainer := _without_refused_default(self.spec, cause)):
+            self.spec = plainer
         self._listener.close()
         if cause:
             await self._leave(f"did not start: {cause}")
-            raise WarmpodError(self.failure)
+            raise WarmpodError(self.ended)
         self._watching = asyncio.create_task(self._watch())
 
     async def stop(self, drain_s: float) -> None:
         """Lets running requests finish for up to `drain_s`."""
-        self._stopping = True
         if self._process.poll() is None:
-            self._process.send_signal(signal.SIGUSR1)
+            self._process.send_signal(signal.SIGTERM)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._exit(), drain_s)
         self._kill()
         await self._watching
 
-    async def _launch(self) -> None:
+    def _launch(self) -> None:
         with self.log_path.open("ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
@@ -82,8 +75,9 @@ class PodProcess:
         self._process.stdin.write(json.encode(self.spec) + b"\n")
         self._process.stdin.flush()
 
-    async def _wait_until_serving(self) -> str | None:
-        """Returns the cause if the process ends first."""
+    async def _try_start(self) -> str | None:
+        """Returns the cause if the process ends before it serves."""
+        self._launch()
         card = replace(self.spec.card, pid=self._process.pid)
         timeout = aiohttp.ClientTimeout(total=5)
         async with aiohttp.ClientSession(headers={SECRET_HEADER: self.spec.secret}, timeout=timeout) as http:
@@ -102,7 +96,8 @@ class PodProcess:
 
     async def _watch(self) -> None:
         await self._exit()
-        await self._leave(None if self._stopping else f"died: {self._cause()}")
+        self._kill()
+        await self._leave(f"died: {self._cause()}" if self._process.returncode else None)
 
     def _kill(self) -> None:
         with suppress(ProcessLookupError):
@@ -118,10 +113,20 @@ class PodProcess:
         card = self.spec.card
         self._sockets.cleanup()
         await self._write("pods", card.id, replace(card, state="gone"))
+        self.ended = f"Pod {card.id} {failure or 'was drained'} (log: {self.log_path} on {card.node})"
         if failure:
-            self.failure = f"Pod {card.id} {failure} (log: {self.log_path} on {card.node})"
-            await self._write("failures", card.group, Failure(card.id, self.failure), lease_s=FAILURE_KEPT_S)
+            await self._write("failures", card.group, Failure(card.id, self.ended), lease_s=FAILURE_KEPT_S)
 
     async def _write(self, kind: leases.Kind, member: str, record: Struct, lease_s: int = LEASE_S) -> None:
         with suppress(RedisError, OSError):  # the routers report a Redis that is away
             await leases.renew(self._redis.pipeline(), self._names, kind, member, record, lease_s).execute()
+
+
+def _without_refused_default(spec: PodSpec, cause: str) -> PodSpec | None:
+    """Whether a model allows our match unit, or a connector, shows only once the engine is being built."""
+    if spec.fine_unit and re.search("prefix.match.unit", cause):
+        return replace(spec, fine_unit=False)
+    if spec.pool and re.search("connector", cause, re.IGNORECASE):
+        card = replace(spec.card, notes=(f"Pods run without the pooled cache, which vLLM refused: {cause}",))
+        return replace(spec, pool=None, card=card)
+    return None

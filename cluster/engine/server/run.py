@@ -6,6 +6,7 @@ import signal
 import socket
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import uvicorn
@@ -21,6 +22,7 @@ from vllm.platforms import current_platform
 
 from cluster.engine.flags import add_cache_defaults, parse_flags
 from cluster.engine.messages import HOOK_ADDRESS_VARIABLE, Hello, Report
+from cluster.engine.server.connector import add_pool
 from cluster.engine.server.front import Front
 from cluster.engine.server.ledger import Ledger
 from cluster.engine.server.spec import PodSpec
@@ -31,32 +33,42 @@ from cluster.index.schema import Card, Names
 
 HELLO_TIMEOUT_MS = 5000
 KEEP_ALIVE_S = 120  # longer than a router keeps an idle connection, so that it never writes to one being closed
+HAND_OVER_S = 60.0
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        return nullcontext()  # SIGTERM drains the pod, where uvicorn would close its port at once
 
 
 async def run(spec: PodSpec) -> None:
     args, model_config = parse_flags(spec.card.model, spec.flags)
     configure_logging_from_args(args)
     add_cache_defaults(args, model_config, spec.fine_unit)
+    hardware = "cpu" if current_platform.is_cpu() else current_platform.get_device_name()
+    pool_note = add_pool(args, model_config, spec.pool, hardware)
+    card = replace(spec.card, hardware=hardware, notes=spec.card.notes + ((pool_note,) if pool_note else ()))
     args.kv_events_config = args.kv_events_config or KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     hook: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
     hook.rcvhwm, hook.linger = 0, 0
-    hook.bind("ipc://*")
-    os.environ[HOOK_ADDRESS_VARIABLE] = hook.getsockopt_string(zmq.LAST_ENDPOINT)
+    os.environ[HOOK_ADDRESS_VARIABLE] = f"ipc://{os.environ['VLLM_RPC_BASE_PATH']}/hook"
+    hook.bind(os.environ[HOOK_ADDRESS_VARIABLE])
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)
         await init_app_state(engine, app.state, args, tasks)
         publisher = Publisher(
-            leases.connect(spec.redis_url), Names(spec.cluster), _card(spec, args, engine, tasks, hook)
+            leases.connect(spec.redis_url), Names(spec.cluster), _ready_card(card, args, engine, tasks, hook)
         )
         ledger = Ledger(publisher)
         front = Front(app, engine, ledger, spec.secret, _follow(hook, ledger))
-        server = uvicorn.Server(uvicorn.Config(front, access_log=False, timeout_keep_alive=KEEP_ALIVE_S, ws="none"))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, front.drain)
+        server = _Server(uvicorn.Config(front, access_log=False, timeout_keep_alive=KEEP_ALIVE_S, ws="none"))
         app.state.server = server  # vLLM's error handlers stop it when the engine is dead
         await _serve(server, socket.socket(fileno=spec.socket_fd), engine, publisher)
 
 
-def _card(spec: PodSpec, args: Namespace, engine: Any, tasks: tuple[str, ...], hook: zmq.Socket[bytes]) -> Card:
+def _ready_card(card: Card, args: Namespace, engine: Any, tasks: tuple[str, ...], hook: zmq.Socket[bytes]) -> Card:
     hello = Hello(None, (), ["is routed by load: vLLM did not load the warmpod plugin (is VLLM_PLUGINS set?)"])
     if hook.poll(HELLO_TIMEOUT_MS):
         hello = msgpack.decode(hook.recv(), type=Hello)
@@ -66,17 +78,17 @@ def _card(spec: PodSpec, args: Namespace, engine: Any, tasks: tuple[str, ...], h
     if "generate" in tasks and not args.enable_auto_tool_choice:
         notes.append("Tool calls are off. To turn them on, add: -- --enable-auto-tool-choice --tool-call-parser NAME")
     return replace(
-        spec.card,
+        card,
         state="ready",
         pid=os.getpid(),
-        hardware="cpu" if current_platform.is_cpu() else current_platform.get_device_name(),
         tasks=tuple(tasks),
         context_tokens=engine.model_config.max_model_len,
         slots=engine.vllm_config.scheduler_config.max_num_seqs,
         layout=hello.layout,
+        pool=hello.pool,
         probes=hello.probes,
         problems=tuple(problems),
-        notes=tuple(notes),
+        notes=(*card.notes, *notes),
     )
 
 
@@ -94,25 +106,31 @@ def _follow(hook: zmq.Socket[bytes], ledger: Ledger) -> Callable[[], None]:
 
 
 async def _serve(server: uvicorn.Server, listener: socket.socket, engine: Any, publisher: Publisher) -> None:
-    """Serves until the engine dies, or until SIGUSR1 has asked for a drain and the last request has ended."""
-
-    def drain() -> None:
-        publisher.card = replace(publisher.card, state="draining")
-
-    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, drain)
+    """Serves until the engine dies, or until a drain has ended the last request and handed the cache over."""
     serving = asyncio.create_task(server.serve([listener]))
     while not (server.started or serving.done()):
         await asyncio.sleep(0.01)
     publishing = asyncio.create_task(publisher.run())
-    quiet_polls = 0
-    # Routers learn of a drain at their next poll, and may send requests until then.
-    while quiet_polls < 8 and not (serving.done() or publishing.done() or engine.errored):
-        quiet_polls = quiet_polls + 1 if publisher.card.state == "draining" and not publisher.shares else 0
+
+    async def pause() -> None:
         await asyncio.sleep(POLL_S)
-    if engine.errored:
-        raise engine.dead_error
-    if publishing.done():
-        publishing.result()
+        if engine.errored:
+            raise engine.dead_error
+        for task in (serving, publishing):
+            if task.done():
+                raise task.exception() or RuntimeError("the API server stopped")
+
+    quiet_polls = 0
+    while quiet_polls < 4:  # routers learn of a drain at their next poll, and may send requests until then
+        quiet_polls = quiet_polls + 1 if publisher.card.state == "draining" and not publisher.shares else 0
+        await pause()
+    if publisher.card.pool and publisher.card.pool.space:
+        await engine.engine_core.call_utility_async("warmpod_hand_over", HAND_OVER_S)
+        await pause()  # for the report that it has begun
+    while publisher.engine.storing or publisher.shares:
+        await pause()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(publisher.flush(), leases.TIMEOUT_S)
     publishing.cancel()
     server.should_exit = True
     await serving

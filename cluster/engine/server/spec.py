@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from cluster.engine.messages import PoolSettings
 from cluster.index.schema import Card
 
 
@@ -11,5 +12,6 @@ class PodSpec(Struct, kw_only=True):
     flags: list[str]
     redis_url: str
     secret: str
+    pool: PoolSettings | None
     socket_fd: int = -1
     fine_unit: bool = True  # give a hybrid our default `prefix_match_unit`

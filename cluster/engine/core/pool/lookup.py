@@ -1,0 +1,94 @@
+"""Finds how far a prompt can be restored. It runs on a thread of its own, by the same rule as the router's."""
+
+import time
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from cluster.engine.core.pool.guard import Guard, StoreFault
+from cluster.prefix.hit import longest_hits
+from cluster.prefix.layout import Layout, floor_to
+from cluster.store.backends import Backend
+from cluster.store.names import Piece, entry_name
+
+DEADLINE_S = 0.5  # for the store's part; after it, only host memory counts
+# Keys asked for at once. It also bounds how long this thread keeps the interpreter from the scheduler's.
+BATCH = 256
+
+
+@dataclass
+class Plan:
+    start_tokens: int  # the local hit that it extends
+    hit_tokens: int = 0
+    attention_tokens: int = 0  # how far full attention alone is held
+    found: list[dict[int, str | None]] = field(default_factory=list)  # for each group, a position's entry
+    store_failed: bool = False
+
+
+class Lookup:
+    def __init__(self, layout: Layout, space: str, host: Container[str], backend: Backend | None, ranks: int) -> None:
+        self.layout, self.space, self.host, self.backend, self.ranks = layout, space, host, backend, ranks
+        self.guard = Guard(2)
+
+    def plan(self, hashes: Sequence[bytes], prompt_tokens: int, start_tokens: int, asked_at: float) -> Plan:
+        layout, plan = self.layout, Plan(start_tokens)
+        unit = layout.scheme.unit_tokens
+        shelves = [_Shelf(self, plan, group, hashes, asked_at + DEADLINE_S) for group in range(len(layout.groups))]
+        positions = range(unit, (len(hashes) + 1) * unit, unit)  # they stand in for keys
+        [(plan.hit_tokens, _)] = longest_hits(layout, shelves, positions, prompt_tokens, 1, start_tokens)
+        if layout.groups[0].kind == "full" and len(shelves) > 1:
+            attention = replace(layout, groups=layout.groups[:1])
+            [(plan.attention_tokens, _)] = longest_hits(
+                attention, shelves[:1], positions, prompt_tokens, 1, start_tokens
+            )
+        plan.found = [shelf.found for shelf in shelves]
+        return plan
+
+
+class _Shelf:
+    """One group's entries along one prompt, asked for a batch at a time as the hit rule reaches them."""
+
+    def __init__(self, lookup: Lookup, plan: Plan, group: int, hashes: Sequence[bytes], deadline: float) -> None:
+        self._lookup, self._plan, self._group, self._hashes, self._deadline = lookup, plan, group, hashes, deadline
+        self.found: dict[int, str | None] = {}
+        self._asked = 0
+
+    def get(self, position: int, default: int, /) -> int:
+        self._asked += 1
+        if self._asked % BATCH == 0:
+            time.sleep(1e-5)  # hands the interpreter to the scheduler's thread, should it be waiting
+        if position not in self.found:
+            self._ask(self._batch_around(position))
+        return 1 if self.found[position] else default
+
+    def _batch_around(self, position: int) -> range:
+        layout = self._lookup.layout
+        group = layout.groups[self._group]
+        if group.kind == "mamba":
+            stride, span = layout.match_tokens, layout.match_tokens * BATCH
+        elif position % group.block_tokens:
+            stride, span = layout.match_tokens, group.block_tokens
+        else:
+            stride, span = group.block_tokens, group.block_tokens * BATCH
+        low = floor_to(position - 1, span)
+        high = min(low + span, len(self._hashes) * layout.scheme.unit_tokens)
+        return range(max(low, self._plan.start_tokens) + stride, high + 1, stride)
+
+    def _ask(self, positions: range) -> None:
+        lookup, unit = self._lookup, self._lookup.layout.scheme.unit_tokens
+        entries = {at: entry_name(lookup.space, self._group, self._hashes[at // unit - 1]) for at in positions}
+        unknown = {at: entry for at, entry in entries.items() if entry not in lookup.host}
+        stored = self._stored(list(unknown.values()))
+        self.found |= entries | {at: None for at, there in zip(unknown, stored, strict=True) if not there}
+
+    def _stored(self, entries: list[str]) -> list[bool]:
+        lookup, ranks = self._lookup, self._lookup.ranks
+        if entries and lookup.backend and not self._plan.store_failed:
+            pieces = [str(Piece(entry, rank, ranks)) for entry in entries for rank in range(ranks)]
+            try:
+                held = lookup.guard.call(self._deadline, lookup.backend.has, pieces)
+                return [all(held[first : first + ranks]) for first in range(0, len(held), ranks)]
+            except StoreFault:
+                self._plan.store_failed = True
+        return [False] * len(entries)

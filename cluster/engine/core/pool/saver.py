@@ -1,0 +1,190 @@
+"""The connector's scheduler side for writing: what goes to host memory and the store, and what leaves host memory."""
+
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from cluster.engine.core.pool.work import Copy, Outcome, Work
+from cluster.engine.messages import Event
+from cluster.prefix.layout import Layout, floor_to
+from cluster.store.names import entry_name, group_and_key
+
+
+@dataclass
+class _Path:
+    """The entries along one request's tokens."""
+
+    seen_blocks: list[int]  # for each group
+    entries: dict[str, int] = field(default_factory=dict)  # with their positions
+    shared: int = 0  # how many of them were last offered to the store
+
+
+@dataclass
+class _Flight:
+    """One work's saves. Their device blocks are pinned until every rank has copied them."""
+
+    copies: list[Copy] = field(default_factory=list)
+    pinned: list[Any] = field(default_factory=list)
+    paths: list[list[str]] = field(default_factory=list)
+    sizes: list[list[int]] = field(default_factory=list)  # from each rank
+
+
+class Saver:
+    def __init__(self, layout: Layout, space: str, manager: Any, budget_bytes: int, ranks: int, has_store: bool):
+        self.host: OrderedDict[str, int] = OrderedDict()  # sizes in bytes, from the least recently used entry
+        self.used_bytes = 0
+        self.events: list[Event] = []
+        self._layout, self._space, self._manager = layout, space, manager
+        self._budget_bytes, self._ranks, self._has_store = budget_bytes, ranks, has_store
+        self._paths: dict[str, _Path] = {}
+        self._next = _Flight()
+        self._flights: dict[int, _Flight] = {}
+        self._saving: set[str] = set()
+        self._drops: list[str] = []
+        self._hand_over_s: float | None = None
+        self._unanswered_writes = 0
+
+    @property
+    def pins_blocks(self) -> bool:
+        return bool(self._saving)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._saving or self._next.paths or self._drops or self._unanswered_writes or self._hand_over_s)
+
+    def send(self, work: Work) -> None:
+        """Adds what was noted up to the step before. By now that step's forward pass, and its drafter's, are queued."""
+        flight, self._next = self._next, _Flight()
+        work.saves, work.drops, self._drops = flight.copies, self._drops, []
+        if flight.copies:
+            self._flights[work.number] = flight
+        else:
+            self._refresh(flight)
+        if self._has_store:
+            work.writes = list(flight.paths)
+            if self._hand_over_s and self.host:
+                work.writes.append(list(reversed(self.host)))
+            work.write_s = self._hand_over_s
+            self._unanswered_writes += len(work.writes) * self._ranks
+        self._hand_over_s = None
+
+    def hand_over(self, seconds: float) -> None:
+        self._hand_over_s = seconds
+
+    def note_step(self, request: Any, computed_tokens: int, states: list[tuple[int, int, int]]) -> None:
+        """`states` are the Mamba states that vLLM offers: (engine group, block id, position)."""
+        if request.num_computed_tokens >= request.num_prompt_tokens and not states:
+            return  # decoding
+        path = self._path(request)
+        self._note_states(request, path, states)
+        self._note_blocks(request, path, computed_tokens)
+        if computed_tokens >= request.num_prompt_tokens:
+            self._note_last_page(request, path)
+            self._share(path)
+
+    def note_hit(self, request: Any, hit_tokens: int) -> None:
+        """The state that a request resumes from is in use, although it is not computed."""
+        for index, group in enumerate(self._layout.groups):
+            if group.kind == "mamba" and hit_tokens and hit_tokens % self._layout.match_tokens == 0:
+                self._path(request).entries[self._entry(request, index, hit_tokens)] = hit_tokens
+
+    def note_end(self, request: Any) -> None:
+        if path := self._paths.pop(request.request_id, None):
+            # The next turn holds the answer too, but only full attention can resume after it.
+            if all(group.kind == "full" for group in self._layout.groups):
+                self._note_blocks(request, path, request.num_computed_tokens)
+            self._share(path)
+
+    def _path(self, request: Any) -> _Path:
+        return self._paths.setdefault(request.request_id, _Path([0] * len(self._layout.groups)))
+
+    def _entry(self, request: Any, group: int, position: int) -> str:
+        return entry_name(self._space, group, request.block_hashes[position // self._layout.scheme.unit_tokens - 1])
+
+    def _note_states(self, request: Any, path: _Path, states: list[tuple[int, int, int]]) -> None:
+        by_position: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+        for engine_group, block_id, position in states:
+            by_position[position][engine_group] = self._manager.block_pool.blocks[block_id]
+        for position, blocks in by_position.items():
+            for index, group in enumerate(self._layout.groups):
+                if position % self._layout.match_tokens == 0 and all(each in blocks for each in group.engine_groups):
+                    self._note(request, path, index, position, [blocks[each] for each in group.engine_groups])
+
+    def _note_blocks(self, request: Any, path: _Path, computed_tokens: int) -> None:
+        tables = self._manager.get_blocks(request.request_id).blocks
+        for index, group in enumerate(self._layout.groups):
+            if group.kind == "mamba":
+                continue
+            members = [tables[each] for each in group.engine_groups]
+            for place in range(path.seen_blocks[index], min(computed_tokens // group.block_tokens, len(members[0]))):
+                position, blocks = (place + 1) * group.block_tokens, [table[place] for table in members]
+                # Only what vLLM itself has cached: it leaves out unverified tokens, and windows that no hit can use.
+                if all(block.block_hash_num_tokens == position for block in blocks):
+                    self._note(request, path, index, position, blocks)
+                elif group.kind == "full":
+                    break
+                path.seen_blocks[index] = place + 1
+
+    def _note_last_page(self, request: Any, path: _Path) -> None:
+        """The attention page that the prompt ends in, under vLLM's key for it (`_cache_partial_tail_block`)."""
+        layout, tables = self._layout, self._manager.get_blocks(request.request_id).blocks
+        for index, group in enumerate(layout.groups):
+            held_back = 0 if group.draft else max(layout.scheme.lookahead_tokens, 1)
+            position = floor_to(max(request.num_prompt_tokens - held_back, 0), layout.match_tokens)
+            if group.kind == "full" and position % group.block_tokens:
+                blocks = [tables[each][position // group.block_tokens] for each in group.engine_groups]
+                self._note(request, path, index, position, blocks)
+
+    def _note(self, request: Any, path: _Path, group: int, position: int, blocks: list[Any]) -> None:
+        entry = self._entry(request, group, position)
+        path.entries[entry] = position
+        if entry in self.host:
+            self.host.move_to_end(entry)
+        elif entry not in self._saving:
+            self._saving.add(entry)
+            self._manager.block_pool.touch(blocks)
+            self._next.pinned += blocks
+            ids = (block.block_id for block in blocks)
+            self._next.copies.append(
+                Copy(entry, tuple(zip(self._layout.groups[group].engine_groups, ids, strict=True)))
+            )
+
+    def _share(self, path: _Path) -> None:
+        if len(path.entries) > path.shared:
+            path.shared = len(path.entries)
+            self._next.paths.append(sorted(path.entries, key=path.entries.__getitem__))
+
+    def receive(self, outcome: Outcome) -> None:
+        self._unanswered_writes -= outcome.written
+        for number, sizes in outcome.saved:
+            self._flights[number].sizes.append(sizes)
+            if len(self._flights[number].sizes) == self._ranks:
+                self._land(self._flights.pop(number))
+
+    def _land(self, flight: _Flight) -> None:
+        self._manager.block_pool.free_blocks(reversed(flight.pinned))
+        for copy, *sizes in zip(flight.copies, *flight.sizes, strict=True):
+            self._saving.remove(copy.entry)
+            if all(sizes):
+                self.host[copy.entry] = sum(sizes)
+                self.used_bytes += sum(sizes)
+                self._announce("store", copy.entry)
+            else:
+                self._drops.append(copy.entry)
+        self._refresh(flight)
+        while self.used_bytes > self._budget_bytes:
+            entry, size_bytes = self.host.popitem(last=False)
+            self.used_bytes -= size_bytes
+            self._drops.append(entry)
+            self._announce("remove", entry)
+
+    def _refresh(self, flight: _Flight) -> None:
+        """A path's end leaves before its start, without which it is of no use."""
+        for path in flight.paths:
+            for entry in reversed(path):
+                if entry in self.host:
+                    self.host.move_to_end(entry)
+
+    def _announce(self, action: Any, entry: str) -> None:
+        group, key = group_and_key(entry)
+        self.events += [Event(action, each, [key], "host") for each in self._layout.groups[group].engine_groups]

@@ -1,0 +1,119 @@
+"""Tells the pod its cache's layout, each change to it, each prompt's hit, and the engine's load."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cluster.engine.core.events import EventTap
+from cluster.engine.core.inspect import Unpredictable, probe_keys, read_layout
+from cluster.engine.core.pool.connector import PoolConnector
+from cluster.engine.core.pool.tiers import Tiers
+from cluster.engine.core.speed import Speedometer
+from cluster.engine.messages import Hello, Prefill, Report
+from cluster.index.schema import EngineLoad, Pool
+
+Send = Callable[[Hello | Report], None]
+
+
+class Reporter:
+    def __init__(self, scheduler: Any, send: Send, problems: list[str]) -> None:
+        self._scheduler, self._send = scheduler, send
+        self._load = EngineLoad()
+        self._speed = Speedometer()
+        self._tap: EventTap | None = None
+        self._tiers: Tiers | None = None
+        self._sees_load = False
+        hello = Hello(None, (), problems)
+        features = {
+            "is routed by load": self._follow_cache,
+            "has no pooled cache": self._open_pool,
+            "does not report its free blocks": self._try_load,
+        }
+        for consequence, start in features.items():
+            try:
+                start(hello)
+            except Unpredictable as reason:
+                problems.append(f"{consequence}: {reason}")
+            except (AttributeError, TypeError) as error:
+                problems.append(f"{consequence}: this vLLM differs from the supported ones ({error})")
+        send(hello)
+        self._report([])
+
+    def _follow_cache(self, hello: Hello) -> None:
+        layout = read_layout(self._scheduler)
+        hello.probes = probe_keys(layout.scheme)
+        self._tap = EventTap(self._scheduler)
+        hello.layout = layout
+
+    def _open_pool(self, hello: Hello) -> None:
+        connector = self._scheduler.connector
+        if isinstance(connector, PoolConnector):
+            if hello.layout is None:
+                raise Unpredictable("its layout is unknown")
+            self._tiers = connector.open_tiers(hello.layout)
+            hello.pool = self._tiers.card
+            hello.problems += self._tiers.problems
+        elif connector and hello.layout:  # the operator's own: only its events say what it holds
+            hello.pool = Pool(None, hello.layout.match_tokens < hello.layout.block_tokens, 0)
+
+    def _try_load(self, hello: Hello) -> None:
+        self._measure_load()
+        self._sees_load = True
+
+    def begin_step(self) -> None:
+        if not self._load.requests and self._scheduler.get_num_unfinished_requests():
+            self._report([])
+        self._speed.begin_step(time.monotonic())
+
+    def end_step(self, step: Any, outputs: dict[int, Any]) -> None:
+        tokens, requests = step.total_num_scheduled_tokens, len(step.num_scheduled_tokens)
+        prefilled = self._speed.end_step(time.monotonic(), tokens, requests)
+        prefills = [
+            Prefill(
+                out.request_id, stats.num_prompt_tokens, stats.num_local_cached_tokens, stats.num_external_cached_tokens
+            )
+            for batch in outputs.values()
+            for out in batch.outputs
+            if (stats := getattr(out, "prefill_stats", None))
+        ]
+        if (
+            prefilled
+            or prefills
+            or (self._tap and self._tap.waiting)
+            or (self._tiers and self._tiers.has_news(self._load.storing))
+            or self._scheduler.get_num_unfinished_requests() != self._load.requests
+        ):
+            self._report(prefills)
+
+    def report_contents(self) -> None:
+        if self._tap:
+            self._send(Report(self._tap.snapshot(), [], self._load))
+
+    def hand_over(self, seconds: float) -> None:
+        if self._tiers:
+            self._tiers.saver.hand_over(seconds)
+            self._report([])
+
+    def _measure_load(self) -> None:
+        scheduler = self._scheduler
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        # A Mamba group takes a few blocks for each request, however long it is.
+        blocks_per_token = sum(1 / each.block_size for each in managers if "Mamba" not in type(each).__name__)
+        free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        self._load.free_tokens = int(free_blocks / blocks_per_token) if blocks_per_token else None
+        self._load.prefilled_tokens = sum(
+            request.num_computed_tokens - request.prefill_stats.num_cached_tokens
+            for request in scheduler.running
+            if request.prefill_stats and not request.num_preemptions
+        )
+
+    def _report(self, prefills: list[Prefill]) -> None:
+        self._load.requests = self._scheduler.get_num_unfinished_requests()
+        self._load.prefill_tokens_per_s, self._load.decode_step_s = self._speed.read()
+        if self._sees_load:
+            self._measure_load()
+        events, unreadable = self._tap.take() if self._tap else ([], 0)
+        report = Report(events, prefills, self._load, {"unreadable_events": unreadable} if unreadable else {})
+        if self._tiers:
+            self._tiers.fill(report)
+        self._send(report)

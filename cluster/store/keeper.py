@@ -1,0 +1,115 @@
+"""The store's keeper. It lists the store for the routers, and evicts from it, since Redis's evictions announce nothing.
+
+Pods read and write the store themselves, and leave word of it in the keeper's inbox in the index.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from msgspec import DecodeError, msgpack
+from redis import RedisError
+
+from cluster.index import leases
+from cluster.index.publisher import Publisher
+from cluster.index.schema import RENEW_S, STORE_LAYOUT, Card, KeeperState, Names, StoreNews
+from cluster.prefix.holdings import DEVICE
+from cluster.store.backends import Backend
+from cluster.store.catalog import Catalog
+
+T = TypeVar("T")
+MARKER = "marker-00"  # when it is missing, the store was emptied
+SCAN_EVERY_S = 60  # finds what other clusters wrote, what was deleted by hand, and word that was lost
+CHECK_TIMEOUT_S = 3
+SCAN_TIMEOUT_S = 300
+
+
+class Keeper:
+    def __init__(self, redis: leases.Client, names: Names, backend: Backend, budget_bytes: int | None) -> None:
+        self._redis, self._names, self._backend = redis, names, backend
+        self._budget_bytes = budget_bytes
+        card = Card(id=secrets.token_hex(4), model="", group="", device="", node="", url="", layout=STORE_LAYOUT)
+        self._publisher = Publisher(redis, names.of_store, card)
+        self._catalog = Catalog(self._publisher.holdings[DEVICE])
+        self._problem: str | None = None
+        self._checked_at = self._scan_due_at = 0.0
+        self._scanned = False
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for work in (self._publisher.run(), self._keep(), self._keep_lease()):
+                group.create_task(work)
+
+    async def _keep(self) -> None:
+        while True:
+            batch = await self._read_inbox()
+            for record in batch:
+                with suppress(DecodeError):
+                    self._catalog.apply(msgpack.decode(record, type=StoreNews))
+            try:
+                await self._check_store()
+                if evicted := self._catalog.evict(self._budget_bytes or 0):
+                    await _off_loop(SCAN_TIMEOUT_S, self._backend.delete, evicted)
+                self._problem = None
+            except (RedisError, OSError) as error:
+                self._problem = f"The shared store fails, so prompts are computed instead: {error or 'it is too slow'}"
+                self._catalog.evict(0)
+                self._checked_at = self._scan_due_at = 0.0
+            self._scanned = True
+            if batch or self._publisher.holdings[DEVICE].changed:
+                await self._publish(len(batch))
+
+    async def _read_inbox(self) -> list[bytes]:
+        inbox = self._names.store_inbox
+        try:
+            # Moving the last item to where it is changes nothing, and waits until there is one.
+            await self._redis.blmove(inbox, inbox, RENEW_S / 2, "RIGHT", "RIGHT")
+            return list(await self._redis.lrange(inbox, 0, 255))
+        except (RedisError, OSError):
+            self._scan_due_at = 0.0  # the only way left to learn of writes, and so to keep to the budget
+            await asyncio.sleep(RENEW_S)
+            return []
+
+    async def _check_store(self) -> None:
+        now, backend = time.monotonic(), self._backend
+        if now - self._checked_at < RENEW_S:
+            return
+        self._checked_at = now
+        [marked] = await _off_loop(CHECK_TIMEOUT_S, backend.has, [MARKER])
+        if marked and now < self._scan_due_at:
+            return
+        found, known = await _off_loop(SCAN_TIMEOUT_S, backend.scan), self._catalog.names()
+        self._catalog.apply(
+            StoreNews([each for each in found.items() if each[0] not in known], list(known - found.keys()))
+        )
+        if not marked:
+            await _off_loop(CHECK_TIMEOUT_S, backend.put, MARKER, memoryview(b"warmpod"))
+        if self._budget_bytes is None:
+            self._budget_bytes = await _off_loop(
+                CHECK_TIMEOUT_S, backend.default_budget_bytes, self._catalog.used_bytes
+            )
+        self._scan_due_at = time.monotonic() + SCAN_EVERY_S
+
+    async def _publish(self, read_items: int) -> None:
+        """Items leave the inbox only once their effect is published: an empty inbox is part of being settled."""
+        with suppress(RedisError, OSError):
+            await asyncio.wait_for(self._publisher.flush(), leases.TIMEOUT_S)
+            await self._renew(self._redis.pipeline().ltrim(self._names.store_inbox, read_items, -1))
+
+    async def _keep_lease(self) -> None:
+        while True:
+            if self._scanned:
+                with suppress(RedisError, OSError):
+                    await self._renew(self._redis.pipeline())
+            await asyncio.sleep(RENEW_S / 4)
+
+    async def _renew(self, pipe: Any) -> None:
+        state = KeeperState(len(self._catalog), self._catalog.used_bytes, self._budget_bytes or 0, self._problem)
+        await leases.renew(pipe, self._names, "keepers", self._publisher.card.id, state).execute()
+
+
+async def _off_loop(timeout_s: float, call: Callable[..., T], *args: Any) -> T:
+    return await asyncio.wait_for(asyncio.to_thread(call, *args), timeout_s)

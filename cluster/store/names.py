@@ -1,0 +1,46 @@
+"""Names in the store.
+
+An *entry* is one block, or one Mamba state, of one group of a layout. Each parallel rank stores its own *piece* of it.
+A *space* is a digest of all that decides those bytes but the prompt, so pods restore from each other within a space.
+"""
+
+import hashlib
+import re
+from functools import cache
+from typing import NamedTuple
+
+FORMAT = 1  # part of every space: raise it with any change to a piece's bytes
+_PIECE = re.compile(r"(?P<entry>[0-9a-f]{32}-\d+-[0-9a-f]{64})-(?P<rank>\d+)of(?P<ranks>\d+)")
+
+
+class Piece(NamedTuple):
+    entry: str
+    rank: int
+    ranks: int
+
+    def __str__(self) -> str:
+        return f"{self.entry}-{self.rank}of{self.ranks}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Piece | None":
+        match = _PIECE.fullmatch(name)
+        return cls(match["entry"], int(match["rank"]), int(match["ranks"])) if match else None
+
+
+def entry_name(space: str, group: int, block_hash: bytes) -> str:
+    return f"{space}-{group}-{block_hash.hex()}"
+
+
+def group_and_key(entry: str) -> tuple[int, int]:
+    return int(entry.split("-")[1]), int(entry[-16:], 16)
+
+
+@cache
+def shelf(space: str, group: int) -> int:
+    """The index lists the store as one set of numbers: each entry's key, XOR this."""
+    return int.from_bytes(hashlib.sha256(f"{space}-{group}".encode()).digest()[:8])
+
+
+def listed_key(entry: str) -> int:
+    group, key = group_and_key(entry)
+    return key ^ shelf(entry.partition("-")[0], group)
