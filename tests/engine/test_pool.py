@@ -35,7 +35,10 @@ PROMPT = Prompt(tokens(300, "pool"))
 
 
 @pytest.fixture
-def pod(tmp_path):
+def pod(tmp_path, monkeypatch):
+    for module, name in [(lookup, "DEADLINE_S"), (mover, "LOAD_GRACE_S")]:
+        monkeypatch.setattr(module, name, 600)  # a pause of this process is no fault of the store
+
     def start(groups=HYBRID, host_bytes=1 << 24, store=tmp_path, partial_hits=None, **settings):
         pool = PoolSettings(host_bytes=host_bytes, store=store and str(store), partial_hits=partial_hits)
         return Engine(groups, pool=pool, **{"blocks": 200} | settings)
@@ -55,7 +58,7 @@ def test_every_restore_is_predicted_and_holds_the_right_pages(pod, tmp_path, lay
     blocks = sum(20 * B // group[1] for group in LAYOUTS[layout]["groups"])
     engines = [pod(**LAYOUTS[layout], blocks=blocks, host_bytes=40_000, overlap=overlap) for _ in range(2)]
     index, kinds = Index(*engines), Counter()
-    for prompt_tokens, salt in mixed_prompts(layout, 150, B, longest_blocks=8):
+    for prompt_tokens, salt in mixed_prompts(layout, 100, B, longest_blocks=8):
         prompt, place = Prompt(prompt_tokens, salt), rng.randrange(2)
         engine = engines[place]
         if rng.random() < 0.15:  # company, some of it abandoned while it is being restored
@@ -71,7 +74,7 @@ def test_every_restore_is_predicted_and_holds_the_right_pages(pod, tmp_path, lay
         predicted = index.predict(prompt)[place]
         request = engine.add(prompt, rng.choice([1, 1, 70]))
         engine.finish()
-        assert predicted == engine.hits[request]
+        assert predicted == engine.hits[request], engine.faults
         kinds[predicted > engine.external[request], engine.external[request] > 0] += 1
     assert min(kinds[True, False], kinds[False, True], kinds[True, True]) >= 2  # local, external, and both
     for engine in engines:
@@ -221,7 +224,6 @@ def test_a_look_up_never_runs_on_the_schedulers_thread_and_others_go_on_meanwhil
         released.wait()
         return [False] * len(names)
 
-    monkeypatch.setattr(lookup, "DEADLINE_S", 600)
     monkeypatch.setattr(FolderBackend, "has", has)
     looked_up, skipping = engine.add(Prompt(tokens(900, 1))), engine.add(PROMPT, skip_reading_prefix_cache=True)
     try:

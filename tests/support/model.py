@@ -1,6 +1,7 @@
 """A stand-in for a model's workers, with the real connector. It writes pages that name the prefix they belong to, and
 checks every page that a step reads, so a wrong or misplaced restore fails at once."""
 
+from copy import copy
 from itertools import accumulate
 from types import SimpleNamespace
 from unittest import mock
@@ -30,9 +31,9 @@ class Workers:
     def execute(self, scheduler, step):
         outputs = []
         for rank, (worker, pages) in enumerate(self._ranks):
-            for source, copy in step.kv_cache_block_copies or ():
+            for source, target in step.kv_cache_block_copies or ():
                 for group_pages in pages:
-                    group_pages[copy] = group_pages[source]
+                    group_pages[target] = group_pages[source]
             for request_id, count in step.num_scheduled_tokens.items():
                 request = scheduler.requests[request_id]
                 tables = scheduler.kv_cache_manager.get_block_ids(request_id)
@@ -42,7 +43,8 @@ class Workers:
             results = worker.get_transfer_results(step.finished_req_ids)
             output = KVConnectorOutput(finished_recving=results.finished_recving, failed_recving=results.failed_recving)
             output.kv_connector_worker_meta = worker.build_connector_worker_meta()
-            outputs.append(ModelRunnerOutput.with_kv_conn_output_only(output))
+            # A copy, as from another process: an empty output is a shared object, and the aggregator writes to it.
+            outputs.append(copy(ModelRunnerOutput.with_kv_conn_output_only(output)))
         return self._aggregator.aggregate(outputs).kv_connector_output
 
     def _forward(self, rank, pages, tables, request, start, count):

@@ -118,6 +118,8 @@ class Engine:
             scheduler_cls = hooked(scheduler_cls, lambda: self._receive)
         config.num_hash_lookahead_tokens = draft  # read by 0.35 alone
         self.scheduler = scheduler_cls(config, cache_config, StructuredOutputManager(config), block, unit)
+        if pool:
+            self.scheduler.num_spec_tokens = 0  # the stand-in workers propose no drafts
         os.environ.pop(POOL_VARIABLE, None)
         kv_cache_utils.init_none_hash(sha256_cbor)
         self._hasher = kv_cache_utils.get_request_block_hasher(unit, sha256_cbor, *([draft] if IS_035 else []))
