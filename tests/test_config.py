@@ -69,6 +69,10 @@ def test_the_command_line_wins_and_its_vllm_flags_come_last(load):
         ("model: m\npod_groups: [{name: a}, {name: a}]", "a name of its own"),
         ("model: m\npods: 2\npod_groups: [{name: a}]", "not beside them"),
         ("model: m\npod_groups: [{name: a, vllm_flags: --chat_template=x}]", "must be the same for all pods"),
+        ("model: m\ntier: of", "tier: must be off, host"),
+        ("model: m\ntier: s3://bucket", "tier: must be off, host"),
+        ("model: m\ntier: redis://a\nredis: redis://a", "a server apart from `redis`"),
+        ("model: m\nhost_memory: 16", "host_memory: Input should be greater"),
         ("model: é".encode("cp1252"), "not valid YAML"),
     ],
 )
@@ -95,3 +99,11 @@ def test_the_operators_memory_setting_replaces_our_cpu_default(load):
     )
     assert "--kv-cache-memory-bytes" in profile(default, default.groups[0]).flags
     assert "--kv-cache-memory-bytes" not in profile(given, given.groups[0]).flags
+
+
+@pytest.mark.parametrize(
+    ("tier", "store"),
+    [("host", None), ("valkeys://a:1", "rediss://a:1"), ("/a b", "/a b"), ("file:///a%20b", "/a b")],
+)
+def test_a_tier_names_its_store(load, tier, store):
+    assert load(f"model: m\ntier: {tier}").store == store

@@ -34,7 +34,7 @@ CHAT_TEMPLATE = r"""
 """.strip()
 
 
-def write_tiny_model(kind: str, folder: Path, tokenizer_name: str | None = None) -> None:
+def write_tiny_model(kind: str, folder: Path, tokenizer_name: str | None = None, width: int = 256) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -44,7 +44,7 @@ def write_tiny_model(kind: str, folder: Path, tokenizer_name: str | None = None)
     tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.model_max_length = CONTEXT_TOKENS
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(_config(kind, tokenizer))
+    model = transformers.AutoModelForCausalLM.from_config(_config(kind, tokenizer, width))
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data.fill_(LOG_DECAY)
@@ -52,11 +52,11 @@ def write_tiny_model(kind: str, folder: Path, tokenizer_name: str | None = None)
     tokenizer.save_pretrained(folder)
 
 
-def _config(kind: str, tokenizer: Any) -> Any:
+def _config(kind: str, tokenizer: Any, width: int) -> Any:
     common = {
         "vocab_size": len(tokenizer),
-        "hidden_size": 256,
-        "intermediate_size": 512,
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
         "num_hidden_layers": 4,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
@@ -81,7 +81,7 @@ def _config(kind: str, tokenizer: Any) -> Any:
     if kind == "mamba2":
         return transformers.GraniteMoeHybridConfig(
             layer_types=["mamba"] * 3 + ["attention"],
-            mamba_n_heads=8,
+            mamba_n_heads=width // 32,
             mamba_d_head=64,
             mamba_d_state=64,
             num_local_experts=0,

@@ -30,7 +30,7 @@ SCAN_TIMEOUT_S = 300
 class Keeper:
     def __init__(self, redis: leases.Client, names: Names, backend: Backend, budget_bytes: int | None) -> None:
         self._redis, self._names, self._backend = redis, names, backend
-        self._budget_bytes = budget_bytes
+        self._budget_bytes = budget_bytes and int(budget_bytes)  # the settings' own type cannot be encoded
         card = Card(id=secrets.token_hex(4), model="", group="", device="", node="", url="", layout=STORE_LAYOUT)
         self._publisher = Publisher(redis, names.of_store, card)
         self._catalog = Catalog(self._publisher.holdings[DEVICE])

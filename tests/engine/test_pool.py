@@ -9,7 +9,7 @@ import pytest
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
 from vllm.v1.kv_hints import KvHintsEnvelope
 
-from cluster.engine.core.pool import guard, lookup, mover
+from cluster.engine.core.pool import guard, identity, lookup, mover
 from cluster.engine.keys import Prompt
 from cluster.engine.messages import NO_RESTORE, PoolSettings
 from cluster.engine.server.connector import add_pool
@@ -270,3 +270,23 @@ def test_who_gets_our_connector(monkeypatch, hardware, own, connector, note):
     said = add_pool(args, None, PoolSettings(host_bytes=1), hardware)
     assert getattr(args.kv_transfer_config, "kv_connector", None) == connector
     assert note in said if note else said is None
+
+
+def test_weights_are_known_by_content_and_read_once_for_each_revision(tmp_path, monkeypatch):
+    def digest(folder, content=None):
+        if content:
+            (tmp_path / folder).mkdir(exist_ok=True)
+            (tmp_path / folder / "model.safetensors").write_text(content)
+        return identity.weights_digest(tmp_path / folder)
+
+    first = digest("a", "one")
+    assert digest("copy", "one") == first != digest("copy", "two")
+    monkeypatch.delattr("hashlib.file_digest")
+    assert digest("a") == first
+
+
+@pytest.mark.parametrize("other", [{"unit": 32}, {"unit": 16, "ranks": 2}, {"unit": 16, "groups": [MAMBA, FULL]}])
+def test_pods_whose_pages_differ_do_not_restore_from_each_other(pod, other):
+    a, b = pod(unit=16), pod(**other)
+    a.run(PROMPT)
+    assert b.run(PROMPT) == 0

@@ -10,12 +10,12 @@ import httpx
 TIE_LOGPROB = 0.15
 
 
-def wait_for(condition, timeout_s=30):
+def wait_for(condition, timeout_s=30, pause_s=0.02):
     """The deadline only stops a hang: no test depends on speed."""
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return result
 
 

@@ -20,7 +20,8 @@ TAMPERING = [
     *("--middleware", "tests.support.tamper.Middleware"),
     *("--worker-extension-cls", "tests.support.tamper.WorkerExtension"),
 ]
-START_S = 900
+START_S = 420
+SMALL_POOL = {"tier": None, "host_memory": "16MiB", "store_size": "48MiB"}
 
 
 class Command:

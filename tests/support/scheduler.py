@@ -42,7 +42,7 @@ from cluster.store.names import shelf
 from tests.support.model import Workers
 
 IS_035 = hasattr(interface, "KVCacheGroup")
-CONTEXT = 2048
+CONTEXT = 1 << 19
 
 
 @cache
@@ -111,7 +111,8 @@ class Engine:
         if pool:
             unset = dict.fromkeys(["kv_transfer_config", "kv_offloading_size", "lora_modules", "default_mm_loras"])
             add_pool(args := SimpleNamespace(enable_prefix_caching=True, **unset), None, pool, "cpu")
-            config.kv_transfer_config, config.parallel_config.world_size = args.kv_transfer_config, ranks
+            config.kv_transfer_config = args.kv_transfer_config
+            config.parallel_config.world_size = config.parallel_config.tensor_parallel_size = ranks
             self._workers = Workers(config, cache_config, groups, ranks)
         scheduler_cls = AsyncScheduler if overlap else Scheduler
         if hook:

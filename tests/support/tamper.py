@@ -1,6 +1,12 @@
 """Loaded into test pods through vLLM's own flags, to show that a check fails when the engine does wrong."""
 
+import os
+import signal
+from itertools import count
+
 from starlette.datastructures import Headers
+
+from cluster.store.backends import RedisBackend
 
 
 class Middleware:
@@ -20,6 +26,8 @@ class Middleware:
 
         if tamper == "zero-state":
             await engine.collective_rpc("zero_next_resumed_state")
+        elif tamper.startswith("kill-store "):
+            await engine.collective_rpc("kill_store_at_third_read", args=(int(tamper.split()[1]),))
         elif tamper == "read-cache":
             engine.engine_core.add_request_async = submit_reading
         try:
@@ -29,6 +37,16 @@ class Middleware:
 
 
 class WorkerExtension:
+    def kill_store_at_third_read(self, pid):
+        get, reads = RedisBackend.get, count(1)
+
+        def get_or_kill(backend, name):
+            if next(reads) == 3:
+                os.kill(pid, signal.SIGKILL)
+            return get(backend, name)
+
+        RedisBackend.get = get_or_kill
+
     def zero_next_resumed_state(self):
         """Zeroes the Mamba checkpoints that the next request resumes from, and no attention block."""
         runner = self.model_runner

@@ -1,0 +1,128 @@
+"""Two Gated DeltaNet pods with the store that `serve` starts. Only the tiers' sizes are set, so that they evict."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+from pathlib import Path
+
+import psutil
+import pytest
+from redis import Redis
+
+from tests.support.checks import decisive_prompts
+from tests.support.client import same_output, wait_for
+from tests.support.pooled import Pooled, pod_ids
+from tests.support.prompts import tokens
+from tests.support.real import SMALL_POOL, START_S, TAMPERING, real_cluster
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, tiny_model):
+    flags = ["--num-gpu-blocks-override", "90", "--max-model-len", "8192", *TAMPERING]
+    with real_cluster(tmp_path_factory.mktemp("pool"), tiny_model("gdn"), flags, pods=2, **SMALL_POOL) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def store(cluster):
+    """The store's server is the one with a limit on its memory."""
+    for process in cluster.command.processes():
+        for config in Path(process.cwd()).glob("redis-*.conf") if process.name() == "redis-server" else ():
+            settings = dict(line.split(" ", 1) for line in config.read_text().splitlines())
+            if "maxmemory" in settings:
+                client = Redis(host="127.0.0.1", port=int(settings["port"]), password=settings["requirepass"])
+                client.pid = client.info()["process_id"]
+                return client
+    raise AssertionError("no store was started")
+
+
+def faults(cluster):
+    return cluster.settle()["totals"]["pool_faults"]
+
+
+class TestGdn(Pooled):
+    pass
+
+
+def test_a_request_that_skips_reading_reads_no_tier_and_writes_all(cluster):
+    (a, b), prompt = pod_ids(cluster), tokens(542, "skip")
+    cluster.complete(prompt, pod=a, skip_reading_prefix_cache=True)
+    scored = cluster.complete(prompt, prompt_logprobs=0)
+    assert (scored.predicted, scored.cached, scored.reason) == (0, 0, "load")
+    assert sum(map(bool, scored.body["choices"][0]["prompt_logprobs"])) == 541
+    cluster.reset()
+    restored = cluster.complete(prompt)
+    assert (restored.predicted, restored.cached, restored.reason) == (528, 528, "restore")
+    assert cluster.complete(prompt, pod=b, kv_transfer_params={"max_offload_tokens": 7}).cached == 528
+
+
+def test_a_flipped_byte_is_recomputed_counted_and_replaced(cluster, store):
+    (a, b), (prompt, cold) = pod_ids(cluster), next(decisive_prompts(cluster, 840, "flipped"))
+    before, earlier = faults(cluster), set(store.keys())
+    cluster.complete(prompt, pod=a)
+    cluster.settle()
+    key = min(set(store.keys()) - earlier)  # a page of attention
+    store.setbit(key, 999, 1 - store.getbit(key, 999))
+    answer = cluster.greedy(prompt, pod=b)
+    assert answer.cached == 0 and same_output(cold, answer)
+    assert faults(cluster) == before | {name: before[name] + 1 for name in ("corrupt_entries", "failed_restores")}
+    assert store.exists(key)
+
+
+def test_hits_outlast_the_replacement_of_every_pod_under_traffic(cluster):
+    prompts, old = [tokens(300 + 150 * seed, f"kept {seed}") for seed in range(6)], pod_ids(cluster)
+    earlier = [[cluster.complete(prompt).cached for _ in range(2)][1] for prompt in prompts]
+    stop = threading.Event()
+
+    def traffic():
+        for sent in count():
+            cluster.complete(prompts[sent % 2] + tokens(sent % 7, 0), max_tokens=8, ignore_eos=True, settle=False)
+            if stop.wait(0.5):
+                return sent
+
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(traffic)
+        try:
+            for pod in old:
+                cluster.http.post(f"/warmpod/pods/{pod}/drain").raise_for_status()
+                wait_for(lambda pod=pod: pod not in pod_ids(cluster) and len(pod_ids(cluster)) == 2, START_S, 0.5)
+        finally:
+            stop.set()
+        assert sending.result() > 10  # it raises if any request failed
+    later = [cluster.complete(prompt) for prompt in prompts]
+    print(f"{sum(each.cached for each in later)} of {sum(earlier)} tokens still hit")
+    assert sum(each.cached for each in later) >= 0.95 * sum(earlier) > 3000
+    assert not {each.pod for each in later} & set(old)
+
+
+def test_a_store_killed_in_the_middle_of_a_load_costs_no_answer(cluster, store):
+    (a, b), [(prompt, cold), (other, other_cold)] = pod_ids(cluster), islice(decisive_prompts(cluster, 840, "dead"), 2)
+    cluster.complete(prompt, pod=a)
+    before = faults(cluster)
+    answer = cluster.greedy(prompt, pod=b, headers={"x-tamper": f"kill-store {store.pid}"})
+    assert (answer.predicted, answer.cached) == (832, 0) and same_output(cold, answer)
+    assert faults(cluster)["failed_restores"] == before["failed_restores"] + 1
+    wait_for(lambda: "The shared store fails" in " ".join(cluster.status()["problems"]))
+    answers = [cluster.greedy(other, pod=pod) for pod in (a, b)]
+    assert all(same_output(other_cold, each) and each.predicted == each.cached == 0 for each in answers)
+    cluster.reset()
+    assert cluster.complete(other).cached == 832  # from host memory
+
+
+def shared_memory():
+    return {path for path in Path("/dev/shm").iterdir() if path.is_file()}
+
+
+def test_a_pods_memory_is_reclaimed_after_sigterm_and_sigkill(cluster):
+    """Host memory is in the engine's own processes, so it goes when they do."""
+    for pod, number in zip(cluster.pods(), (signal.SIGTERM, signal.SIGKILL), strict=True):
+        assert pod["pool"]["host_used_bytes"] > 0
+        [server] = [process for process in cluster.command.processes() if process.pid == pod["pid"]]
+        engine = [server, *server.children(recursive=True)]
+        mapped = {Path(each.path) for process in engine for each in process.memory_maps()} & shared_memory()
+        server.send_signal(number)
+        wait_for(lambda engine=engine: not any(map(psutil.Process.is_running, engine)), 120)
+        wait_for(lambda mapped=mapped: not mapped & shared_memory())
