@@ -8,30 +8,30 @@ from ray import serve
 from actors.keeper import Keeper
 from actors.pod import DRAIN_S, Pod
 from actors.router import Router
-from cluster.config import load_config
-from cluster.devices import profile
+from cluster import credentials, devices
+from cluster.config import Config, Group
+from cluster.config_file import load_config
 from cluster.errors import WarmpodError
+from cluster.launch.serve_file import container_of, pods_deployment, scaling
 
 
 def build(args: dict[str, Any]) -> Any:
-    """`args` has the keys of the config file. It must name `redis` and `device`, since nothing is started or found."""
-    config = load_config(None, args)
-    if not (config.redis and config.device):
-        raise WarmpodError("The application's arguments must include `redis` (a URL) and `device` (cpu or cuda).")
-    secret = secrets.token_hex(16)
-    others = []
-    for group in config.groups:
-        device = profile(config, group)
-        deployment = serve.deployment(
-            Pod,
-            name=f"pods-{group.name}",
-            num_replicas=group.pods or 1,
-            ray_actor_options={"num_cpus": 0, **device.resources},
-            health_check_period_s=2,
-            graceful_shutdown_wait_loop_s=0.1,
-            graceful_shutdown_timeout_s=DRAIN_S + 10,
-        )
-        others.append(deployment.bind(config, group, secret))
+    """`args` has the keys of the config file. It must name `redis` and `device`, since nothing is started or found.
+
+    Serve restarts a whole application when its arguments change, so a rendered file builds each `part` as its own.
+    """
+    args = dict(args)
+    part, node_pods = args.pop("part", None), args.pop("node_pods", None)
+    config = load_config(None, args).with_secrets()
+    if not (config.redis and all(group.device for group in config.groups)):
+        raise WarmpodError("The application's arguments must include `redis` (a URL) and `device` (such as cuda).")
+    secret = credentials.require(credentials.CLUSTER_SECRET) if part else secrets.token_hex(16)
+    token = credentials.find(credentials.HF_TOKEN)
+    if part == "pods":
+        return _pods(config, config.groups[0], node_pods or 1, secret, token)
+    config.check_exposure()
+    node_pods = sum(group.most_pods for group in config.groups)
+    others = [] if part else [_pods(config, group, node_pods, secret, token) for group in config.groups]
     if config.store:
         others.append(serve.deployment(Keeper, name="keeper", ray_actor_options={"num_cpus": 0}).bind(config))
     router = serve.deployment(
@@ -40,6 +40,23 @@ def build(args: dict[str, Any]) -> Any:
         num_replicas=config.routers,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=100_000,  # requests queue in the engines, where the router can see them
+        max_surge_percent=1,
+        graceful_shutdown_timeout_s=DRAIN_S,
         logging_config={"enable_access_log": False},
     )
-    return router.bind(config, secret, others)
+    return router.bind(config, secret, token, others)
+
+
+def _pods(config: Config, group: Group, node_pods: int, secret: str, token: str | None) -> Any:
+    devices.profile(group)  # refuses here what the device would refuse in the pod
+    deployment = serve.deployment(
+        Pod,
+        name=pods_deployment(group),
+        ray_actor_options=devices.actor_options(config, group) | container_of(config, group),
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=DRAIN_S + 10,
+        rolling_update_percentage=0.001,  # one pod at a time
+        **scaling(config, group),
+    )
+    return deployment.bind(config, group, node_pods, secret, token)

@@ -6,45 +6,55 @@ from pathlib import Path
 
 import ray
 
-from cluster.config import Config, PodGroup
+from cluster.config import Config, Group
+from cluster.credentials import HF_TOKEN
 from cluster.devices import host_tier_bytes, profile
 from cluster.engine.messages import PoolSettings
 from cluster.engine.server.process import PodProcess
 from cluster.engine.server.spec import PodSpec
-from cluster.index.schema import Card
+from cluster.flags import without_flag
+from cluster.index.schema import Card, Recipe
 
 DRAIN_S = 300
+# A pod's ranks are all on one node. Left alone, vLLM reports its use, and finds its address by a route outwards.
+ENGINE_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 class Pod:
-    async def __init__(self, config: Config, group: PodGroup, secret: str) -> None:  # type: ignore[misc]
-        assert config.device and config.redis
-        flags = config.vllm_flags + group.vllm_flags
-        device = profile(config, group)
+    async def __init__(self, config: Config, group: Group, node_pods: int, secret: str, token: str | None) -> None:  # type: ignore[misc]
+        assert group.device and config.redis
+        self._serving = False
+        device = profile(group, node_pods)
         card = Card(
             id=f"{group.name}-{secrets.token_hex(3)}",
-            model=config.model,
+            model=group.model,
+            recipe=Recipe(group.model, tuple(without_flag(group.model_flags, "--hf-token")), group.revision),
             group=group.name,
-            device=config.device,
+            device=group.device,
             node=ray.util.get_node_ip_address(),
             url="",
+            notes=tuple(device.notes),
         )
         spec = PodSpec(
             card=card,
             cluster=config.name,
-            flags=device.flags + flags,
+            flags=device.flags,
             redis_url=config.redis,
             secret=secret,
-            pool=_pool(config, group),
+            pool=_pool(config, group, node_pods),
+            fine_unit=device.fine_unit,
         )
-        self._serving = False
-        self._process = PodProcess(spec, os.environ | device.environment, Path(config.log_dir).expanduser())
+        environment = ENGINE_DEFAULTS | dict(os.environ) | device.environment | ({HF_TOKEN: token} if token else {})
+        self._process = PodProcess(spec, environment | group.env, Path(config.log_dir).expanduser())
         await self._process.start()
         self._serving = True
 
     def check_health(self) -> None:
         if self._process.ended:
             raise RuntimeError(self._process.ended)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return await self._process.demand()
 
     async def __del__(self) -> None:
         # Serve does not count the requests on the engine's own port, and this is its only hook before a replica goes.
@@ -53,9 +63,9 @@ class Pod:
             await self._process.stop(DRAIN_S)
 
 
-def _pool(config: Config, group: PodGroup) -> PoolSettings | None:
+def _pool(config: Config, group: Group, node_pods: int) -> PoolSettings | None:
     if config.tier == "off":
         return None
     [node] = [node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id()]
-    host_bytes = host_tier_bytes(config, group, node["Resources"].get("GPU", 0))
-    return PoolSettings(host_bytes=int(host_bytes), store=config.store, partial_hits=config.enable_partial_hash_hits)
+    host_bytes = host_tier_bytes(config, group, node["Resources"], node_pods)
+    return PoolSettings(host_bytes=host_bytes, store=config.store, partial_hits=config.enable_partial_hash_hits)

@@ -1,20 +1,36 @@
 """A router: the Serve ingress."""
 
+import os
+
+import ray
 from ray import serve
 from starlette.types import ASGIApp
 
 from cluster.config import Config
+from cluster.credentials import HF_TOKEN
 from cluster.gateway.app import Gateway
+from cluster.gateway.logs import read_log
 
 
 @serve.ingress()
 class Router:
-    def __init__(self, config: Config, secret: str, others: list[object]) -> None:
+    def __init__(self, config: Config, secret: str, token: str | None, others: list[object]) -> None:
         """Taking the other deployments makes them part of the application. Their handles are not used."""
-        self._gateway = Gateway(config, secret)
+        os.environ |= {HF_TOKEN: token} if token else {}
+        self._gateway = Gateway(config, secret, read_log=_read_log_on)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._gateway
 
     def check_health(self) -> None:
         self._gateway.check_health()
+
+
+async def _read_log_on(node: str, path: str, offset: int) -> bytes:
+    if node == ray.util.get_node_ip_address():
+        return read_log(path, offset)
+    task = ray.remote(read_log).options(num_cpus=0, resources={f"node:{node}": 0.001}).remote(path, offset)
+    try:
+        return bytes(await task)
+    finally:
+        ray.cancel(task)  # it would wait for ever for a node that is gone

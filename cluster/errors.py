@@ -1,5 +1,12 @@
-"""The error that operators are meant to read."""
+"""Errors and messages that operators are meant to read."""
+
+import sys
 
 
 class WarmpodError(Exception):
     """Its message names the cause and stands alone: the command prints it without a traceback."""
+
+
+def say(message: str) -> None:
+    """Progress goes to standard error, so that standard output holds only the result."""
+    print(message, file=sys.stderr, flush=True)

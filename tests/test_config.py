@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from cluster.config import load_config
-from cluster.devices import devices_per_pod, profile
+from cluster.config_file import load_config
+from cluster.devices import actor_options, devices_per_pod, profile
 from cluster.errors import WarmpodError
 
 CLEAN = "# café\nmodel: org/name\npods: 2\ntier: off\nvllm_flags: [--max-model-len, 4096]\n"
@@ -90,15 +90,15 @@ def test_keys_come_from_the_environment_and_are_not_printed(load, monkeypatch):
 @pytest.mark.parametrize("flags", ["-tp 4", "--tensor_parallel_size=4", "-tp 1 --tensor-parallel-size 2 -pp 2"])
 def test_a_pod_gets_a_device_for_each_worker(load, flags):
     config = load(f"model: m\ndevice: cuda\nvllm_flags: {flags}")
-    assert devices_per_pod(config.vllm_flags) == profile(config, config.groups[0]).resources["num_gpus"] == 4
+    assert devices_per_pod(config.vllm_flags) == actor_options(config, config.groups[0])["num_gpus"] == 4
 
 
 def test_the_operators_memory_setting_replaces_our_cpu_default(load):
     default, given = (
         load(f"model: m\ndevice: cpu\nvllm_flags: {flags}") for flags in ("", "--gpu-memory-utilization .1")
     )
-    assert "--kv-cache-memory-bytes" in profile(default, default.groups[0]).flags
-    assert "--kv-cache-memory-bytes" not in profile(given, given.groups[0]).flags
+    assert "--kv-cache-memory-bytes" in profile(default.groups[0]).flags
+    assert "--kv-cache-memory-bytes" not in profile(given.groups[0]).flags
 
 
 @pytest.mark.parametrize(

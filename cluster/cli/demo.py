@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cluster.config import Config
-from cluster.launch.local import base_url, call
+from cluster.launch.waiting import base_url, call
 
 WORDS = ("cache", "prefix", "block", "state", "router", "pod", "token", "layer", "warm", "cold", "hit", "chat")
 CHATS, TURNS = 4, 4

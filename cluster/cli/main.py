@@ -5,7 +5,6 @@ import signal
 import sys
 import tempfile
 import time
-import urllib.error
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -15,12 +14,19 @@ import typer
 from typer import Argument, Option
 
 from cluster.cli.demo import send_traffic
-from cluster.cli.table import print_status
-from cluster.config import Config, load_config
-from cluster.errors import WarmpodError
+from cluster.cli.logs import print_log
+from cluster.cli.remote import Remote
+from cluster.cli.table import new_console, new_table, print_status
+from cluster.cli.verify import verify as run_checks
+from cluster.config import Config
+from cluster.config_file import load_config
+from cluster.errors import WarmpodError, say
 from cluster.launch import preflight
-from cluster.launch.local import STOP_SIGNALS, base_url, call, running_cluster
+from cluster.launch.local import STOP_SIGNALS, running_cluster
 from cluster.launch.processes import free_port
+from cluster.launch.render import kuberay, ray_up
+from cluster.launch.render import serve as serve_target
+from cluster.launch.waiting import base_url
 
 app = typer.Typer(
     help="Serve an LLM from several vLLM pods, routed by the exact cached prefix.",
@@ -37,8 +43,17 @@ class Kind(StrEnum):
     attention = "attention"
 
 
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+class Target(StrEnum):
+    ray_up = "ray-up"
+    kuberay = "kuberay"
+    serve = "serve"
+
+
+Url = Annotated[str, Option(help="The cluster's address.")]
+AdminKey = Annotated[str | None, Option(envvar="WARMPOD_ADMIN_KEY", help="The admin key.")]
+LOCAL_URL = "http://127.0.0.1:8000"
+deploy = typer.Typer(help="Launch a fleet.", no_args_is_help=True)
+app.add_typer(deploy, name="deploy")
 
 
 @app.command()
@@ -89,23 +104,51 @@ def demo(
 
 @app.command()
 def status(
-    url: Annotated[str, Option(help="The cluster's address.")] = "http://127.0.0.1:8000",
-    key: Annotated[str | None, Option(envvar="WARMPOD_ADMIN_KEY", help="The admin key.")] = None,
+    url: Url = LOCAL_URL,
+    key: AdminKey = None,
     as_json: Annotated[bool, Option("--json", help="Print the status as JSON.")] = False,
 ) -> None:
     """Print each pod's hit rates."""
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    try:
-        answer = call(f"{base}/warmpod/status", key)
-    except urllib.error.HTTPError as error:
-        hint = "give the admin key with --key" if error.code in (401, 403) else "is it a warmpod cluster?"
-        raise WarmpodError(f"{url} answered {error.code} {error.reason}: {hint}") from error
-    except (OSError, ValueError) as error:
-        raise WarmpodError(f"No warmpod cluster answers at {url}: {getattr(error, 'reason', error)}") from error
+    answer = Remote(url, key).status()
     if as_json:
         print(json.dumps(answer, indent=2))
     else:
         print_status(answer)
+
+
+@app.command()
+def logs(
+    pod: str,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on printing until the pod is gone.")] = False,
+    url: Url = LOCAL_URL,
+    key: AdminKey = None,
+) -> None:
+    """Print a pod's engine log, also after it has died."""
+    print_log(Remote(url, key), pod, follow)
+
+
+@app.command()
+def verify(url: Url = LOCAL_URL, key: AdminKey = None) -> None:
+    """Check exact hits, restores and output on each pod of a live cluster."""
+    table, failed = new_table(("Pod", "Check", "Result", "Detail"), text_columns=4), False
+    for result in run_checks(Remote(url, key)):
+        say(f"{result.pod}: {result.check}")
+        table.add_row(
+            result.pod, result.check, {True: "pass", False: "FAIL", None: "n/a"}[result.passed], result.detail
+        )
+        failed |= result.passed is False
+    new_console().print(table)
+    raise typer.Exit(int(failed))
+
+
+@deploy.command()
+def render(
+    config: Annotated[Path, Option(help="A YAML file of settings.")],
+    target: Annotated[Target, Option(help="`ray up`, KubeRay, or a Ray cluster that exists.")],
+) -> None:
+    """Print the launch file. It holds no secret."""
+    renderers = {Target.ray_up: ray_up.render, Target.kuberay: kuberay.render, Target.serve: serve_target.render}
+    print(renderers[target](load_config(config, {})), end="")
 
 
 @app.command()

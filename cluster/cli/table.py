@@ -1,5 +1,6 @@
 """The per-pod table."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rich import box
@@ -11,16 +12,26 @@ COLUMNS = ("Pod", "State", "In flight", "HBM hit rate", "hit/query", "External h
 PIPE_WIDTH = 200  # a file or a pipe gets whole rows
 
 
-def print_status(status: dict[str, Any]) -> None:
+def new_table(columns: Sequence[str], text_columns: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, name in enumerate(COLUMNS):
-        table.add_column(name, justify="left" if index < 2 else "right", overflow="fold")
+    for index, name in enumerate(columns):
+        table.add_column(name, justify="left" if index < text_columns else "right", overflow="fold")
+    return table
+
+
+def new_console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = PIPE_WIDTH
+    return console
+
+
+def print_status(status: dict[str, Any]) -> None:
+    table = new_table(COLUMNS, text_columns=2)
     for pod in status["pods"]:
         table.add_row(Text(pod["id"]), pod["state"], str(pod["in_flight"]), *_rates(pod))
     table.add_row("total", status["state"], "", *_rates(status["totals"]), style="bold")
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = PIPE_WIDTH
+    console = new_console()
     console.print(table)
     if store := status.get("store"):
         console.print(f"Shared store: {store['used_bytes'] / 2**20:,.0f} of {store['budget_bytes'] / 2**20:,.0f} MiB")

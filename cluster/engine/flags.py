@@ -5,19 +5,22 @@ from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.reasoning import ReasoningParserManager
-from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from cluster.config import flag_names
 from cluster.engine.keys import HASH_ALGORITHM
 from cluster.engine.parsers import REASONING_RULES, TOOL_RULES, find_parser
+from cluster.flags import flag_names
 
 try:
     from vllm.entrypoints.common import cli_args
-except ImportError:  # vLLM 0.32
+except ImportError:  # before vLLM 0.35
     from vllm.entrypoints.launchers import cli_args
+try:
+    from vllm.renderers.chat_utils import load_chat_template
+except ImportError:  # vLLM 0.30
+    from vllm.entrypoints.chat_utils import load_chat_template
 
 MATCH_UNIT_TOKENS = 16
 

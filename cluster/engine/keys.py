@@ -31,8 +31,9 @@ def short_key(block_hash: bytes | int) -> int:
 def prompt_keys(prompt: Prompt, scheme: Scheme, digest: Callable[[object], bytes]) -> list[int]:
     """`digest` is vLLM's `sha256_cbor`. The chain is ours, so that one router can serve pods of several releases."""
     tokens, unit, lookahead = prompt.tokens, scheme.unit_tokens, scheme.lookahead_tokens
-    every_unit = (("lora", *prompt.lora),) if prompt.lora else ()
-    first_unit = every_unit + ((("cache_salt", prompt.salt),) if prompt.salt else ())
+    lora = prompt.lora and (("lora", *prompt.lora) if scheme.tagged else prompt.lora[0])
+    salt = prompt.salt and (("cache_salt", prompt.salt) if scheme.tagged else prompt.salt)
+    every_unit, first_unit = tuple(filter(None, [lora])), tuple(filter(None, [lora, salt]))
     keys, parent = [], scheme.root
     for end in range(unit, len(tokens) - lookahead + 1, unit):
         extra: object = (first_unit if end == unit else every_unit) or None
@@ -41,6 +42,10 @@ def prompt_keys(prompt: Prompt, scheme: Scheme, digest: Callable[[object], bytes
         parent = digest((parent, tuple(tokens[end - unit : end]), extra))
         keys.append(short_key(parent))
     return keys
+
+
+def probes_of(scheme: Scheme, digest: Callable[[object], bytes]) -> tuple[int, ...]:
+    return tuple(prompt_keys(prompt, scheme, digest)[-1] for prompt in probe_prompts(scheme))
 
 
 def probe_prompts(scheme: Scheme) -> list[Prompt]:

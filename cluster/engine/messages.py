@@ -11,7 +11,9 @@ SECRET_HEADER = "x-warmpod-secret"
 HINTS_HEADER = "x-warmpod-hints"
 RESET_PATH = "/warmpod/reset"
 DRAIN_PATH = "/warmpod/drain"
+DEMAND_PATH = "/warmpod/demand"
 POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
+# Hints reach the scheduler among a request's trace headers, which every release carries and no client can add to.
 NO_RESTORE = "warmpod-no-restore"
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"
 

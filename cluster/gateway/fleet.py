@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Container
 from contextlib import suppress
+from math import inf
 
 from redis import RedisError
 
@@ -14,12 +15,12 @@ from cluster.engine.render.renderer import Renderer
 from cluster.gateway.claims import Claims
 from cluster.index import leases
 from cluster.index.mirror import Mirror, Pod
-from cluster.index.schema import RENEW_S, STORE_LAYOUT, Card, Names, RouterState, Share
+from cluster.index.schema import RENEW_S, STORE_LAYOUT, Card, Names, Recipe, RouterState, Share
 from cluster.prefix.holdings import DEVICE
 from cluster.prefix.layout import Scheme
 
 TICK_S = 0.05
-RELOAD_AFTER_FAILURE_S = 30
+RELOAD_AFTER_S = 30  # after a failure
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +31,12 @@ class Fleet:
         self.id = secrets.token_hex(4)
         self.config, self.renderer = config, renderer
         self.redis, self.names = leases.connect(config.redis), Names(config.name)
+        self._models = list(dict.fromkeys(group.model for group in config.groups))
         self.claims = Claims()
         self.mirror = Mirror(self.redis, self.names, self.claims.announce)
         self.store_mirror = Mirror(self.redis, self.names.of_store, self.claims.announce)
-        self._rendering: tuple[tuple[str, ...], int] | None = None  # the tasks and context that it was loaded for
-        self._render_error: str | None = None
+        self._contexts: dict[Recipe, int] = {}  # what the renderer was loaded for, in tokens
+        self._render_errors: dict[Recipe, tuple[str, float]] = {}  # with the time
         self._known: dict[tuple[Scheme, tuple[int, ...]], bool] = {}
 
     async def run(self) -> None:
@@ -44,20 +46,34 @@ class Fleet:
             if self.config.store:
                 group.create_task(self.store_mirror.run())
 
+    def has_tried(self, pod: Pod) -> bool:
+        """Whether it has tried to load that pod's tokenizer. A router that cannot render still serves, by load."""
+        return pod.card.recipe in self._contexts or pod.card.recipe in self._render_errors
+
     @property
     def ready(self) -> bool:
-        """A router that cannot render still serves, by load."""
-        return bool(self._rendering or self._render_error)
+        return all(map(self.has_tried, self.ready_pods()))
 
     def ready_pods(self) -> list[Pod]:
         return [pod for pod in self.mirror.pods.values() if pod.card.state == "ready"]
+
+    def pods_of(self, model: str | None) -> list[Pod]:
+        """The ready pods for a request's `model`, or else the first model's, whose engine refuses a wrong name."""
+        pods, models = self.ready_pods(), self._models
+        if named := [pod for pod in pods if model in pod.card.names]:
+            return named
+        if len(models) == 1:
+            return pods
+        if model and set(models) - {pod.card.model for pod in pods}:
+            return []  # it may be the name of pods that are not ready
+        return [pod for pod in pods if pod.card.model == models[0]]
 
     def stored_keys(self) -> Container[int]:
         holders = self.store_mirror.holders.get(STORE_LAYOUT)
         return holders.masks[DEVICE][0] if holders else ()
 
     def predicts(self, card: Card) -> bool:
-        if card.layout is None or self._rendering is None:
+        if card.layout is None or card.recipe not in self._contexts:
             return False
         identity = card.layout.scheme, card.probes
         if identity not in self._known:
@@ -76,14 +92,14 @@ class Fleet:
 
     def state(self) -> RouterState:
         pods = self.mirror.pods
-        problems = [f"A router cannot render, and routes by load: {self._render_error}"] if self._render_error else []
+        problems = [f"A router cannot render, and routes by load: {error}" for error, _ in self._render_errors.values()]
         problems += [
             f"Pod {pod_id} is routed by load: its vLLM hashes prompts in a way that the router does not know."
             for pod_id, pod in pods.items()
-            if pod.card.layout and self._rendering and not self.predicts(pod.card)
+            if pod.card.layout and pod.card.recipe in self._contexts and not self.predicts(pod.card)
         ]
         return RouterState(
-            ready=self.ready,
+            ready=self.ready and bool(pods),
             busy=bool(self.claims.shares or self.claims.unannounced),
             applied={
                 pod_id: pod.latest.number for pod_id, pod in (pods | self.store_mirror.pods).items() if pod.synced
@@ -93,20 +109,32 @@ class Fleet:
         )
 
     async def _keep_renderer(self) -> None:
+        """Each model needs a rendering of its own, and so does each version of one while it is being rolled out."""
+        with suppress(Exception):  # the first load will meet the same fault, and report it
+            await self.renderer.preload()
         while True:
-            try:
-                await self.renderer.preload()
-                while True:
-                    cards = [pod.card for pod in self.ready_pods()]
-                    widest = max(cards, key=lambda card: card.context_tokens, default=None)
-                    if widest and (self._rendering is None or widest.context_tokens > self._rendering[1]):
-                        await self.renderer.load(widest.tasks, widest.context_tokens)
-                        self._rendering, self._render_error = (widest.tasks, widest.context_tokens), None
-                    await asyncio.sleep(TICK_S)
-            except Exception as error:
-                log.exception("Cannot load the renderer")
-                self._render_error = f"{type(error).__name__}: {error}"
-                await asyncio.sleep(RELOAD_AFTER_FAILURE_S)
+            cards = sorted((pod.card for pod in self.ready_pods()), key=lambda card: card.context_tokens)
+            widest = {card.recipe: card for card in cards}
+            for known in (self._contexts, self._render_errors, self.renderer.dry_runs):
+                for recipe in known.keys() - widest.keys() if widest else ():
+                    del known[recipe]
+            for recipe, card in widest.items():
+                _, failed_at = self._render_errors.get(recipe, ("", -inf))
+                if (
+                    card.context_tokens > self._contexts.get(recipe, 0)
+                    and time.monotonic() - failed_at > RELOAD_AFTER_S
+                ):
+                    await self._load_renderer(card)
+            await asyncio.sleep(TICK_S)
+
+    async def _load_renderer(self, card: Card) -> None:
+        try:
+            await self.renderer.load(card.recipe, card.tasks, card.context_tokens)
+            self._contexts[card.recipe] = card.context_tokens
+            self._render_errors.pop(card.recipe, None)
+        except Exception as error:
+            log.exception("Cannot load the renderer")
+            self._render_errors[card.recipe] = f"{type(error).__name__}: {error}", time.monotonic()
 
     async def _keep_lease(self) -> None:
         written, written_at = None, 0.0

@@ -37,7 +37,7 @@ class Forwarder:
         tried: set[str] = set()
         while len(tried) < ATTEMPTS:
             route = self._route(job, pinned, tried)
-            claim = self._claims.open(route.card.id, route.hints, job.rendering.prompts)
+            claim = self._claims.open(route.card.id, route.hints, job.prompts(route.card.recipe))
             answered = False
             try:
                 try:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from statistics import median
 
 from cluster.index.mirror import Pod
-from cluster.routing.cost import Speed
+from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S, Speed
 
-UNMEASURED = Speed(prefill_tokens_per_s=10_000, step_s=0.02, host_tokens_per_s=0, store_tokens_per_s=0)
+UNMEASURED = Speed(USUAL_PREFILL_TOKENS_PER_S, step_s=0.02, host_tokens_per_s=0, store_tokens_per_s=0)
 HOST_SPEEDUP, STORE_SPEEDUP = 20, 10  # over prefill, until a restore has been measured
 
 

@@ -43,7 +43,8 @@ class Status:
 
         missing = self._missing(reading)
         faults = [f"Redis is away, so the index is out of date: {reading.error}"] if reading.error else []
-        notices = [f"Pod {pod.card.id} {problem}." for pod in pods.values() for problem in pod.card.problems]
+        notices = [failure.message for failure in reading.failures.values()]
+        notices += [f"Pod {pod.card.id} {problem}." for pod in pods.values() for problem in pod.card.problems]
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
         notices += [keeper.problem for keeper in reading.keepers.values() if keeper.problem]
         self._was_ready |= not (missing or faults)
@@ -89,11 +90,12 @@ class Status:
         config, ready = self._fleet.config, self._fleet.ready_pods()
         missing = []
         for group in config.groups:
-            count, wanted = sum(pod.card.group == group.name for pod in ready), group.pods or 1
+            count, wanted = sum(pod.card.group == group.name for pod in ready), group.least_pods
             if count < wanted:
-                where = f" in the group {group.name}" if config.pod_groups else ""
+                where = f" in the group {group.name}" if len(config.groups) > 1 else ""
                 missing.append(f"{count} of {wanted} pods are ready{where}.")
-                missing += [reading.failures[group.name].message] if group.name in reading.failures else []
+        if missing and (idle := sorted(set(config.fleet.hosts) - {pod.card.node for pod in ready})):
+            missing.append(f"No pod is ready on {', '.join(idle)}.")
         if reading.error:
             return missing
         count = sum(
@@ -123,6 +125,10 @@ class Status:
         return {
             "id": card.id,
             "model": card.model,
+            "names": card.names,
+            "group": card.group,
+            "tasks": card.tasks,
+            "context_tokens": card.context_tokens,
             "state": card.state,
             "device": card.device,
             "node": card.node,

@@ -10,11 +10,22 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from cluster.index import leases
-from cluster.index.schema import LEASE_S, RENEW_S, Card, Counters, EngineLoad, Names, Progress, Share, StoreNews, Update
+from cluster.index.schema import (
+    LEASE_S,
+    RECORDS_KEPT_S,
+    RENEW_S,
+    Card,
+    Counters,
+    EngineLoad,
+    Names,
+    Progress,
+    Share,
+    StoreNews,
+    Update,
+)
 from cluster.prefix.holdings import TIERS, Holdings
 
 SNAPSHOT_EVERY = 2000  # updates plus changed keys, or the size of the last snapshot if that is more
-PROGRESS_KEPT_S = 24 * 3600  # after the cluster's last pod
 INBOX_ITEMS, INBOX_KEPT_S = 10_000, 60  # while the keeper is away; it scans the store for what it missed
 
 log = logging.getLogger(__name__)
@@ -98,7 +109,8 @@ class Publisher:
             self._renewed_card, self._renewed_at = self.card, time.monotonic()
             leases.renew(pipe, names, "pods", pod, self.card)
             pipe.expire(names.snapshot(pod), LEASE_S).expire(names.updates(pod), LEASE_S)
-            pipe.expire(names.progress, PROGRESS_KEPT_S)
+            pipe.hset(names.nodes, pod, self.card.node)
+            pipe.expire(names.progress, RECORDS_KEPT_S).expire(names.nodes, RECORDS_KEPT_S)
         had_snapshot, *_ = await pipe.execute()
         if not had_snapshot and not snapshot_due:
             self._until_snapshot = 0  # Redis was emptied, or the lease ran out

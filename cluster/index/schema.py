@@ -12,6 +12,7 @@ from cluster.prefix.layout import Group, Layout, Scheme
 VERSION = 1  # part of every key: raise it with any change that an older reader would misread
 LEASE_S = 10
 RENEW_S = 1.0
+RECORDS_KEPT_S = 24 * 3600  # after the cluster's last pod
 STORE_LAYOUT = Layout(Scheme(1, b""), (Group("full", 1, (0,)),), 1, 1)  # the store is listed as one plain set of keys
 
 
@@ -36,6 +37,11 @@ class Names:
         return self.key("progress")
 
     @property
+    def nodes(self) -> str:
+        """A hash from pod id to the address of the node that holds its log."""
+        return self.key("nodes")
+
+    @property
     def store_inbox(self) -> str:
         """A list of `StoreNews`, from the pods to the store's keeper."""
         return self.key("store", "inbox")
@@ -54,11 +60,21 @@ class Pool(Struct, frozen=True):
     host_bytes: int  # 0 for an operator's own connector
 
 
+class Recipe(Struct, frozen=True):
+    """All that a router needs to render a request as a pod will."""
+
+    model: str = ""
+    flags: tuple[str, ...] = ()
+    revision: str | None = None
+
+
 class Card(Struct, kw_only=True):
     """A pod's lease: what it is and where."""
 
     id: str
     model: str
+    names: tuple[str, ...] = ()  # those that a request may give as its `model`, adapters included
+    recipe: Recipe = Recipe()
     group: str
     state: Literal["starting", "ready", "draining", "gone"] = "starting"
     device: str
@@ -86,6 +102,7 @@ class EngineLoad(Struct, array_like=True):
     host_bytes: int = 0
     host_tokens_per_s: float | None = None
     store_tokens_per_s: float | None = None
+    held_share: float = 0  # of the device's blocks, by running requests
 
 
 class Share(Struct, array_like=True):

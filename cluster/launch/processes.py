@@ -23,10 +23,31 @@ def die_with_parent() -> None:
 
 def kill_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(descendants, timeout=1)
+        _kill(descendants)
+
+
+def find_marked(variable: str, value: str, program: str = "") -> list[psutil.Process]:
+    """The processes with this in their environment, and `program` at the end of one of their first words."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(variable) == value and any(
+                each.endswith(program) for each in process.cmdline()[:3]
+            ):
+                found.append(process)
+    return found
+
+
+def kill_marked(variable: str, value: str) -> None:
+    while marked := find_marked(variable, value):
+        _kill(marked)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=1)
 
 
 def free_port() -> int:

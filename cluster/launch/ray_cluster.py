@@ -3,32 +3,37 @@
 import logging
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from cluster.config import Config
+from cluster.config import Config, DeviceName
+from cluster.devices import CPU_RESOURCE, DEVICE_LABEL, DEVICES
 from cluster.errors import WarmpodError
 from cluster.launch.processes import free_port
+from cluster.launch.serve_file import APPLICATION, application_name
 
-APPLICATION = "actors.app:build"
 OBJECT_STORE_BYTES = 100 << 20  # nothing large passes through Ray
 # Left alone, Ray and vLLM send usage reports, and find their address by a route to a public resolver.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "", "VLLM_NO_USAGE_STATS": "1"}
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+HAPROXY = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+# Workers go on serving for this long without the head.
+WITHOUT_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": "660"}
+FLEET_ENVIRONMENT = NO_REPORTS | HAPROXY | WITHOUT_HEAD | {"RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor"}
 
 
 def prepare_private_ray(folder: Path) -> None:
     """Ray reads these when it is imported. With its own ports and files, it can run beside any other cluster."""
     ingress_port = 20000 + secrets.randbelow(100) * 100
-    os.environ |= NO_REPORTS | LOOPBACK_ONLY
+    os.environ |= NO_REPORTS | LOOPBACK_ONLY | HAPROXY
     os.environ |= {
         "VLLM_RPC_BASE_PATH": str(folder),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
-        "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin.sock"),
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "exporter.sock"),
@@ -42,16 +47,35 @@ def prepare_private_ray(folder: Path) -> None:
     }
 
 
-def local_gpus() -> int:
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
+def local_devices(kind: DeviceName) -> dict[DeviceName, int]:
+    from ray._private import accelerators
 
-    visible = Gpus.get_current_process_visible_accelerator_ids()
-    found = int(Gpus.get_current_node_num_accelerators())
-    return found if visible is None else min(found, len(visible))
+    if kind == "cpu":
+        return {}
+    managers = {"cuda": accelerators.NvidiaGPUAcceleratorManager, "rocm": accelerators.AMDGPUAcceleratorManager}
+    manager = managers.get(kind, accelerators.NPUAcceleratorManager)
+    visible = manager.get_current_process_visible_accelerator_ids()
+    found = int(manager.get_current_node_num_accelerators())
+    return {kind: found if visible is None else min(found, len(visible))}
+
+
+def cluster_devices(config: Config) -> dict[DeviceName, int]:
+    """A node with no label of ours has the kind of GPU or NPU that the config names, or else the usual one."""
+    import ray
+
+    named = [group.device for group in config.groups if group.device]
+    found: Counter[DeviceName] = Counter()
+    for node in (node for node in ray.nodes() if node["Alive"]):
+        label = node["Labels"].get(DEVICE_LABEL)
+        for resource in ("GPU", "NPU", CPU_RESOURCE):
+            kinds = [kind for kind in (*named, *DEVICES) if (DEVICES[kind].resource or CPU_RESOURCE) == resource]
+            if count := int(node["Resources"].get(resource, 0)):
+                found[label if label in kinds else kinds[0]] += count
+    return dict(found)
 
 
 @contextmanager
-def _private_home(folder: Path) -> Iterator[None]:
+def private_home(folder: Path) -> Iterator[None]:
     """A Ray head asks cloud metadata addresses which cloud it is on, unless its home holds this file (usage_lib.py)."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     home = str(Path.home())
@@ -67,7 +91,7 @@ def start_ray(folder: Path) -> None:
 
     # Workers get the real home back, with its model cache and tokens.
     runtime_env = {"env_vars": {"HOME": str(Path.home())}}
-    with _private_home(folder):
+    with private_home(folder):
         ray.init(
             address="local",
             include_dashboard=False,
@@ -80,8 +104,7 @@ def start_ray(folder: Path) -> None:
         )
 
 
-def join_ray(address: str) -> int:
-    """Returns the number of free GPUs."""
+def join_ray(address: str) -> None:
     os.environ |= NO_REPORTS
     import ray
 
@@ -89,7 +112,6 @@ def join_ray(address: str) -> int:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise WarmpodError(f"Cannot join Ray at {address}: {error}") from error
-    return int(ray.available_resources().get("GPU", 0))
 
 
 def deploy(config: Config) -> None:
@@ -100,24 +122,19 @@ def deploy(config: Config) -> None:
     module, builder = APPLICATION.split(":")
     application = getattr(import_module(module), builder)(config.model_dump(exclude_none=True))
     serve.start(http_options={"host": config.host, "port": config.port})
-    target = serve.RunTarget(application, name=_name(config), route_prefix="/")
+    target = serve.RunTarget(application, name=application_name(config), route_prefix="/")
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
-def deploy_failure(config: Config) -> str | None:
+def applications(config: Config) -> dict[str, Any]:
+    """Serve's status of each of this cluster's applications."""
     from ray import serve
 
-    status = serve.status().applications.get(_name(config))
-    if status and status.status == "DEPLOY_FAILED":
-        return " ".join([status.message, *(deployment.message for deployment in status.deployments.values())])
-    return None
+    ours = {application_name(config, group) for group in (None, *config.groups)}
+    return {name: status for name, status in serve.status().applications.items() if name in ours}
 
 
 def undeploy(config: Config) -> None:
     from ray import serve
 
-    serve.delete(_name(config))
-
-
-def _name(config: Config) -> str:
-    return f"warmpod-{config.name}"
+    serve.delete(application_name(config))

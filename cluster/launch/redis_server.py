@@ -1,5 +1,6 @@
 """Finds or installs `redis-server`, and runs a private one."""
 
+import json
 import os
 import secrets
 import shutil
@@ -8,16 +9,17 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from redis import Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from cluster.errors import WarmpodError
+from cluster.errors import WarmpodError, say
 from cluster.launch.processes import die_with_parent, free_port
 
 START_S = 15
+SETTINGS = ('save ""', "set-proc-title no")  # a title would overwrite the environment, by which we find our processes
 
 
 def _own_prefix() -> Path:
@@ -64,7 +66,7 @@ def start_redis(binary: str, folder: Path, *settings: str) -> tuple[str, subproc
     """Starts it on a free loopback port, with a password and no persistence. Returns its URL."""
     port, password = free_port(), secrets.token_hex(16)
     config = folder / f"redis-{port}.conf"  # in a file, since a command line can be read by every user
-    lines = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", 'save ""', *settings]
+    lines = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", *SETTINGS, *settings]
     config.write_text("\n".join(lines) + "\n")
     log_path = config.with_suffix(".log")
     with log_path.open("wb") as log:
@@ -72,12 +74,34 @@ def start_redis(binary: str, folder: Path, *settings: str) -> tuple[str, subproc
             [binary, config], stdout=log, stderr=log, cwd=folder, start_new_session=True, preexec_fn=die_with_parent
         )
     url = f"redis://:{password}@127.0.0.1:{port}"
+    _wait_for(url, process, log_path)
+    return url, process
+
+
+def keep_redis(url: str, folder: Path, environment: dict[str, str], say: Callable[[str], None]) -> None:
+    """Unless it answers already, starts one at this URL that outlives this process and is restarted if it dies."""
+    if not _ping(url):
+        return
+    address, config = urlsplit(url), folder / "redis.conf"
+    config.touch(mode=0o600)
+    password = json.dumps(unquote(address.password or ""))
+    lines = [f"bind {address.hostname}", f"port {address.port}", f"requirepass {password}", *SETTINGS]
+    config.write_text("\n".join(lines) + "\n")
+    command = ["sh", "-c", 'while :; do "$0" "$1"; sleep 1; done', ensure_redis(say), str(config)]
+    with config.with_suffix(".log").open("wb") as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
+    _wait_for(url, process, config.with_suffix(".log"))
+
+
+def _wait_for(url: str, process: subprocess.Popen[bytes], log_path: Path) -> None:
     deadline = time.monotonic() + START_S
     while _ping(url):
         if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
             raise WarmpodError(f"redis-server did not start: {log_path.read_text().strip()[-500:]}")
         time.sleep(0.02)
-    return url, process
 
 
 def check_redis(url: str) -> None:
@@ -97,6 +121,6 @@ def _ping(url: str) -> str | None:
 
 if __name__ == "__main__":
     try:
-        ensure_redis(lambda message: print(message, file=sys.stderr))
+        ensure_redis(say)
     except WarmpodError as error:
         sys.exit(str(error))

@@ -14,6 +14,7 @@ class Scheme(Struct, frozen=True):
     unit_tokens: int
     root: bytes  # the parent hash of a prompt's first unit
     lookahead_tokens: int = 0  # with speculation, vLLM 0.35 hashes this many tokens past the unit's end
+    tagged: bool = True  # vLLM 0.30 hashes a salt and an adapter's name bare, and not the adapter's path
 
 
 class Group(Struct, frozen=True):

@@ -12,6 +12,7 @@ CROWDED_SHARE = 1.25
 CROWDED_SLACK = 4
 # A restore leaves the device free for other requests, and its measure is noisy, so it gives way only when far slower.
 SLOWEST_RESTORE = 2
+USUAL_PREFILL_TOKENS_PER_S = 10_000  # until a pod has been measured
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Runs the tests that need no compiled code on the supported vLLM release that is not installed."""
+"""Runs the tests that need no compiled code on the supported vLLM releases that are not installed."""
 
 import os
 import subprocess
@@ -9,20 +9,29 @@ import vllm
 
 from tests.support.real import ROOT
 
-OTHER = ROOT / ".tools" / "other-vllm"
+[OTHER] = {"0.32.0", "0.35.0"} - {vllm.__version__.partition("+")[0]}
+FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "vllm-0.30"}
 
 
-@pytest.mark.parametrize("module", ["test_scheduler.py", "test_pool.py", "test_render.py"])
-def test_on_the_other_vllm_release(module):
-    assert (OTHER / "vllm").is_dir(), "run scripts/setup --dev"
+@pytest.mark.parametrize(
+    ("release", "modules"),
+    [
+        (OTHER, "scheduler render profiles"),
+        ("0.30.0", "scheduler profiles"),
+        pytest.param(OTHER, "pool", marks=pytest.mark.long),
+        pytest.param("0.30.0", "pool render", marks=pytest.mark.long),
+    ],
+)
+def test_on_another_vllm_release(release, modules):
+    assert (FOLDERS[release] / "vllm").is_dir(), "run scripts/setup --dev"
     script = "import sys, pytest, vllm; print(vllm.__version__); sys.exit(pytest.main(sys.argv[1:]))"
+    paths = [f"tests/engine/test_{module}.py" for module in modules.split()]
     run = subprocess.run(
-        [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", f"tests/engine/{module}"],
-        env=os.environ | {"PYTHONPATH": str(OTHER)},
+        [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", *paths],
+        env=os.environ | {"PYTHONPATH": str(FOLDERS[release])},
         cwd=ROOT,
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    [other] = {"0.32.0", "0.35.0"} - {vllm.__version__.partition("+")[0]}
-    assert other in run.stdout
+    assert release in run.stdout

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
-from vllm.v1.kv_hints import KvHintsEnvelope
 
 from cluster.engine.core.pool import guard, identity, lookup, mover
 from cluster.engine.keys import Prompt
@@ -142,7 +141,7 @@ def test_a_request_that_skips_reading_reads_no_tier_and_writes_all(pod):
 def test_the_routers_word_that_computing_is_quicker_is_followed(pod):
     a, b = pod(), pod()
     a.run(PROMPT)
-    assert b.run(PROMPT, kv_hints=KvHintsEnvelope("1", NO_RESTORE, [])) == 0
+    assert b.run(PROMPT, hints={NO_RESTORE: ""}) == 0
 
 
 def flip_a_byte(piece, other):

@@ -12,6 +12,7 @@ from cluster.engine.flags import add_cache_defaults, parse_flags
 from cluster.engine.parsers import REASONING_RULES, TOOL_RULES, find_parser
 from cluster.engine.render.dry_run import DryRun
 from cluster.engine.render.renderer import Renderer
+from cluster.index.schema import Recipe
 from cluster.prefix.layout import Scheme
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
@@ -60,13 +61,14 @@ async def test_a_request_that_the_engine_would_refuse_gives_no_prompt(calls):
 
 
 async def test_media_is_never_fetched_and_keys_stop_before_it(tiny_model):
-    renderer, scheme = Renderer(tiny_model("attention"), []), Scheme(4, b"root")
+    renderer, scheme = Renderer(), Scheme(4, b"root")
+    recipe = Recipe(tiny_model("attention"))
     await renderer.preload()
-    await renderer.load(("generate",), 1000)
+    await renderer.load(recipe, ("generate",), 1000)
 
     async def render(*parts):
         body = {"messages": [CHAT[0], {"role": "user", "content": [{"type": "text", "text": "Look:"}, *parts]}]}
-        return await renderer.render("/v1/chat/completions", json.dumps(body).encode(), body, [scheme])
+        return await renderer.render(recipe, "/v1/chat/completions", json.dumps(body).encode(), body, [scheme])
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)

@@ -3,7 +3,7 @@ import pytest
 from cluster.config import Config
 from cluster.errors import WarmpodError
 from cluster.launch import redis_server
-from cluster.launch.preflight import count_pods
+from cluster.launch.counts import choose_devices, count_pods
 
 
 @pytest.mark.parametrize(
@@ -18,8 +18,30 @@ from cluster.launch.preflight import count_pods
     ],
 )
 def test_pods_are_counted_from_the_devices(settings, gpus, pods):
-    config = count_pods(Config(**{"model": "m", "device": "cuda"} | settings), gpus)
-    assert [group.pods for group in config.groups] == pods
+    config, shortages = count_pods(Config(**{"model": "m", "device": "cuda"} | settings), {"cuda": gpus})
+    assert [group.pods for group in config.groups] == pods and not shortages
+
+
+def test_with_no_device_named_each_kind_of_accelerator_gets_a_group():
+    found = {"cpu": 1, "cuda": 4, "310p": 2}
+    config, _ = count_pods(choose_devices(Config(model="m"), found), found)
+    assert [(group.name, group.device, group.pods) for group in config.groups] == [
+        ("pod-310p", "310p", 2),
+        ("pod-cuda", "cuda", 4),
+    ]
+    with pytest.raises(WarmpodError, match="give the pods `pod` a `device`"):
+        choose_devices(Config(model="m", pods=2), found)
+
+
+def test_models_with_no_count_share_the_devices():
+    config, _ = count_pods(Config(models=[{"model": "a/One"}, {"model": "b/Two"}], device="cuda"), {"cuda": 4})
+    assert [(group.name, group.pods) for group in config.groups] == [("one", 2), ("two", 2)]
+
+
+@pytest.mark.parametrize(("settings", "spare"), [({"pods": 3}, True), ({"pods": 4}, False), ({"max_pods": 4}, False)])
+def test_a_rollout_starts_a_spare_pod_only_where_one_fits(settings, spare):
+    config, _ = count_pods(Config(model="m", device="cuda", **settings), {"cuda": 4})
+    assert config.groups[0].spare_pod is spare
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """Two Gated DeltaNet pods with the store that `serve` starts. Only the tiers' sizes are set, so that they evict."""
 
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -14,7 +12,8 @@ from tests.support.checks import decisive_prompts
 from tests.support.client import same_output, wait_for
 from tests.support.pooled import Pooled, pod_ids
 from tests.support.prompts import tokens
-from tests.support.real import SMALL_POOL, START_S, TAMPERING, real_cluster
+from tests.support.real import SMALL_POOL, START_S, TAMPERING, Command, real_cluster
+from tests.support.traffic import traffic
 
 pytestmark = pytest.mark.engine
 
@@ -59,6 +58,11 @@ def test_a_request_that_skips_reading_reads_no_tier_and_writes_all(cluster):
     assert cluster.complete(prompt, pod=b, kv_transfer_params={"max_offload_tokens": 7}).cached == 528
 
 
+def test_verify_passes_its_four_checks_on_each_pod(cluster, tmp_path):
+    verify = Command(tmp_path, "verify", "--url", cluster.url)
+    assert verify.finish() == 0 and verify.output.count(" pass ") == 8, verify.output
+
+
 def test_a_flipped_byte_is_recomputed_counted_and_replaced(cluster, store):
     (a, b), (prompt, cold) = pod_ids(cluster), next(decisive_prompts(cluster, 840, "flipped"))
     before, earlier = faults(cluster), set(store.keys())
@@ -75,23 +79,11 @@ def test_a_flipped_byte_is_recomputed_counted_and_replaced(cluster, store):
 def test_hits_outlast_the_replacement_of_every_pod_under_traffic(cluster):
     prompts, old = [tokens(300 + 150 * seed, f"kept {seed}") for seed in range(6)], pod_ids(cluster)
     earlier = [[cluster.complete(prompt).cached for _ in range(2)][1] for prompt in prompts]
-    stop = threading.Event()
-
-    def traffic():
-        for sent in count():
-            cluster.complete(prompts[sent % 2] + tokens(sent % 7, 0), max_tokens=8, ignore_eos=True, settle=False)
-            if stop.wait(0.5):
-                return sent
-
-    with ThreadPoolExecutor() as threads:
-        sending = threads.submit(traffic)
-        try:
-            for pod in old:
-                cluster.http.post(f"/warmpod/pods/{pod}/drain").raise_for_status()
-                wait_for(lambda pod=pod: pod not in pod_ids(cluster) and len(pod_ids(cluster)) == 2, START_S, 0.5)
-        finally:
-            stop.set()
-        assert sending.result() > 10  # it raises if any request failed
+    with traffic(cluster, prefix=prompts[0]):
+        for pod in old:
+            cluster.http.post(f"/warmpod/pods/{pod}/drain").raise_for_status()
+            wait_for(lambda pod=pod: pod not in pod_ids(cluster) and len(pod_ids(cluster)) == 2, START_S, 0.5)
+    wait_for(lambda: cluster.status()["state"] == "ready")
     later = [cluster.complete(prompt) for prompt in prompts]
     print(f"{sum(each.cached for each in later)} of {sum(earlier)} tokens still hit")
     assert sum(each.cached for each in later) >= 0.95 * sum(earlier) > 3000

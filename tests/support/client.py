@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import httpx
 
-# Logprobs after a hit differ from a cold run's by rounding. Two tokens this close may then swap places.
-TIE_LOGPROB = 0.15
+from cluster.cli import verify
 
 
 def wait_for(condition, timeout_s=30, pause_s=0.02):
@@ -76,13 +75,7 @@ class Client:
 
 
 def compared_tokens(cold):
-    """The cold run's tokens, up to the first place where its two best are tied."""
-    logprobs = cold.body["choices"][0]["logprobs"]
-    for place, top in enumerate(logprobs["top_logprobs"]):
-        best, second = sorted(top.values(), reverse=True)[:2]
-        if best - second < TIE_LOGPROB:
-            return logprobs["tokens"][:place]
-    return logprobs["tokens"]
+    return verify.compared_tokens(cold.body["choices"][0]["logprobs"])
 
 
 def same_output(cold, other):

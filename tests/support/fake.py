@@ -12,7 +12,7 @@ import uvicorn
 from aiohttp import web
 
 from cluster.config import Config
-from cluster.engine.keys import Call, Prompt, probe_prompts, prompt_keys
+from cluster.engine.keys import Call, Prompt, probes_of, prompt_keys
 from cluster.engine.messages import HINTS_HEADER, Hints
 from cluster.engine.render.renderer import Renderer
 from cluster.engine.server.ledger import Ledger
@@ -35,7 +35,7 @@ def keys_of(text):
 
 
 def card(pod_id, **changes):
-    probes = tuple(prompt_keys(prompt, LAYOUT.scheme, digest)[-1] for prompt in probe_prompts(LAYOUT.scheme))
+    probes = probes_of(LAYOUT.scheme, digest)
     usual = {"model": "fake", "group": "pod", "state": "ready", "device": "cpu", "node": "127.0.0.1", "url": ""}
     return Card(
         id=pod_id, **usual | {"context_tokens": 1000, "slots": 64, "layout": LAYOUT, "probes": probes} | changes
@@ -65,8 +65,8 @@ class ByteRenderer(Renderer):
     async def _preload(self):
         self._digest = digest
 
-    async def _load(self, tasks, context_tokens):
-        self._dry_run = self
+    async def _load(self, recipe, tasks, context_tokens):
+        return self
 
     async def calls(self, path, raw):
         body = json.loads(raw)
@@ -113,7 +113,7 @@ class FakeCluster(AsyncExitStack):
         return pod
 
     async def add_router(self, **settings):
-        gateway = Gateway(Config(model="fake", redis=self.redis_url, **settings), "secret", ByteRenderer("fake", []))
+        gateway = Gateway(Config(**{"model": "fake", "redis": self.redis_url} | settings), "secret", ByteRenderer())
         self.gateways.append(gateway)
         listener = socket.create_server(("127.0.0.1", 0))
         server = uvicorn.Server(uvicorn.Config(gateway, log_level="critical", timeout_graceful_shutdown=1))

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from cluster.launch.processes import free_port
+from cluster.launch.processes import find_marked, free_port
 from tests.support.client import Client, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -42,12 +42,7 @@ class Command:
         return self._output.read_text()
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("WARMPOD_TEST_RUN") == self._mark:
-                    found.append(process)
-        return found
+        return find_marked("WARMPOD_TEST_RUN", self._mark)
 
     def finish(self, stop_with=None):
         """Returns the exit code, having checked that no process is left."""

@@ -141,7 +141,7 @@ class Engine:
             for event in message.events:
                 self._contents.apply(event)
 
-    def add(self, prompt, answer_tokens=1, kv_hints=None, **options):
+    def add(self, prompt, answer_tokens=1, hints=None, **options):
         request = Request(
             str(next(self._ids)),
             list(prompt.tokens),
@@ -150,7 +150,7 @@ class Engine:
             cache_salt=prompt.salt,
             lora_request=prompt.lora and LoRARequest(prompt.lora[0], 1, prompt.lora[1]),
             block_hasher=self._hasher,
-            kv_hints=kv_hints,
+            trace_headers=hints,
         )
         self.answers[request.request_id] = []
         self.scheduler.add_request(request)

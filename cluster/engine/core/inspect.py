@@ -3,13 +3,14 @@
 from collections import defaultdict
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
-from cluster.engine.keys import HASH_ALGORITHM, probe_prompts, short_key
+from cluster.engine.keys import HASH_ALGORITHM, probe_prompts, probes_of, short_key
 from cluster.engine.messages import Event
 from cluster.prefix.layout import Group, Kind, Layout, Scheme
 
@@ -43,12 +44,13 @@ def read_layout(scheduler: Any) -> Layout:
         raise Unpredictable(f"its cache has an unknown coordinator ({type(coordinator).__name__})")
     kv_cache_utils.init_none_hash(sha256_cbor)  # the engine does the same, but only after it has built the scheduler
     lookahead_tokens = getattr(scheduler, "num_hash_lookahead_tokens", 0)
+    scheme = Scheme(scheduler.hash_block_size, bytes(kv_cache_utils.NONE_HASH), lookahead_tokens)
     return Layout(
-        scheme=Scheme(scheduler.hash_block_size, bytes(kv_cache_utils.NONE_HASH), lookahead_tokens),
+        scheme=replace(scheme, tagged=probe_keys(scheme) == probes_of(scheme, sha256_cbor)),
         groups=tuple(_read_group(coordinator, members, match_tokens) for members in lookups),
         block_tokens=scheduler.block_size,
         match_tokens=match_tokens,
-        replay_tokens=scheduler.prefix_replay_tokens,
+        replay_tokens=getattr(scheduler, "prefix_replay_tokens", 0),
     )
 
 

@@ -4,9 +4,11 @@ So every route is converted, rendered and tokenized by the code that the pod run
 """
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from fastapi import FastAPI
@@ -34,6 +36,7 @@ class _Run:
 
 
 _run: ContextVar[_Run] = ContextVar("run")
+_CACHED = type(cache(int))
 
 
 class _NoEngine:
@@ -71,6 +74,15 @@ async def _no_result() -> AsyncIterator[None]:
     yield
 
 
+def _forget_files() -> None:
+    """vLLM remembers tokenizers and templates by their paths, and a rollout may have put new ones there."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("vllm.tokenizers", "vllm.renderers", "vllm.transformers_utils", "vllm.entrypoints.chat")):
+            for value in list(vars(module).values()):
+                if isinstance(value, _CACHED) and value.__module__ == name:
+                    value.cache_clear()
+
+
 class DryRun:
     def __init__(self, app: FastAPI) -> None:
         self._app = app
@@ -79,6 +91,7 @@ class DryRun:
     @classmethod
     async def load(cls, model: str, flags: list[str], tasks: tuple[str, ...], context_tokens: int) -> "DryRun":
         """It reads the model's config and tokenizer, but no weights."""
+        _forget_files()
         args, model_config = parse_flags(model, [*flags, "--max-model-len", str(context_tokens)])
         args.tool_server, args.enable_log_requests, args.enable_log_outputs = None, False, False
         args.enable_server_load_tracking = False

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import json
 
-from cluster.engine.keys import probe_prompts, prompt_keys
+from cluster.engine.keys import probes_of, prompt_keys
 from cluster.engine.render.media import without_media
+from cluster.index.schema import Recipe
 from cluster.prefix.layout import Scheme
 
 if TYPE_CHECKING:
     from cluster.engine.render.dry_run import DryRun
 
 T = TypeVar("T")
+Body = dict[str, Any]
 
 
 @dataclass
@@ -34,9 +36,8 @@ class Rendering:
 
 
 class Renderer:
-    def __init__(self, model: str, flags: list[str]) -> None:
-        self._model, self._flags = model, flags
-        self._dry_run: DryRun | None = None
+    def __init__(self) -> None:
+        self.dry_runs: dict[Recipe, DryRun] = {}
         self._digest: Callable[[object], bytes]
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="renderer", daemon=True).start()
@@ -45,15 +46,17 @@ class Renderer:
         """Imports vLLM, which takes about as long as a pod takes to start."""
         await self._on_thread(self._preload())
 
-    async def load(self, tasks: tuple[str, ...], context_tokens: int) -> None:
-        await self._on_thread(self._load(tasks, context_tokens))
+    async def load(self, recipe: Recipe, tasks: tuple[str, ...], context_tokens: int) -> None:
+        self.dry_runs[recipe] = await self._on_thread(self._load(recipe, tasks, context_tokens))
 
     def knows(self, scheme: Scheme, probes: tuple[int, ...]) -> bool:
         """Whether our keys are those of the engine that gave these probes."""
-        return probes == tuple(prompt_keys(prompt, scheme, self._digest)[-1] for prompt in probe_prompts(scheme))
+        return probes == probes_of(scheme, self._digest)
 
-    async def render(self, path: str, raw: bytes, body: dict[str, Any], schemes: Collection[Scheme]) -> Rendering:
-        return await self._on_thread(self._render(path, raw, body, schemes))
+    async def render(self, recipe: Recipe, path: str, raw: bytes, body: Body, schemes: Collection[Scheme]) -> Rendering:
+        if recipe not in self.dry_runs or body.get("prompt_embeds") is not None:
+            return Rendering([])
+        return await self._on_thread(self._render(self.dry_runs[recipe], path, raw, body, schemes))
 
     async def _on_thread(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
@@ -67,23 +70,23 @@ class Renderer:
 
         self._digest = sha256_cbor
 
-    async def _load(self, tasks: tuple[str, ...], context_tokens: int) -> None:
+    async def _load(self, recipe: Recipe, tasks: tuple[str, ...], context_tokens: int) -> "DryRun":
         from cluster.engine.render.dry_run import DryRun
 
         try:
-            self._dry_run = await DryRun.load(self._model, self._flags, tasks, context_tokens)
+            return await DryRun.load(recipe.model, list(recipe.flags), tasks, context_tokens)
         except SystemExit as error:  # argparse's way to refuse a flag; it would end this thread's loop
             raise ValueError("the router's vLLM refuses one of the flags") from error
 
-    async def _render(self, path: str, raw: bytes, body: dict[str, Any], schemes: Collection[Scheme]) -> Rendering:
-        if self._dry_run is None or body.get("prompt_embeds") is not None:
-            return Rendering([])
+    async def _render(
+        self, dry_run: "DryRun", path: str, raw: bytes, body: Body, schemes: Collection[Scheme]
+    ) -> Rendering:
         text_only, media_hash = without_media(body, "A")
-        calls = await self._dry_run.calls(path, raw if media_hash is None else json.encode(text_only))
+        calls = await dry_run.calls(path, raw if media_hash is None else json.encode(text_only))
         prompts = [call.prompt for call in calls]
         if media_hash is not None:
             # Two renderings with different stand-ins part where the first media would be.
-            others = await self._dry_run.calls(path, json.encode(without_media(body, "z")[0]))
+            others = await dry_run.calls(path, json.encode(without_media(body, "z")[0]))
             prompts = [
                 replace(prompt, tokens=_shared_start(prompt.tokens, other.prompt.tokens))
                 for prompt, other in zip(prompts, others, strict=False)

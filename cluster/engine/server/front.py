@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
-from vllm.v1.kv_hints import KvHintsEnvelope
 
-from cluster.engine.messages import DRAIN_PATH, HINTS_HEADER, NO_RESTORE, RESET_PATH, SECRET_HEADER, Hints
+from cluster.engine.messages import DEMAND_PATH, DRAIN_PATH, HINTS_HEADER, NO_RESTORE, RESET_PATH, SECRET_HEADER, Hints
 from cluster.engine.server.ledger import Ledger, Visit
 
 _visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
@@ -36,6 +35,8 @@ class Front:
             done = await self._engine.reset_prefix_cache() if scope["path"] == RESET_PATH else self.drain()
             self._read_reports()
             return await JSONResponse({"done": done, "update": self._ledger.publisher.wake()})(scope, receive, send)
+        if scope["path"] == DEMAND_PATH:
+            return await JSONResponse(self._ledger.demand())(scope, receive, send)
         if HINTS_HEADER not in headers:
             return await self._app(scope, receive, send)
         visit = self._ledger.open(json.decode(headers[HINTS_HEADER], type=Hints))
@@ -58,7 +59,7 @@ class Front:
             if visit.hints.skip_reading:
                 request.params.skip_reading_prefix_cache = True
             if not visit.hints.restore:
-                request.kv_hints = KvHintsEnvelope(protocol_version="1", message_id=NO_RESTORE, actions=[])
+                request.trace_headers = {**(request.trace_headers or {}), NO_RESTORE: ""}
             reads_cache = not request.params.skip_reading_prefix_cache
             self._ledger.submit(visit, request.external_req_id, request.request_id, reads_cache)
         await self._add_request(request)

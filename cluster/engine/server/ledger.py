@@ -6,6 +6,7 @@ from cluster.engine.messages import Hints, Prefill, Report
 from cluster.engine.server.contents import Contents
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Counters, Share
+from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 
 
 @dataclass
@@ -64,6 +65,15 @@ class Ledger:
             self.publisher.store_news.append(report.store_news)
         self.publisher.engine = report.load
         self.publisher.wake()
+
+    def demand(self) -> dict[str, float]:
+        """For the autoscaler."""
+        engine, shares = self.publisher.engine, self.publisher.shares.values()
+        queued_tokens = max(sum(share.queued_tokens for share in shares) - engine.prefilled_tokens, 0)
+        return {
+            "queued_s": queued_tokens / (engine.prefill_tokens_per_s or USUAL_PREFILL_TOKENS_PER_S),
+            "fullness": max(engine.requests / self.publisher.card.slots, engine.held_share),
+        }
 
     def _count(self, prefill: Prefill, visit: Visit, reads_cache: bool) -> None:
         counters = self.publisher.counters

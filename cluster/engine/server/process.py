@@ -16,15 +16,16 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 from redis import RedisError
 
-from cluster.engine.messages import SECRET_HEADER
+from cluster.engine.messages import DEMAND_PATH, SECRET_HEADER
 from cluster.engine.server.cause import find_cause
 from cluster.engine.server.spec import PodSpec
 from cluster.errors import WarmpodError
 from cluster.index import leases
-from cluster.index.schema import LEASE_S, Failure, Names
+from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, Failure, Names
 
 FAILURE_KEPT_S = 600
 LOG_TAIL_BYTES = 200_000
+PYTHON_VARIABLE = "WARMPOD_PYTHON"  # on a fleet's host, the newest install, which Ray itself may not run from
 
 
 class PodProcess:
@@ -42,13 +43,25 @@ class PodProcess:
 
     async def start(self) -> None:
         """Returns once the pod serves, or raises with the engine's own error."""
+        with suppress(RedisError, OSError):
+            pipe = self._redis.pipeline().hset(self._names.nodes, self.spec.card.id, self.spec.card.node)
+            await pipe.expire(self._names.nodes, RECORDS_KEPT_S).execute()
         while (cause := await self._try_start()) and (plainer := _without_refused_default(self.spec, cause)):
             self.spec = plainer
         self._listener.close()
         if cause:
             await self._leave(f"did not start: {cause}")
             raise WarmpodError(self.ended)
+        with suppress(RedisError, OSError):
+            await self._redis.delete(self._names.key("failures", self.spec.card.group))
         self._watching = asyncio.create_task(self._watch())
+
+    async def demand(self) -> dict[str, float]:
+        async with self._session() as http, http.get(self.spec.card.url + DEMAND_PATH) as reply:
+            return dict(await reply.json())
+
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(headers={SECRET_HEADER: self.spec.secret}, timeout=aiohttp.ClientTimeout(total=5))
 
     async def stop(self, drain_s: float) -> None:
         """Lets running requests finish for up to `drain_s`."""
@@ -63,7 +76,7 @@ class PodProcess:
         with self.log_path.open("ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", "cluster.engine.server"],
+                [os.environ.get(PYTHON_VARIABLE, sys.executable), "-u", "-P", "-m", "cluster.engine.server"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -79,8 +92,7 @@ class PodProcess:
         """Returns the cause if the process ends before it serves."""
         self._launch()
         card = replace(self.spec.card, pid=self._process.pid)
-        timeout = aiohttp.ClientTimeout(total=5)
-        async with aiohttp.ClientSession(headers={SECRET_HEADER: self.spec.secret}, timeout=timeout) as http:
+        async with self._session() as http:
             while self._process.poll() is None:
                 await self._write("starting", card.id, card, lease_s=3)
                 with suppress(aiohttp.ClientError, TimeoutError):
@@ -113,7 +125,9 @@ class PodProcess:
         card = self.spec.card
         self._sockets.cleanup()
         await self._write("pods", card.id, replace(card, state="gone"))
-        self.ended = f"Pod {card.id} {failure or 'was drained'} (log: {self.log_path} on {card.node})"
+        self.ended = (
+            f"Pod {card.id} {failure or 'was drained'} (`warmpod logs {card.id}`; {self.log_path} on {card.node})"
+        )
         if failure:
             await self._write("failures", card.group, Failure(card.id, self.ended), lease_s=FAILURE_KEPT_S)
 
@@ -127,6 +141,8 @@ def _without_refused_default(spec: PodSpec, cause: str) -> PodSpec | None:
     if spec.fine_unit and re.search("prefix.match.unit", cause):
         return replace(spec, fine_unit=False)
     if spec.pool and re.search("connector", cause, re.IGNORECASE):
-        card = replace(spec.card, notes=(f"Pods run without the pooled cache, which vLLM refused: {cause}",))
+        card = replace(
+            spec.card, notes=(*spec.card.notes, f"Pods run without the pooled cache, which vLLM refused: {cause}")
+        )
         return replace(spec, pool=None, card=card)
     return None

@@ -13,11 +13,11 @@ import uvicorn
 import zmq
 from msgspec import msgpack
 from msgspec.structs import replace
+from vllm import logger
 from vllm.config import KVEventsConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 from vllm.entrypoints.launchers.app import build_app
-from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
 
 from cluster.engine.flags import add_cache_defaults, parse_flags
@@ -43,10 +43,11 @@ class _Server(uvicorn.Server):
 
 async def run(spec: PodSpec) -> None:
     args, model_config = parse_flags(spec.card.model, spec.flags)
-    configure_logging_from_args(args)
+    if hasattr(logger, "configure_logging_from_args"):  # not in vLLM 0.30
+        logger.configure_logging_from_args(args)
     add_cache_defaults(args, model_config, spec.fine_unit)
     hardware = "cpu" if current_platform.is_cpu() else current_platform.get_device_name()
-    pool_note = add_pool(args, model_config, spec.pool, hardware)
+    pool_note = add_pool(args, model_config, spec.pool, f"{spec.card.device} {hardware}")
     card = replace(spec.card, hardware=hardware, notes=spec.card.notes + ((pool_note,) if pool_note else ()))
     args.kv_events_config = args.kv_events_config or KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     hook: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
@@ -81,6 +82,7 @@ def _ready_card(card: Card, args: Namespace, engine: Any, tasks: tuple[str, ...]
         card,
         state="ready",
         pid=os.getpid(),
+        names=(*(args.served_model_name or [card.model]), *(adapter.name for adapter in args.lora_modules or ())),
         tasks=tuple(tasks),
         context_tokens=engine.model_config.max_model_len,
         slots=engine.vllm_config.scheduler_config.max_num_seqs,

@@ -92,4 +92,4 @@ def _may_restore(request: Any) -> bool:
         if hasattr(request, "skip_reading_external_kv")
         else request.skip_reading_prefix_cache
     )
-    return not (skips or (request.kv_hints and request.kv_hints.message_id == NO_RESTORE))
+    return not (skips or NO_RESTORE in (request.trace_headers or ()))

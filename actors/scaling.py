@@ -1,0 +1,16 @@
+"""The policy that Serve's autoscaler runs for a group of pods. Serve applies the bounds and the delays."""
+
+from typing import Any
+
+from cluster.routing.scale import pods_needed
+
+
+class Policy:
+    def __init__(self, queue_s: float) -> None:
+        self._queue_s = queue_s
+
+    def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
+        queued, fullness = ((context.aggregated_metrics or {}).get(name, {}) for name in ("queued_s", "fullness"))
+        if not fullness:
+            return context.target_num_replicas, {}
+        return pods_needed([(queued.get(pod, 0), full) for pod, full in fullness.items()], self._queue_s), {}

@@ -1,0 +1,46 @@
+"""A running cluster, as the commands see it."""
+
+import json
+import urllib.error
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cluster.errors import WarmpodError
+from cluster.launch.waiting import open_url
+
+
+class NoCluster(WarmpodError):
+    pass
+
+
+class Remote:
+    def __init__(self, url: str, key: str | None) -> None:
+        self._url, self._key = url, key
+        self._base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+    @contextmanager
+    def open(self, path: str, body: object = None, pod: str | None = None, timeout_s: float = 40) -> Iterator[Any]:
+        try:
+            with open_url(self._base + path, self._key, body, timeout_s, pod) as reply:
+                yield reply
+        except urllib.error.HTTPError as error:
+            raise WarmpodError(f"{self._url} answered {error.code} {error.reason}: {_cause(error)}") from error
+        except (OSError, ValueError) as error:
+            raise NoCluster(f"No warmpod cluster answers at {self._url}: {getattr(error, 'reason', error)}") from error
+
+    def json(self, path: str, body: object = None) -> Any:
+        with self.open(path, body) as reply:
+            return json.load(reply)
+
+    def status(self) -> dict[str, Any]:
+        return dict(self.json("/warmpod/status"))
+
+
+def _cause(error: urllib.error.HTTPError) -> str:
+    if error.code in (401, 403):
+        return "give the admin key with --key"
+    try:
+        return str(json.load(error)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return "is it a warmpod cluster?"

@@ -1,0 +1,32 @@
+"""Secrets stay out of launch files. Each is an environment variable, or a file of that name in a folder."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote
+
+from cluster.errors import WarmpodError
+
+FOLDER_VARIABLE = "WARMPOD_SECRETS_DIR"
+CLUSTER_SECRET, API_KEY, ADMIN_KEY, HF_TOKEN = "WARMPOD_SECRET", "WARMPOD_API_KEY", "WARMPOD_ADMIN_KEY", "HF_TOKEN"
+REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+
+
+def find(name: str) -> str | None:
+    folder = os.environ.get(FOLDER_VARIABLE)
+    if folder and (file := Path(folder, name)).exists():
+        return file.read_text().strip() or None
+    return os.environ.get(name) or None
+
+
+def require(name: str) -> str:
+    if value := find(name):
+        return value
+    raise WarmpodError(f"{name} is not set. It must be in the environment of every Ray node.")
+
+
+def expand(url: str) -> str:
+    """Fills in each `${NAME}`: the whole URL, or a password in it."""
+    if whole := REFERENCE.fullmatch(url):
+        return require(whole[1])
+    return REFERENCE.sub(lambda reference: quote(require(reference[1]), safe=""), url)

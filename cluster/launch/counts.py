@@ -1,0 +1,59 @@
+"""Gives each group its device and its number of pods, from the devices that were found."""
+
+from collections import Counter
+from collections.abc import Mapping
+from math import ceil
+
+from cluster.config import Config, DeviceName, Group
+from cluster.devices import device_of, devices_per_pod, profile
+from cluster.errors import WarmpodError
+
+
+def choose_devices(config: Config, found: Mapping[DeviceName, int]) -> Config:
+    """A group that names no device takes the accelerators. With several kinds it becomes one group for each."""
+    kinds = sorted(found.keys() - {"cpu"}) or ["cpu"]
+    groups = []
+    for group in config.groups:
+        if not group.device and len(kinds) > 1 and (group.pods or group.max_pods):
+            raise WarmpodError(f"The nodes have {' and '.join(kinds)}: give the pods `{group.name}` a `device`")
+        for kind in [group.device] if group.device else kinds:
+            name = group.name if group.device or len(kinds) == 1 else f"{group.name[:35]}-{kind}"
+            groups.append(group.model_copy(update={"device": kind, "name": name}))
+            profile(groups[-1])
+    return config.with_groups(groups)
+
+
+def count_pods(config: Config, found: Mapping[DeviceName, int]) -> tuple[Config, list[str]]:
+    """Groups with no count share what the others leave. Also returns a sentence for each kind of device that is short.
+
+    CPU pods have no limit unless `found` has one.
+    """
+    groups = config.groups
+    if config.pods_per_gpu > 1 and any(_size(group) > 1 for group in groups):
+        raise WarmpodError("Pods that span several devices cannot share them: leave `pods_per_gpu` at 1")
+    limited = [group for group in groups if group.device != "cpu" or "cpu" in found]
+    spare = Counter({kind: count * config.pods_per_gpu for kind, count in found.items()})
+    for group in limited:
+        assert group.device
+        spare[group.device] -= group.least_pods * _size(group)
+    shortages = [
+        f"Too few devices: the pods need {found.get(kind, 0) + ceil(-spare[kind] / config.pods_per_gpu)} "
+        f"{device_of(group).resource or 'CPU node'}(s), and {found.get(kind, 0)} were found ({kind})"
+        for kind, group in {group.device: group for group in limited}.items()
+        if kind and spare[kind] < 0
+    ]
+    growing = [group for group in limited if not (group.pods or group.max_pods)]
+    while growing := [group for group in growing if group.device and spare[group.device] >= _size(group)]:
+        group = min(growing, key=lambda group: group.least_pods)
+        assert group.device
+        group.pods, spare[group.device] = group.least_pods + 1, spare[group.device] - _size(group)
+    for group in limited:
+        assert group.device
+        # Serve would wait for ever for a spare pod's devices.
+        room = spare[group.device] - (group.most_pods - group.least_pods) * _size(group) >= _size(group)
+        group.spare_pod = room if group.spare_pod is None else group.spare_pod
+    return config.with_groups(group.model_copy(update={"pods": group.least_pods}) for group in groups), shortages
+
+
+def _size(group: Group) -> int:
+    return devices_per_pod(group.flags) if group.device != "cpu" else 1

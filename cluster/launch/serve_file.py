@@ -1,0 +1,84 @@
+"""A cluster as Ray Serve's config file: the routers as one application, and each group of pods as another."""
+
+from typing import Any
+
+from cluster import devices
+from cluster.config import Config, Group
+
+APPLICATION = "actors.app:build"
+POD_KEYS = {"name", "models", "pods_per_gpu", "redis", "tier", "enable_partial_hash_hits", "log_dir"}
+ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size", "allow_no_key", "log_dir"}
+FLEET_FOLDER = "~/.warmpod/{}"
+
+
+def application_name(config: Config, group: Group | None = None) -> str:
+    return f"warmpod-{config.name}" + (f"-{group.name}" if group else "")
+
+
+def pods_deployment(group: Group) -> str:
+    return f"pods-{group.name}"
+
+
+def scaling(config: Config, group: Group) -> dict[str, Any]:
+    """The options of a deployment that can change without a restart of its pods."""
+    spare = group.device == "cpu" if group.spare_pod is None else group.spare_pod
+    options: dict[str, Any] = {"max_surge_percent": int(spare)}  # rounded up to one pod
+    if group.most_pods == group.least_pods:
+        return options | {"num_replicas": group.least_pods}
+    autoscaling = {
+        "min_replicas": group.least_pods,
+        "max_replicas": group.most_pods,
+        "upscale_delay_s": config.autoscaling.up_after_s,
+        "downscale_delay_s": config.autoscaling.down_after_s,
+        "look_back_period_s": 15,
+        "policy": {
+            "policy_function": "actors.scaling:Policy",
+            "policy_kwargs": {"queue_s": config.autoscaling.queue_s},
+        },
+    }
+    return options | {"autoscaling_config": autoscaling}
+
+
+def container_of(config: Config, group: Group) -> dict[str, Any]:
+    """Ray starts such a pod in a container of its own, with podman, so an image rolls out like a flag."""
+    if not group.image:
+        return {}
+    folders = [FLEET_FOLDER.format(config.name), "~/.cache", config.log_dir]
+    folders += [path for path in (group.model, config.store) if path and path.startswith("/")]
+    volumes = ["--volume={0}:{0}".format(folder.replace("$", "$$").replace("~", "$HOME", 1)) for folder in folders]
+    options = [*devices.device_of(group).container_options, "--env=HOME=$HOME", *volumes]
+    return {"runtime_env": {"container": {"image": group.image, "run_options": options}}}
+
+
+def serve_config(config: Config, routers_revision: str | None = None) -> dict[str, Any]:
+    """Each application gets only the settings that it reads, so a change restarts only what it touches."""
+    groups = config.groups
+    outlines = [
+        Group(**group.model_dump(include={"name", "model", "pods", "device"}), model_flags=[]) for group in groups
+    ]
+    routers = _arguments(config.with_groups(outlines), ROUTER_KEYS) | {"part": "routers"}
+    routers |= {"revision": routers_revision} if routers_revision else {}
+    routers |= {"fleet": {"hosts": config.fleet.hosts}} if config.fleet.hosts else {}
+    applications: list[dict[str, Any]] = [
+        {"name": application_name(config), "route_prefix": "/", "import_path": APPLICATION, "args": routers}
+    ]
+    cpu_pods = sum(group.most_pods for group in groups if group.device == "cpu")
+    for group in groups:
+        one = group.model_copy(update=dict.fromkeys(["pods", "max_pods", "spare_pod", "instance_type"]))
+        arguments = _arguments(config.with_groups([one]), POD_KEYS) | {"part": "pods"}
+        if group.device == "cpu":
+            arguments["node_pods"] = config.pods_per_gpu if group.resources else cpu_pods
+        applications.append(
+            {
+                "name": application_name(config, group),
+                "route_prefix": None,
+                "import_path": APPLICATION,
+                "args": arguments,
+                "deployments": [{"name": pods_deployment(group), **scaling(config, group)}],
+            }
+        )
+    return {"http_options": {"host": config.host, "port": config.port}, "applications": applications}
+
+
+def _arguments(config: Config, keys: set[str]) -> dict[str, Any]:
+    return config.model_dump(mode="json", include=keys, exclude_defaults=True) | {"log_dir": config.log_dir}

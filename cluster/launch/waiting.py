@@ -1,0 +1,69 @@
+"""Calls a running cluster, and waits for one that is being deployed."""
+
+import json
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from msgspec import msgpack
+from redis import Redis, RedisError
+
+from cluster.config import Config
+from cluster.errors import WarmpodError
+from cluster.index.schema import Failure, Names
+from cluster.launch import ray_cluster
+
+Say = Callable[[str], None]
+PROGRESS_EVERY_S = 10
+
+
+def base_url(config: Config) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    return f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
+
+
+def open_url(url: str, key: str | None, body: object = None, timeout_s: float = 10, pod: str | None = None) -> Any:
+    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+    headers |= {"x-warmpod-pod": pod} if pod else {}
+    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout_s)
+
+
+def call(url: str, key: str | None, body: object = None, timeout_s: float = 10) -> Any:
+    with open_url(url, key, body, timeout_s) as reply:
+        return json.load(reply)
+
+
+def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, short_of_devices: bool = False) -> None:
+    """Returns once every pod is ready and up to date or, when not all can be, once one serves and none is starting."""
+    assert config.redis
+    started = said_at = time.monotonic()
+    said = ""
+    failure_keys = [Names(config.name).key("failures", group.name) for group in config.groups]
+    with Redis.from_url(config.redis) as redis:
+        redis.delete(*failure_keys)
+        deploy()
+        while True:
+            with suppress(RedisError):
+                for record in filter(None, redis.mget(failure_keys)):
+                    raise WarmpodError(msgpack.decode(record, type=Failure).message)
+            applications = ray_cluster.applications(config).values()
+            for failed in (each for each in applications if each.status == "DEPLOY_FAILED"):
+                causes = [failed.message, *(deployment.message for deployment in failed.deployments.values())]
+                raise WarmpodError(f"Ray Serve could not deploy the cluster: {' '.join(causes)}")
+            progress = "The router is starting."
+            with suppress(OSError, ValueError):
+                status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
+                progress = " ".join(status["problems"]) or "Replacing what has changed."
+                whole = status["state"] == "ready" and all(each.status == "RUNNING" for each in applications)
+                serving = {pod["state"] for pod in status["pods"]} == {"ready"}
+                if whole or (short_of_devices and serving and call(f"{base_url(config)}/health", None)):
+                    for message in status["notes"] + status["problems"]:
+                        say(message)
+                    return
+            if progress != said or time.monotonic() - said_at > PROGRESS_EVERY_S:
+                said, said_at = progress, time.monotonic()
+                say(f"[{said_at - started:3.0f} s] {progress}")
+            time.sleep(0.5)

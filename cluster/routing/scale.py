@@ -1,0 +1,14 @@
+"""How many pods a load needs."""
+
+from collections.abc import Iterable
+from math import ceil
+
+FULL = 0.9  # of a pod's sequence slots, or of its cache in the hands of running requests
+
+
+def pods_needed(demands: Iterable[tuple[float, float]], queue_s: float) -> int:
+    """Each pod gives the seconds of uncached prefill that wait there, and how full it is.
+
+    Hits count for nothing, so a busy pod that serves from its cache asks for no company.
+    """
+    return ceil(sum(max(queued_s / queue_s, fullness / FULL) for queued_s, fullness in demands))

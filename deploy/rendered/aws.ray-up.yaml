@@ -1,0 +1,56 @@
+# Launch it with: ray up FILE. After any change, render it again and run that again.
+# The keys are in ~/.warmpod/default/secrets: WARMPOD_API_KEY and WARMPOD_ADMIN_KEY
+cluster_name: warmpod-default
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+  security_group:
+    GroupName: warmpod-default
+    IpPermissions:
+    - FromPort: 8000
+      ToPort: 8000
+      IpProtocol: tcp
+      IpRanges:
+      - CidrIp: 192.0.2.0/24
+head_node_type: warmpod.head
+available_node_types:
+  warmpod.head:
+    node_config:
+      InstanceType: m6i.2xlarge
+      ImageId: latest_dlami
+      BlockDeviceMappings:
+      - DeviceName: /dev/sda1
+        Ebs:
+          VolumeSize: 300
+          VolumeType: gp3
+    resources: {}
+    max_workers: 0
+  pod:
+    node_config:
+      InstanceType: g6e.2xlarge
+      ImageId: latest_dlami
+      BlockDeviceMappings:
+      - DeviceName: /dev/sda1
+        Ebs:
+          VolumeSize: 300
+          VolumeType: gp3
+    resources:
+      warmpod-pod: 64
+    max_workers: 9
+max_workers: 9
+auth:
+  ssh_user: ubuntu
+file_mounts:
+  ~/.warmpod/default/kit: ~/.warmpod/default/kit
+  ~/.warmpod/default/secrets: ~/.warmpod/default/secrets
+initialization_commands: []
+setup_commands:
+- bash ~/.warmpod/default/kit/setup.sh auto ''
+head_setup_commands:
+- ~/.warmpod/default/bin/install boto3
+worker_setup_commands: []
+head_start_ray_commands:
+- '~/.warmpod/default/bin/python -m cluster.launch.node head DIGEST DIGEST ''{"models": [{"model": "Qwen/Qwen3.5-9B", "pod_groups": [{"pods": 2, "max_pods": 8, "device": "cuda", "resources": {"warmpod-pod": 1.0}, "instance_type": "g6e.2xlarge", "revision": "DIGEST", "spare_pod": true, "name": "pod"}]}], "routers": 2, "fleet": {"aws": {"region": "us-west-2", "allow_cidr": "192.0.2.0/24"}}, "host": "0.0.0.0", "log_dir": "~/.local/state/warmpod/logs"}'''
+worker_start_ray_commands:
+- ~/.warmpod/default/bin/python -m cluster.launch.node worker DIGEST $RAY_HEAD_IP

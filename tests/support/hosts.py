@@ -1,0 +1,75 @@
+"""The hosts of hosts.sh, and an operator beside them. It needs root."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from tests.support.client import wait_for
+
+HEAD, WORKER = "10.77.0.10", "10.77.0.11"
+PACKAGES = {"/usr/sbin/sshd": "openssh-server", "rsync": "rsync", "ip": "iproute2"}
+
+
+class Hosts:
+    def __init__(self, folder, first_pid):
+        self.folder, self._first_pid = folder, first_pid
+        (folder / "operator").mkdir()
+
+    def run(self, *command, timeout_s=900):
+        """As the operator. `ray down` kills by name, so all of this stays inside the namespaces."""
+        home = str(self.folder / "operator")
+        environment = os.environ | {"HOME": home, "TMPDIR": home, "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
+        enter = ["nsenter", f"--target={self._first_pid}", "--net", "--pid", "--mount", f"--wd={home}"]
+        with (self.folder / "last.txt").open("w+") as output:
+            run = subprocess.run(
+                [*enter, *command],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=timeout_s,
+            )
+            output.seek(0)
+            text = output.read()
+        assert run.returncode == 0, text[-6000:]
+        return text
+
+    def processes(self, address):
+        """Those of a host, but for its shell and sshd."""
+        [shell] = [
+            process
+            for process in psutil.Process(self._first_pid).children(recursive=True)
+            if process.name() == "bash"
+            and process.cmdline()[-1:] == [address[-2:]]
+            and process.parent().name() == "unshare"
+        ]
+        return [process for process in shell.children(recursive=True) if not process.name().startswith("sshd")]
+
+
+@contextmanager
+def ssh_hosts(folder):
+    """Meanwhile this thread is on the hosts' network."""
+    if missing := [package for program, package in PACKAGES.items() if not shutil.which(program)]:
+        subprocess.run(["apt-get", "update"], check=True)
+        subprocess.run(["apt-get", "install", "-y", "--no-install-recommends", *missing], check=True)
+    script, setns = Path(__file__).with_suffix(".sh"), ctypes.CDLL(None).setns
+    unshare = ["unshare", "--net", "--pid", "--mount", "--fork", "--mount-proc", "--kill-child"]
+    outer = subprocess.Popen([*unshare, "bash", script, folder, Path(sys.prefix).resolve()])
+    try:
+        wait_for((folder / "ready").exists)
+        [first] = psutil.Process(outer.pid).children()
+        with open("/proc/thread-self/ns/net") as ours, open(f"/proc/{first.pid}/ns/net") as theirs:
+            assert setns(theirs.fileno(), 0) == 0
+            try:
+                yield Hosts(folder, first.pid)
+            finally:
+                setns(ours.fileno(), 0)
+    finally:
+        outer.kill()
+        outer.wait()

@@ -1,0 +1,30 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count
+
+from tests.support.prompts import tokens
+
+MOST_REQUESTS = 5000
+
+
+@contextmanager
+def traffic(cluster, clients=1, pause_s=0.5, answer_tokens=8, prefix=None):
+    """Sends requests for as long as the block runs, and raises if any of them failed."""
+    stop, prefix = threading.Event(), prefix or tokens(300, "traffic")
+
+    def send():
+        for sent in count(1):
+            cluster.complete(prefix + tokens(sent % 7, 0), max_tokens=answer_tokens, ignore_eos=True, settle=False)
+            if stop.wait(pause_s) or sent == MOST_REQUESTS:
+                return sent
+
+    with ThreadPoolExecutor(clients) as threads:
+        sending = [threads.submit(send) for _ in range(clients)]
+        try:
+            yield
+        finally:
+            stop.set()
+        sent = sum(each.result() for each in sending)
+    print(f"{sent} requests, none failed")
+    assert sent > clients

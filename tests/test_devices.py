@@ -1,0 +1,66 @@
+import json
+import re
+
+import pytest
+
+from cluster.config import Config
+from cluster.devices import detect, profile
+from cluster.errors import WarmpodError
+
+
+@pytest.mark.parametrize(
+    ("files", "chip", "device"),
+    [
+        ([], "", "cpu"),
+        (["nvidiactl", "nvidia0"], "", "cuda"),
+        (["kfd"], "", "rocm"),
+        (["davinci_manager", "davinci3"], "910B3", "910b"),
+        (["davinci0"], "310P3", "310p"),
+    ],
+)
+def test_the_device_is_found_from_the_node(tmp_path, monkeypatch, files, chip, device):
+    for name in files:
+        (tmp_path / name).touch()
+    (tmp_path / "npu-smi").write_text(f"#!/bin/sh\necho '| 0   {chip}   | OK |'")
+    (tmp_path / "npu-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert detect(tmp_path) == device
+
+
+def profile_of(device, flags="", model="m"):
+    return profile(Config(model=str(model), device=device, vllm_flags=flags).groups[0])
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--dtype bfloat16", "computes in float16"),
+        ("--mamba_ssm_cache_dtype=float32", "computes in float16"),
+        ("--kv-transfer-config {}", "has no KV connectors"),
+        ("--enable-sleep-mode", "has no sleep mode"),
+        ("-pp 2", "has no pipeline parallelism"),
+        ("-tp 2 -dcp 2", "has no context parallelism"),
+        ("--enable-expert-parallel", "has no expert parallelism"),
+        ("""--speculative-config '{"method": "eagle3"}'""", "no speculation but MTP, so not eagle3"),
+        ("--speculative-config.method ngram", "no speculation but MTP, so not ngram"),
+        ("--block-size 32", "--block-size cannot be 32"),
+        ("-cc.cudagraph_mode=PIECEWISE", "only in the mode FULL_DECODE_ONLY"),
+        ("""-tp 2 -cc '{"cudagraph_capture_sizes": [1, 2, 4]}'""", "at most two graph sizes"),
+    ],
+)
+def test_a_setting_that_the_310p_refuses_is_rejected_with_the_reason(flags, reason):
+    with pytest.raises(WarmpodError, match=re.escape(reason)):
+        profile_of("310P", flags)
+    assert profile_of("910b", flags).fine_unit
+
+
+def test_a_model_with_mla_is_rejected_on_a_310p(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"kv_lora_rank": 512}}))
+    with pytest.raises(WarmpodError, match="has no MLA"):
+        profile_of("310p", model=tmp_path)
+
+
+def test_mtp_with_prefix_caching_on_a_310p_gives_a_warning():
+    mtp = """--speculative-config '{"method": "qwen3_5_mtp"}'"""
+    assert "reported to lose accuracy" in profile_of("310p", mtp).notes[0]
+    assert not profile_of("310p", f"{mtp} --no-enable-prefix-caching").notes
