@@ -2,9 +2,12 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
+import aiohttp
 import ray
+from ray.util.metrics import Gauge
 
 from cluster.config import Config, Group
 from cluster.credentials import HF_TOKEN
@@ -24,6 +27,9 @@ class Pod:
     async def __init__(self, config: Config, group: Group, node_pods: int, secret: str, token: str | None) -> None:  # type: ignore[misc]
         assert group.device and config.redis
         self._serving = False
+        self._hit_rate = Gauge(
+            "warmpod_hit_rate", "Hit tokens over query tokens since the pod started.", ("pod", "tier")
+        )
         device = profile(group, node_pods)
         card = Card(
             id=f"{group.name}-{secrets.token_hex(3)}",
@@ -49,12 +55,16 @@ class Pod:
         await self._process.start()
         self._serving = True
 
-    def check_health(self) -> None:
+    async def check_health(self) -> None:
         if self._process.ended:
             raise RuntimeError(self._process.ended)
+        with suppress(aiohttp.ClientError, TimeoutError):
+            gauges, card = await self._process.gauges(), self._process.spec.card
+            for tier in ("hbm", "external"):
+                self._hit_rate.set(gauges[f"{tier}_hit_rate"], {"pod": card.id, "tier": tier})
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return await self._process.demand()
+        return await self._process.gauges()
 
     async def __del__(self) -> None:
         # Serve does not count the requests on the engine's own port, and this is its only hook before a replica goes.

@@ -20,6 +20,7 @@ SHARED_FLAGS = (
     "--convert",
     "--enable-auto-tool-choice",
     "--exclude-tools",
+    "--keep-system-messages",
     "--lora-modules",
     "--reasoning-parser",
     "--revision",

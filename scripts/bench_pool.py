@@ -3,6 +3,7 @@
 A cluster with `--tier off` runs beside one with the default tiers, and they take turns, so both see the same machine.
 """
 
+import gc
 import random
 import tempfile
 import time
@@ -84,6 +85,7 @@ def look_up(folder, keys=37_000):
     for block_hash in sought.block_hashes[3::4]:
         store.put(str(Piece(entry_name(engine.hello.pool.space, 0, block_hash), 0, 1)), memoryview(b"page"))
     steps_s = []
+    gc.freeze()  # as vLLM's engine does once it has started
     while not sought.num_computed_tokens:
         due = time.perf_counter() + 0.002
         time.sleep(0.002)  # the forward pass, which leaves the interpreter to other threads

@@ -16,8 +16,9 @@ from typer import Argument, Option
 from cluster.cli.demo import send_traffic
 from cluster.cli.logs import print_log
 from cluster.cli.remote import Remote
-from cluster.cli.table import new_console, new_table, print_status
+from cluster.cli.table import new_console, new_table, print_explanation, print_status
 from cluster.cli.verify import verify as run_checks
+from cluster.cli.watch import watch_status
 from cluster.config import Config
 from cluster.config_file import load_config
 from cluster.errors import WarmpodError, say
@@ -51,6 +52,7 @@ class Target(StrEnum):
 
 Url = Annotated[str, Option(help="The cluster's address.")]
 AdminKey = Annotated[str | None, Option(envvar="WARMPOD_ADMIN_KEY", help="The admin key.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 LOCAL_URL = "http://127.0.0.1:8000"
 deploy = typer.Typer(help="Launch a fleet.", no_args_is_help=True)
 app.add_typer(deploy, name="deploy")
@@ -106,14 +108,38 @@ def demo(
 def status(
     url: Url = LOCAL_URL,
     key: AdminKey = None,
-    as_json: Annotated[bool, Option("--json", help="Print the status as JSON.")] = False,
+    as_json: AsJson = False,
+    watch: Annotated[bool, Option("--watch", help="Keep it current until Ctrl-C.")] = False,
 ) -> None:
-    """Print each pod's hit rates."""
+    """Print each pod's hit rates, why tokens were computed, and what to change."""
     answer = Remote(url, key).status()
-    if as_json:
+    if watch:
+        watch_status(Remote(url, key), as_json)
+    elif as_json:
         print(json.dumps(answer, indent=2))
     else:
         print_status(answer)
+
+
+@app.command()
+def explain(
+    file: Annotated[
+        typer.FileBinaryRead, Argument(help="A chat or completion body as JSON; - is standard input.")
+    ] = "-",  # type: ignore[assignment]
+    url: Url = LOCAL_URL,
+    key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show each pod's hit, limiting group and cost for a request. Nothing is run."""
+    try:
+        body = json.load(file)
+    except ValueError as error:
+        raise WarmpodError(f"{file.name} is not JSON: {error}") from error
+    answer = Remote(url, key).json("/warmpod/explain", body)
+    if as_json:
+        print(json.dumps(answer, indent=2))
+    else:
+        print_explanation(answer)
 
 
 @app.command()
@@ -165,7 +191,7 @@ def tiny_model(
 
 
 def _serve_until_stopped(config: Config) -> None:
-    say(f"Ready: {base_url(config)}/v1 (Ctrl-C stops it)")
+    say(f"Ready: {base_url(config)}/v1, with a dashboard at {base_url(config)}/dashboard (Ctrl-C stops it)")
     with suppress(KeyboardInterrupt):
         while True:
             time.sleep(60)

@@ -1,12 +1,15 @@
-"""The per-pod table."""
+"""Status and explanations for a terminal."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
+
+from cluster.routing.reasons import LABELS
 
 COLUMNS = ("Pod", "State", "In flight", "HBM hit rate", "hit/query", "External hit rate", "hit/query")
 PIPE_WIDTH = 200  # a file or a pipe gets whole rows
@@ -27,21 +30,41 @@ def new_console() -> Console:
 
 
 def print_status(status: dict[str, Any]) -> None:
+    new_console().print(status_view(status))
+
+
+def status_view(status: dict[str, Any]) -> Group:
     table = new_table(COLUMNS, text_columns=2)
     for pod in status["pods"]:
         table.add_row(Text(pod["id"]), pod["state"], str(pod["in_flight"]), *_rates(pod))
     table.add_row("total", status["state"], "", *_rates(status["totals"]), style="bold")
-    console = new_console()
-    console.print(table)
-    if store := status.get("store"):
-        console.print(f"Shared store: {store['used_bytes'] / 2**20:,.0f} of {store['budget_bytes'] / 2**20:,.0f} MiB")
-    for members in status.get("restore_groups", ()):
+    lines, warnings = _computed(status["totals"]["computed"]), []
+    if store := status["store"]:
+        lines.append(f"Shared store: {store['used_bytes'] / 2**20:,.0f} of {store['budget_bytes'] / 2**20:,.0f} MiB")
+    for members in status["restore_groups"]:
         alone = f"{members[0]} restores from no other pod"
-        console.print(alone if len(members) == 1 else f"Restore from each other: {', '.join(members)}", soft_wrap=True)
-    if faults := {name: count for name, count in status["totals"].get("pool_faults", {}).items() if count}:
-        console.print(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in faults.items()), style="yellow")
-    for problem in status["problems"]:
-        console.print(problem, style="yellow", soft_wrap=True)
+        lines.append(alone if len(members) == 1 else f"Restore from each other: {', '.join(members)}")
+    for advice in status["advice"]:
+        lines.append(f"{advice['title']} ({advice['tokens']:,} tokens). {advice['action']} {advice['setting'] or ''}")
+    if faults := {name: count for name, count in status["totals"]["pool_faults"].items() if count}:
+        warnings.append(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in faults.items()))
+    return Group(table, *map(Text, lines), *(Text(line, "yellow") for line in warnings + status["problems"]))
+
+
+def print_explanation(answer: dict[str, Any]) -> None:
+    table, console = new_table(("Pod", "Limiting group", "Hit", "On the device", "Queued", "Cost"), 2), new_console()
+    for pod in answer["pods"]:
+        tokens = (str(pod[name]) for name in ("hit_tokens", "local_tokens", "queued_tokens"))
+        table.add_row(pod["id"], pod["limiting_group"] or "none", *tokens, f"{pod['cost_s']:.3f} s")
+    hit = f"{answer['predicted_tokens']} of {answer['prompt_tokens']} tokens hit"
+    console.print(f"It would go to {answer['pod']} ({answer['reason']}), with {hit}.", table, sep="\n")
+    left_out = [f"Context too short: {', '.join(answer['left_out'])}"] if answer["left_out"] else []
+    console.print(*_computed(answer["computed"]), *left_out, sep="\n")
+
+
+def _computed(tokens: dict[str, int]) -> list[str]:
+    parts = [f"{count:,} {LABELS[reason].lower()}" for reason, count in Counter(tokens).most_common() if count]
+    return [f"Computed: {'; '.join(parts)}"] if parts else []
 
 
 def _rates(figures: dict[str, Any]) -> list[str]:

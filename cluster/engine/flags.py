@@ -11,6 +11,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from cluster.engine.keys import HASH_ALGORITHM
 from cluster.engine.parsers import REASONING_RULES, TOOL_RULES, find_parser
+from cluster.engine.templates import keeping_system_messages
 from cluster.flags import flag_names
 
 try:
@@ -29,6 +30,7 @@ def parse_flags(model: str, flags: list[str]) -> tuple[Namespace, Any]:
     """Returns the arguments for vLLM's API server, and the model's config."""
     parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="vLLM", usage="see vLLM's engine arguments"))
     parser.set_defaults(model=model, prefix_caching_hash_algo=HASH_ALGORITHM, enable_prompt_tokens_details=True)
+    parser.add_argument("--keep-system-messages", action="store_true")  # ours
     args = parser.parse_args(flags)
     if args.model_tag:
         parser.error(f"unrecognized arguments: {args.model_tag}")
@@ -38,7 +40,13 @@ def parse_flags(model: str, flags: list[str]) -> tuple[Namespace, Any]:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
     model_config = AsyncEngineArgs.from_cli_args(args).create_model_config()
     if model_config.runner_type == "generate":
-        _add_parsers(args, model_config, given=flag_names(flags))
+        tokenizer = cached_tokenizer_from_config(model_config)
+        template = load_chat_template(args.chat_template) or getattr(tokenizer, "chat_template", None)
+        _add_parsers(args, model_config, str(template), given=flag_names(flags))
+        if args.keep_system_messages:
+            if not isinstance(template, str):
+                parser.error("--keep-system-messages needs a model with one Jinja chat template, or --chat-template")
+            args.chat_template = keeping_system_messages(str(template))
     cli_args.validate_parsed_serve_args(args)
     return args, model_config
 
@@ -53,9 +61,7 @@ def add_cache_defaults(args: Namespace, model_config: Any, fine_unit: bool) -> N
         args.prefix_match_unit = MATCH_UNIT_TOKENS
 
 
-def _add_parsers(args: Namespace, model_config: Any, given: set[str]) -> None:
-    tokenizer = cached_tokenizer_from_config(model_config)
-    template = str(load_chat_template(args.chat_template) or getattr(tokenizer, "chat_template", ""))
+def _add_parsers(args: Namespace, model_config: Any, template: str, given: set[str]) -> None:
     model_type = model_config.hf_config.model_type
     if "--no-enable-auto-tool-choice" not in given:
         args.tool_call_parser = args.tool_call_parser or find_parser(TOOL_RULES, model_type, template)

@@ -6,12 +6,13 @@ from msgspec import Struct, field
 
 from cluster.index.schema import EngineLoad, Pool, StoreNews
 from cluster.prefix.layout import Layout
+from cluster.routing.reasons import Outlook
 
 SECRET_HEADER = "x-warmpod-secret"
 HINTS_HEADER = "x-warmpod-hints"
 RESET_PATH = "/warmpod/reset"
 DRAIN_PATH = "/warmpod/drain"
-DEMAND_PATH = "/warmpod/demand"
+GAUGES_PATH = "/warmpod/gauges"
 POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
 # Hints reach the scheduler among a request's trace headers, which every release carries and no client can add to.
 NO_RESTORE = "warmpod-no-restore"
@@ -27,6 +28,9 @@ class Hints(Struct, array_like=True):
     compute_tokens: int = 0
     answer_tokens: int = 0
     restore: bool = True  # false when computing is quicker
+    reason: str = ""
+    routing_s: float = 0
+    outlooks: list[Outlook] = field(default_factory=list)
 
 
 class PoolSettings(Struct, kw_only=True):

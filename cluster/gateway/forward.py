@@ -10,7 +10,8 @@ from starlette.types import Scope, Send
 from cluster.engine.messages import HINTS_HEADER, SECRET_HEADER
 from cluster.gateway.claims import Claims
 from cluster.gateway.errors import Refusal
-from cluster.gateway.router import Job, Route, Router
+from cluster.gateway.job import Job
+from cluster.gateway.router import Route, Router
 
 HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
 NOT_FOR_PODS = HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key"}
@@ -78,7 +79,7 @@ class Forwarder:
         headers += [
             (b"x-warmpod-pod", route.card.id.encode()),
             (b"x-warmpod-predicted-tokens", b"%d" % route.hints.predicted_tokens),
-            (b"x-warmpod-reason", route.reason.encode()),
+            (b"x-warmpod-reason", route.hints.reason.encode()),
         ]
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})
         async for chunk in reply.content.iter_any():

@@ -11,7 +11,7 @@ from cluster.prefix.holders import Holders
 from cluster.prefix.layout import floor_to
 from cluster.routing.cost import Match
 from cluster.routing.expect import Keyed, expected_hit
-from cluster.store.names import shelf
+from cluster.store.names import shelves
 
 
 @dataclass
@@ -51,8 +51,8 @@ def _match(fleet: Fleet, peers: _Peers, keys: Sequence[int], tokens: int) -> dic
         starts = {pod: local[pod] for pod in members}
         from_host = from_any = holders.restored_hits(keys, tokens, starts, partial_hits)
         if space:
-            shelves = [shelf(space, group) for group in range(len(layout.groups))]
-            from_any = holders.restored_hits(keys, tokens, starts, partial_hits, fleet.stored_keys(), shelves)
+            places = shelves(space, len(layout.groups))
+            from_any = holders.restored_hits(keys, tokens, starts, partial_hits, fleet.stored_keys(), places)
         for pod, hit in from_any.items():
             if hit > local[pod]:
                 start = floor_to(local[pod], layout.block_tokens)

@@ -4,16 +4,18 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from msgspec import DecodeError, msgpack, to_builtins
+from msgspec import to_builtins
 from redis import RedisError
 
+from cluster.gateway.figures import advice_for, figures
 from cluster.gateway.fleet import Fleet
 from cluster.index import leases
+from cluster.index.counters import Counters
+from cluster.index.history import decode_all
 from cluster.index.mirror import Pod
-from cluster.index.schema import Card, Counters, Failure, KeeperState, Names, Progress, RouterState
+from cluster.index.schema import Card, Failure, KeeperState, Names, Progress, RouterState
 
 T = TypeVar("T")
-POOL_FAULTS = ("failed_restores", "missing_entries", "corrupt_entries", "store_errors", "dropped_writes")
 
 
 @dataclass
@@ -48,18 +50,26 @@ class Status:
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
         notices += [keeper.problem for keeper in reading.keepers.values() if keeper.problem]
         self._was_ready |= not (missing or faults)
-        totals = sum((progress.counters for progress in self._progress.values()), Counters())
+        totals = self.counters()
         return {
             "state": "ready" if not (missing or faults) else "degraded" if self._was_ready or faults else "starting",
             "settled": not reading.error and self._settled(reading),
             "problems": faults + missing + notices,
             "notes": list(dict.fromkeys(note for pod in pods.values() for note in pod.card.notes)),
-            "totals": _figures(totals),
+            "totals": figures(totals),
+            "advice": advice_for(totals, [pod.card for pod in pods.values()]),
+            "routers": [{"id": name, "index_lag_s": reading.routers[name].lag_s} for name in sorted(reading.routers)],
             "unreadable_events": totals.unreadable_events + sum(router.unreadable_updates for router in routers),
             "store": next(map(to_builtins, reading.keepers.values()), None),
             "restore_groups": _restore_groups(pods),
             "pods": [self._row(pods[pod_id]) for pod_id in sorted(pods)],
         }
+
+    def counters(self, pod: str = "") -> Counters:
+        """As of the last reading. The empty name stands for the totals."""
+        if pod:
+            return self._progress[pod].counters if pod in self._progress else Counters()
+        return sum((progress.counters for progress in self._progress.values()), Counters())
 
     async def _read_index(self) -> _Reading:
         fleet, reading = self._fleet, _Reading(self._fleet.mirror.error)
@@ -81,10 +91,10 @@ class Status:
 
     async def _read_progress(self, names: Names) -> dict[str, Progress]:
         records = await self._fleet.redis.hgetall(names.progress)
-        return _decode({pod.decode(): record for pod, record in records.items()}, Progress)
+        return decode_all({pod.decode(): record for pod, record in records.items()}, Progress)
 
     async def _leases(self, kind: leases.Kind, record_type: type[T]) -> dict[str, T]:
-        return _decode(await leases.read(self._fleet.redis, self._fleet.names, kind), record_type)
+        return decode_all(await leases.read(self._fleet.redis, self._fleet.names, kind), record_type)
 
     def _missing(self, reading: _Reading) -> list[str]:
         config, ready = self._fleet.config, self._fleet.ready_pods()
@@ -135,7 +145,11 @@ class Status:
             "pid": card.pid,
             "block_tokens": card.layout.block_tokens if card.layout else 0,
             "match_tokens": card.layout.match_tokens if card.layout else 0,
+            "hardware": card.hardware,
             "in_flight": self._fleet.load(pod).requests,
+            "queued_tokens": max(self._fleet.load(pod).queued_tokens - pod.latest.engine.prefilled_tokens, 0),
+            "cache_fill": round(max(pod.latest.engine.cached_share, pod.latest.engine.held_share), 4),
+            "cache_groups": _cache_groups(card, progress),
             "pool": card.pool
             and {
                 "space": card.pool.space,
@@ -143,36 +157,30 @@ class Status:
                 "host_used_bytes": pod.latest.engine.host_bytes,
                 "host_budget_bytes": card.pool.host_bytes,
             },
-            **_figures(progress.counters if progress else Counters()),
+            **figures(self.counters(card.id)),
         }
+
+
+def _cache_groups(card: Card, progress: Progress | None) -> list[dict[str, Any]]:
+    """A Mamba group's entries are its checkpoints."""
+    if not (card.layout and progress and progress.entries):
+        return []
+    return [
+        {
+            "kind": group.kind,
+            "engine_groups": len(group.engine_groups),
+            "block_tokens": group.block_tokens,
+            "span_tokens": group.span_tokens,
+            "device_entries": on_device,
+            "host_entries": in_host,
+        }
+        for group, on_device, in_host in zip(card.layout.groups, *progress.entries, strict=True)
+    ]
 
 
 def _restore_groups(pods: dict[str, Pod]) -> list[list[str]]:
     by_space: defaultdict[str, list[str]] = defaultdict(list)
     for pod_id in sorted(pods):
-        if (pool := pods[pod_id].card.pool) and pool.space:
-            by_space[pool.space].append(pod_id)
+        if space := pods[pod_id].card.space:
+            by_space[space].append(pod_id)
     return list(by_space.values())
-
-
-def _decode(records: dict[str, bytes], record_type: type[T]) -> dict[str, T]:
-    decoded = {}
-    for member, record in records.items():
-        try:
-            decoded[member] = msgpack.decode(record, type=record_type)
-        except DecodeError:
-            continue  # its owner writes it again
-    return decoded
-
-
-def _figures(counters: Counters) -> dict[str, dict[str, int]]:
-    return {
-        "hbm": {"hit_tokens": counters.hbm_hit_tokens, "query_tokens": counters.hbm_query_tokens},
-        "external": {"hit_tokens": counters.external_hit_tokens, "query_tokens": counters.external_query_tokens},
-        "pool_faults": {name: getattr(counters, name) for name in POOL_FAULTS},
-        "predictions": {
-            "requests": counters.predictions,
-            "exact": counters.exact_predictions,
-            "error_tokens": counters.prediction_error_tokens,
-        },
-    }

@@ -33,6 +33,7 @@ class Mirror:
         self.holders: dict[Layout, Holders] = {}
         self.error: str | None = "no answer yet"  # why Redis is away
         self.unreadable_updates = 0
+        self.lag_s = 0.0
         self._redis, self._names, self._on_announced = redis, names, on_announced
         self._polled_at = 0.0
 
@@ -100,6 +101,7 @@ class Mirror:
                     pod.synced = False
                     break
                 self._apply(pod, update)
+                self.lag_s = max(time.time() - update.at, 0)
 
     def _decode(self, pod: Pod, record: bytes) -> Update | None:
         groups = len(pod.card.layout.groups) if pod.card.layout else 0

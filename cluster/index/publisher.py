@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from contextlib import suppress
 
 from msgspec import msgpack
@@ -10,15 +11,19 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from cluster.index import leases
+from cluster.index.counters import Counters
 from cluster.index.schema import (
+    HISTORY_SAMPLES,
     LEASE_S,
+    RECENT_REQUESTS,
     RECORDS_KEPT_S,
     RENEW_S,
+    SAMPLE_S,
     Card,
-    Counters,
     EngineLoad,
     Names,
     Progress,
+    Served,
     Share,
     StoreNews,
     Update,
@@ -42,7 +47,9 @@ class Publisher:
         self.counters = Counters()
         self.announced: list[str] = []
         self.store_news: list[StoreNews] = []
+        self.served: deque[Served] = deque(maxlen=RECENT_REQUESTS)
         self.number = 0
+        self._sampled_at = 0.0
         self._written = 0
         self._wrote = asyncio.Condition()
         self._redis, self._names = redis, names
@@ -91,7 +98,12 @@ class Publisher:
             update = self._next_update()
             # A write that fails uses its number up, so that routers see the gap.
             pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")
-            pipe.hset(names.progress, pod, msgpack.encode(Progress(update.number, self.counters)))
+            entries = [tier.entries() for tier in self.holdings]
+            pipe.hset(names.progress, pod, msgpack.encode(Progress(update.number, self.counters, entries)))
+            if self.served:
+                pipe.lpush(names.recent, *map(msgpack.encode, self.served))
+                pipe.ltrim(names.recent, 0, RECENT_REQUESTS - 1).expire(names.recent, RECORDS_KEPT_S)
+                self.served.clear()
             if news := list(map(msgpack.encode, self.store_news)):
                 self.store_news.clear()
                 pipe.rpush(names.store_inbox, *news)
@@ -105,6 +117,10 @@ class Publisher:
                 pipe.xtrim(names.updates(pod), minid=self._snapshot_number, approximate=False)
                 self._snapshot_number = update.number
                 self._until_snapshot = max(SNAPSHOT_EVERY, sum(len(change.added) for change in changes))
+        if time.monotonic() - self._sampled_at >= SAMPLE_S:
+            self._sampled_at = time.monotonic()
+            pipe.xadd(names.history(pod), {"counters": msgpack.encode(self.counters)}, maxlen=HISTORY_SAMPLES)
+            pipe.expire(names.history(pod), SAMPLE_S + LEASE_S)
         if snapshot_due or self.card is not self._renewed_card or time.monotonic() - self._renewed_at >= RENEW_S / 2:
             self._renewed_card, self._renewed_at = self.card, time.monotonic()
             leases.renew(pipe, names, "pods", pod, self.card)
@@ -120,4 +136,4 @@ class Publisher:
         self.number += 1
         announced, self.announced = self.announced, []
         changes = [change for tier in self.holdings for change in tier.take_changes()]
-        return Update(self.number, changes, announced, self.engine, self.shares)
+        return Update(self.number, changes, announced, self.engine, self.shares, time.time())

@@ -1,17 +1,18 @@
 """What pods and routers write to Redis. It holds hashes and figures, never tokens or text."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import astuple
 
+from cluster.index.counters import Counters
 from cluster.prefix.holdings import Change
 from cluster.prefix.layout import Group, Layout, Scheme
 
 VERSION = 1  # part of every key: raise it with any change that an older reader would misread
 LEASE_S = 10
 RENEW_S = 1.0
+SAMPLE_S, HISTORY_SAMPLES, RECENT_REQUESTS = 10, 370, 200
 RECORDS_KEPT_S = 24 * 3600  # after the cluster's last pod
 STORE_LAYOUT = Layout(Scheme(1, b""), (Group("full", 1, (0,)),), 1, 1)  # the store is listed as one plain set of keys
 
@@ -35,6 +36,15 @@ class Names:
     def progress(self) -> str:
         """A hash from pod id to `Progress`. It outlives the pods, so that totals include those that are gone."""
         return self.key("progress")
+
+    def history(self, pod: str = "") -> str:
+        """A stream of a pod's `Counters` over the last hour, or of the totals."""
+        return self.key("pods", pod, "history") if pod else self.key("history")
+
+    @property
+    def recent(self) -> str:
+        """A list of `Served`, from the newest."""
+        return self.key("recent")
 
     @property
     def nodes(self) -> str:
@@ -91,6 +101,10 @@ class Card(Struct, kw_only=True):
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault
 
+    @property
+    def space(self) -> str | None:
+        return self.pool.space if self.pool else None
+
 
 class EngineLoad(Struct, array_like=True):
     requests: int = 0
@@ -103,6 +117,7 @@ class EngineLoad(Struct, array_like=True):
     host_tokens_per_s: float | None = None
     store_tokens_per_s: float | None = None
     held_share: float = 0  # of the device's blocks, by running requests
+    cached_share: float = 0
 
 
 class Share(Struct, array_like=True):
@@ -113,25 +128,17 @@ class Share(Struct, array_like=True):
     answer_tokens: int = 0
 
 
-class Counters(Struct):
-    """Since the engine started. As in vLLM's own metrics, a prompt that skips reading is no query."""
+class Served(Struct):
+    """One of the recent requests."""
 
-    hbm_hit_tokens: int = 0
-    hbm_query_tokens: int = 0
-    external_hit_tokens: int = 0
-    external_query_tokens: int = 0
-    predictions: int = 0
-    exact_predictions: int = 0
-    prediction_error_tokens: int = 0
-    unreadable_events: int = 0
-    failed_restores: int = 0
-    missing_entries: int = 0
-    corrupt_entries: int = 0
-    store_errors: int = 0
-    dropped_writes: int = 0
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+    at: float
+    pod: str
+    reason: str
+    prompt_tokens: int
+    predicted_tokens: int
+    hit_tokens: int
+    ttft_s: float
+    miss: str | None  # the reason for most of its computed tokens
 
 
 class Update(Struct):
@@ -142,11 +149,13 @@ class Update(Struct):
     announced: list[str] = field(default_factory=list)  # tickets whose prompts the changes so far cover
     engine: EngineLoad = field(default_factory=EngineLoad)
     shares: dict[str, Share] = field(default_factory=dict)
+    at: float = 0  # by the pod's clock
 
 
 class Progress(Struct):
     number: int
     counters: Counters
+    entries: list[list[int]] = field(default_factory=list)  # for each tier, in each group of its layout
 
 
 class RouterState(Struct):
@@ -157,6 +166,7 @@ class RouterState(Struct):
     applied: dict[str, int]  # the id of a pod, or of the keeper, to the number of its last update
     unreadable_updates: int
     problems: list[str]
+    lag_s: float = 0  # from a pod's writing of an update to this router's applying it, for the last one
 
 
 class StoreNews(Struct):

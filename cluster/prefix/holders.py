@@ -5,9 +5,14 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+from msgspec.structs import replace
+
 from cluster.prefix.hit import ALL_PODS, Masks, longest_hits
 from cluster.prefix.holdings import DEVICE, HOST, TIERS, Change
 from cluster.prefix.layout import Layout, floor_to, whole_blocks_only
+from cluster.prefix.recent import Recent
+
+MOST_EVICTED_KEYS = 500_000
 
 
 @dataclass(slots=True)
@@ -20,6 +25,25 @@ class _HostOrStore:
         return ALL_PODS if key ^ self.shelf in self.store else self.host.get(key, default)
 
 
+@dataclass(slots=True)
+class _AnyTier:
+    device: dict[int, int]
+    behind: Masks
+    evicted: Container[int] = ()
+    group: int = 0
+
+    def get(self, key: int, default: int, /) -> int:
+        return ALL_PODS if key ^ self.group in self.evicted else self.device.get(key, 0) | self.behind.get(key, 0)
+
+
+@dataclass(slots=True)
+class _AnyPod:
+    masks: Masks
+
+    def get(self, key: int, default: int, /) -> int:
+        return 1 if self.masks.get(key, 0) else 0
+
+
 class Holders:
     """Maps each key to a bit mask of pods, so that one walk along a prompt serves all of them."""
 
@@ -27,6 +51,7 @@ class Holders:
         self.layout = layout
         self.bit_of: dict[str, int] = {}
         self.masks: list[list[dict[int, int]]] = [[{} for _ in layout.groups] for _ in TIERS]
+        self.evicted = Recent(MOST_EVICTED_KEYS)  # each key XOR its group's index
 
     def add_pod(self, pod: str) -> None:
         taken = sum(self.bit_of.values())
@@ -45,6 +70,7 @@ class Holders:
             masks = self.masks[change.tier][change.group]
             for key in change.added:
                 masks[key] = masks[key] | bit if key in masks else bit
+            self.evicted.add(key ^ change.group for key in change.removed)
             for key in change.removed:
                 if others := masks.pop(key, 0) & ~bit:
                     masks[key] = others
@@ -68,9 +94,7 @@ class Holders:
         vLLM extends a local hit from its last block edge, and keeps the local one unless the restore goes further.
         """
         layout = self.layout if partial_hits else whole_blocks_only(self.layout)
-        held: Sequence[Masks] = self.masks[HOST]
-        if shelves:
-            held = [_HostOrStore(host, store, shelf) for host, shelf in zip(self.masks[HOST], shelves, strict=True)]
+        held = self._behind(store, shelves)
         by_start: defaultdict[int, int] = defaultdict(int)
         for pod, hit in local_hits.items():
             by_start[floor_to(hit, layout.block_tokens)] |= self.bit_of[pod]
@@ -79,6 +103,30 @@ class Holders:
             for start, pods in by_start.items()
             for pod, hit in self._by_pod(longest_hits(layout, held, keys, prompt_tokens, pods, start))
         }
+
+    def reach_by_group(
+        self, keys: Sequence[int], prompt_tokens: int, pod: str, store: Container[int], shelves: Sequence[int]
+    ) -> list[int]:
+        """How far one pod's tiers reach for the first group alone, then for the first two, and so on."""
+        held = list(map(_AnyTier, self.masks[DEVICE], self._behind(store, shelves)))
+        return self._reaches(held, keys, prompt_tokens, self.bit_of[pod], 0)
+
+    def reach_with_no_eviction(
+        self, keys: Sequence[int], prompt_tokens: int, start: int, store: Container[int], shelves: Sequence[int]
+    ) -> list[int]:
+        """The same for one pod that holds all that any does, and all that was evicted of late."""
+        tiers = enumerate(zip(self.masks[DEVICE], self._behind(store, shelves), strict=True))
+        held = [_AnyPod(_AnyTier(device, behind, self.evicted, group)) for group, (device, behind) in tiers]
+        return self._reaches(held, keys, prompt_tokens, 1, floor_to(start, self.layout.block_tokens))
+
+    def _reaches(self, held: Sequence[Masks], keys: Sequence[int], tokens: int, bit: int, start: int) -> list[int]:
+        layouts = (replace(self.layout, groups=self.layout.groups[: last + 1]) for last in range(len(held)))
+        return [longest_hits(each, held[: len(each.groups)], keys, tokens, bit, start)[0][0] for each in layouts]
+
+    def _behind(self, store: Container[int], shelves: Sequence[int]) -> Sequence[Masks]:
+        if not shelves:
+            return self.masks[HOST]
+        return [_HostOrStore(host, store, shelf) for host, shelf in zip(self.masks[HOST], shelves, strict=True)]
 
     def _by_pod(self, splits: list[tuple[int, int]]) -> Iterator[tuple[str, int]]:
         return ((pod, hit) for hit, pods in splits for pod, bit in self.bit_of.items() if pods & bit)

@@ -52,6 +52,10 @@ class Holdings:
     def changed(self) -> bool:
         return any(self._touched)
 
+    def entries(self) -> list[int]:
+        """For each of the layout's groups. Its members are evicted apart, so the fewest is the most that is usable."""
+        return [min(len(self._copies[member]) for member in members) for members in self._members]
+
     def take_changes(self) -> list[Change]:
         """The present state of every key touched since the last call. Applying a change twice does no harm."""
         changes = []

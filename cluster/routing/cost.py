@@ -70,7 +70,7 @@ class Decision:
 
 
 def choose(candidates: Sequence[Candidate], prompt_tokens: int) -> Decision:
-    fair_requests = CROWDED_SHARE * fmean(candidate.requests for candidate in candidates) + CROWDED_SLACK
+    fair_requests = fair_share(candidates)
     best = min(candidates, key=lambda pod: (cost_s(pod, prompt_tokens, fair_requests), pod.requests, pod.last_chosen))
     longest = max(candidate.hit_tokens for candidate in candidates)
     if best.hit_tokens > best.match.local_tokens:
@@ -78,6 +78,10 @@ def choose(candidates: Sequence[Candidate], prompt_tokens: int) -> Decision:
     else:
         reason = "load" if longest == 0 else "prefix" if best.hit_tokens == longest else "busy"
     return Decision(best.pod, best.hit_tokens, best.restores, reason)
+
+
+def fair_share(candidates: Sequence[Candidate]) -> float:
+    return CROWDED_SHARE * fmean(candidate.requests for candidate in candidates) + CROWDED_SLACK
 
 
 def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:

@@ -44,3 +44,7 @@ def shelf(space: str, group: int) -> int:
 def listed_key(entry: str) -> int:
     group, key = group_and_key(entry)
     return key ^ shelf(entry.partition("-")[0], group)
+
+
+def shelves(space: str | None, groups: int) -> list[int]:
+    return [shelf(space, group) for group in range(groups)] if space else []

@@ -10,6 +10,7 @@ from vllm.tool_parsers import ToolParserManager
 
 from cluster.engine.flags import add_cache_defaults, parse_flags
 from cluster.engine.parsers import REASONING_RULES, TOOL_RULES, find_parser
+from cluster.engine.render.chat import probe_body
 from cluster.engine.render.dry_run import DryRun
 from cluster.engine.render.renderer import Renderer
 from cluster.index.schema import Recipe
@@ -124,3 +125,23 @@ def test_every_default_parser_exists_in_vllm():
 )
 def test_a_family_is_known_by_its_type_and_its_template(model_type, template, parsers):
     assert tuple(find_parser(rules, model_type, template) for rules in (TOOL_RULES, REASONING_RULES)) == parsers
+
+
+@pytest.mark.parametrize(
+    ("path", "role"),
+    [("/v1/messages", "system"), ("/v1/chat/completions", "developer"), ("/v1/responses", "developer")],
+)
+async def test_merged_reminders_are_noticed_and_the_opt_in_template_leaves_them_in_place(tiny_model, path, role):
+    strict = "{% for m in messages %}{{ refuse() if m.role == 'system' and loop.index0 else m.content }}{% endfor %}"
+    renderer, plain = Renderer(), {"messages": CHAT, "max_tokens": 1}
+    await renderer.preload()
+    found = []
+    for flags in ((), ("--keep-system-messages",)):
+        await renderer.load(
+            recipe := Recipe(tiny_model("attention"), ("--chat-template", strict, *flags)), ("generate",), 1000
+        )
+        raw = probe_body(path, recipe.model, role, "A reminder.")
+        rendering = await renderer.render(recipe, path, raw, json.loads(raw), [])
+        [call] = await renderer.dry_runs[recipe].calls("/v1/chat/completions", json.dumps(plain).encode())
+        found.append((len(rendering.prompts), rendering.merges_reminders, call.prompt.tokens))
+    assert found == [(1, True, call.prompt.tokens), (1, False, call.prompt.tokens)]

@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.checks import Hybrid
 from tests.support.client import wait_for
+from tests.support.observed import Observed
 from tests.support.prompts import tokens
 from tests.support.real import START_S, TAMPERING, WARMPOD, real_cluster
 
@@ -37,7 +38,7 @@ def cluster(tmp_path_factory, tiny_model):
         yield client
 
 
-class TestGdn(Hybrid):
+class TestGdn(Hybrid, Observed):
     pass
 
 

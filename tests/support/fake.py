@@ -90,6 +90,8 @@ class FakePod:
 
     async def handle(self, request):
         self.received.append((request.headers, await request.read()))
+        if HINTS_HEADER not in request.headers:
+            return await self.answer(request)
         visit = self._ledger.open(msgspec.json.decode(request.headers[HINTS_HEADER], type=Hints))
         try:
             return await self.answer(request)

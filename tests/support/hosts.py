@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,9 +10,10 @@ from pathlib import Path
 import psutil
 
 from tests.support.client import wait_for
+from tests.support.programs import program
 
 HEAD, WORKER = "10.77.0.10", "10.77.0.11"
-PACKAGES = {"/usr/sbin/sshd": "openssh-server", "rsync": "rsync", "ip": "iproute2"}
+PACKAGES = {"sshd": "openssh-server", "rsync": "rsync", "ip": "iproute2"}
 
 
 class Hosts:
@@ -55,9 +55,8 @@ class Hosts:
 @contextmanager
 def ssh_hosts(folder):
     """Meanwhile this thread is on the hosts' network."""
-    if missing := [package for program, package in PACKAGES.items() if not shutil.which(program)]:
-        subprocess.run(["apt-get", "update"], check=True)
-        subprocess.run(["apt-get", "install", "-y", "--no-install-recommends", *missing], check=True)
+    for name, package in PACKAGES.items():
+        program(package, name)
     script, setns = Path(__file__).with_suffix(".sh"), ctypes.CDLL(None).setns
     unshare = ["unshare", "--net", "--pid", "--mount", "--fork", "--mount-proc", "--kill-child"]
     outer = subprocess.Popen([*unshare, "bash", script, folder, Path(sys.prefix).resolve()])

@@ -25,7 +25,7 @@ if [ "${3:-}" ]; then
   mount -t tmpfs none /dev/shm
   mount -t tmpfs none /run
   mkdir /run/sshd
-  /usr/sbin/sshd -D -e -f /dev/null -h /home/key -o AuthorizedKeysFile=/home/key.pub -o StrictModes=no &
+  /usr/sbin/sshd -D -q -f /dev/null -h /home/key -o AuthorizedKeysFile=/home/key.pub -o StrictModes=no &
   wait # as the first process, the shell also reaps orphans
   exit
 fi

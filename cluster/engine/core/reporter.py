@@ -101,7 +101,9 @@ class Reporter:
         blocks_per_token = sum(1 / each.block_size for each in managers if "Mamba" not in type(each).__name__)
         free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
         self._load.free_tokens = int(free_blocks / blocks_per_token) if blocks_per_token else None
-        self._load.held_share = scheduler.kv_cache_manager.block_pool.get_usage()
+        pool = scheduler.kv_cache_manager.block_pool
+        self._load.held_share = pool.get_usage()
+        self._load.cached_share = min(len(pool.cached_block_hash_to_block) / (pool.num_gpu_blocks - 1), 1)
         self._load.prefilled_tokens = sum(
             request.num_computed_tokens - request.prefill_stats.num_cached_tokens
             for request in scheduler.running

@@ -85,6 +85,7 @@ def _forget_files() -> None:
 
 class DryRun:
     def __init__(self, app: FastAPI) -> None:
+        self.merges: dict[tuple[str, str], bool] = {}  # by route and role, for the renderer
         self._app = app
         self._unwinding: set[asyncio.Task[None]] = set()
 

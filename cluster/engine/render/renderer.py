@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec import json
 
 from cluster.engine.keys import probes_of, prompt_keys
+from cluster.engine.render.chat import probe_body, shape_of
 from cluster.engine.render.media import without_media
 from cluster.index.schema import Recipe
 from cluster.prefix.layout import Scheme
+from cluster.routing.seen import marks_of, system_marks
 
 if TYPE_CHECKING:
     from cluster.engine.render.dry_run import DryRun
@@ -27,12 +29,16 @@ class Rendered:
     tokens: int
     keys: dict[Scheme, list[int]]
     reads_cache: bool
+    marks: list[int]
 
 
 @dataclass
 class Rendering:
     prompts: list[Rendered]  # empty when the request could not be rendered
     media_hash: int | None = None  # set for a chat with media, whose keys stop before the first
+    system: tuple[int, int] | None = None  # a chat's marks of its system prompt
+    merges_reminders: bool = False
+    last_share: float = 1
 
 
 class Renderer:
@@ -96,10 +102,22 @@ class Renderer:
                 len(call.prompt.tokens),
                 {scheme: prompt_keys(prompt, scheme, self._digest) for scheme in schemes},
                 call.reads_cache,
+                marks_of(prompt.tokens, (id(dry_run), prompt.salt, prompt.lora)),
             )
             for call, prompt in zip(calls, prompts, strict=False)
         ]
-        return Rendering(rendered, media_hash)
+        if len(prompts) != 1 or not (shape := shape_of(text_only)):
+            return Rendering(rendered, media_hash)
+        merges = await self._merges(dry_run, path, body.get("model"), shape.later_role) if shape.later_role else False
+        return Rendering(rendered, media_hash, system_marks(shape.system, prompts[0].salt), merges, shape.last_share)
+
+    async def _merges(self, dry_run: "DryRun", path: str, model: object, role: str) -> bool:
+        """Whether vLLM moves a later message of this role to the start, found by trying it."""
+        if (path, role) not in dry_run.merges:
+            calls = [call for text in "Az" for call in await dry_run.calls(path, probe_body(path, model, role, text))]
+            tokens = [call.prompt.tokens for call in calls]
+            dry_run.merges[path, role] = len(tokens) == 2 and len(_shared_start(*tokens)) < len(tokens[0]) / 2
+        return dry_run.merges[path, role]
 
 
 def _shared_start(ours: Sequence[int], theirs: Sequence[int]) -> list[int]:

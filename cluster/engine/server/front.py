@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.engine.messages import DEMAND_PATH, DRAIN_PATH, HINTS_HEADER, NO_RESTORE, RESET_PATH, SECRET_HEADER, Hints
+from cluster.engine.messages import DRAIN_PATH, GAUGES_PATH, HINTS_HEADER, NO_RESTORE, RESET_PATH, SECRET_HEADER, Hints
 from cluster.engine.server.ledger import Ledger, Visit
 
 _visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
@@ -35,8 +35,8 @@ class Front:
             done = await self._engine.reset_prefix_cache() if scope["path"] == RESET_PATH else self.drain()
             self._read_reports()
             return await JSONResponse({"done": done, "update": self._ledger.publisher.wake()})(scope, receive, send)
-        if scope["path"] == DEMAND_PATH:
-            return await JSONResponse(self._ledger.demand())(scope, receive, send)
+        if scope["path"] == GAUGES_PATH:
+            return await JSONResponse(self._ledger.gauges())(scope, receive, send)
         if HINTS_HEADER not in headers:
             return await self._app(scope, receive, send)
         visit = self._ledger.open(json.decode(headers[HINTS_HEADER], type=Hints))

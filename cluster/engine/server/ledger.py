@@ -1,12 +1,18 @@
 """A pod's books: the requests that it is serving, and what its engine reports, kept ready for the publisher."""
 
+import time
 from dataclasses import dataclass, field
+
+from msgspec import convert
+from msgspec.structs import replace
 
 from cluster.engine.messages import Hints, Prefill, Report
 from cluster.engine.server.contents import Contents
+from cluster.index.counters import ROUTING_BOUNDS, TTFT_BOUNDS, Counters, one_in_bucket
 from cluster.index.publisher import Publisher
-from cluster.index.schema import Counters, Share
+from cluster.index.schema import Served, Share
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
+from cluster.routing.reasons import Outlook, habit_tokens, split_computed
 
 
 @dataclass
@@ -17,7 +23,8 @@ class Visit:
     announced: bool = False
     prompts: set[str] = field(default_factory=set)
     waiting: set[str] = field(default_factory=set)  # the engine's ids of the prompts not yet prefilled
-    hit_tokens: int = 0
+    opened_at: float = field(default_factory=time.monotonic)
+    counted: Counters = field(default_factory=Counters)  # over its prompts so far
 
 
 class Ledger:
@@ -25,6 +32,7 @@ class Ledger:
         self.publisher = publisher
         self._contents = Contents(publisher.holdings) if publisher.holdings else None
         self._prefilling: dict[str, tuple[Visit, bool]] = {}  # with whether the prompt reads the cache
+        self._unpriced_tokens = 0
 
     def open(self, hints: Hints) -> Visit:
         share = self.publisher.shares.setdefault(hints.router, Share())
@@ -53,6 +61,7 @@ class Ledger:
         self.publisher.wake()
 
     def apply(self, report: Report) -> None:
+        self.publisher.engine = report.load
         if self._contents:
             for event in report.events:
                 self._contents.apply(event)
@@ -60,42 +69,79 @@ class Ledger:
             if prefill.request_id in self._prefilling:
                 self._count(prefill, *self._prefilling.pop(prefill.request_id))
         if report.faults:
-            self.publisher.counters += Counters(**report.faults)
+            self.publisher.counters += convert(report.faults, Counters)
         if report.store_news.used or report.store_news.lost:
             self.publisher.store_news.append(report.store_news)
-        self.publisher.engine = report.load
         self.publisher.wake()
 
-    def demand(self) -> dict[str, float]:
-        """For the autoscaler."""
+    def gauges(self) -> dict[str, float]:
+        """For Ray: its autoscaler and its metrics."""
+        counters = self.publisher.counters
         engine, shares = self.publisher.engine, self.publisher.shares.values()
         queued_tokens = max(sum(share.queued_tokens for share in shares) - engine.prefilled_tokens, 0)
         return {
             "queued_s": queued_tokens / (engine.prefill_tokens_per_s or USUAL_PREFILL_TOKENS_PER_S),
             "fullness": max(engine.requests / self.publisher.card.slots, engine.held_share),
+            "hbm_hit_rate": counters.hbm_hit_tokens / max(counters.hbm_query_tokens, 1),
+            "external_hit_rate": counters.external_hit_tokens / max(counters.external_query_tokens, 1),
         }
 
     def _count(self, prefill: Prefill, visit: Visit, reads_cache: bool) -> None:
-        counters = self.publisher.counters
+        card, hit_tokens = self.publisher.card, prefill.local_tokens + prefill.external_tokens
+        outlook = _take_outlook(visit.hints.outlooks, prefill.prompt_tokens)
+        computed = split_computed(outlook, card.layout, hit_tokens, reads_cache)
+        counted = Counters(computed=computed, saved_s=self._saved_s(hit_tokens))
+        if outlook.habit:
+            counted.habits = {outlook.habit: habit_tokens(outlook, computed)}
         if reads_cache:
-            counters.hbm_hit_tokens += prefill.local_tokens
-            counters.hbm_query_tokens += prefill.prompt_tokens
-        if reads_cache and self.publisher.card.pool:
-            counters.external_hit_tokens += prefill.external_tokens
-            counters.external_query_tokens += prefill.prompt_tokens - prefill.local_tokens
-        visit.hit_tokens += prefill.local_tokens + prefill.external_tokens
+            counted.hbm_hit_tokens, counted.hbm_query_tokens = prefill.local_tokens, prefill.prompt_tokens
+        if reads_cache and card.pool:
+            counted.external_hit_tokens = prefill.external_tokens
+            counted.external_query_tokens = prefill.prompt_tokens - prefill.local_tokens
+        visit.counted += counted
+        self.publisher.counters += counted
         visit.waiting.remove(prefill.request_id)
-        if visit.waiting or visit.announced:
-            return
-        self._announce(visit)
-        if visit.hints.exact:
-            error_tokens = abs(visit.hints.predicted_tokens - visit.hit_tokens)
-            counters.predictions += 1
-            counters.exact_predictions += not error_tokens
-            counters.prediction_error_tokens += error_tokens
+        if not (visit.waiting or visit.announced):
+            self._announce(visit)
+            self._count_request(visit)
+
+    def _saved_s(self, hit_tokens: int) -> float:
+        """Hits that come before the engine's speed is known are priced with the first that comes after."""
+        self._unpriced_tokens += hit_tokens
+        if not (speed := self.publisher.engine.prefill_tokens_per_s):
+            return 0
+        tokens, self._unpriced_tokens = self._unpriced_tokens, 0
+        return tokens / speed
+
+    def _count_request(self, visit: Visit) -> None:
+        hints, computed = visit.hints, visit.counted.computed
+        hit_tokens = visit.counted.hbm_hit_tokens + visit.counted.external_hit_tokens
+        ttft_s = hints.routing_s + time.monotonic() - visit.opened_at
+        error_tokens = abs(hints.predicted_tokens - hit_tokens) if hints.exact else 0
+        self.publisher.counters += Counters(
+            requests=1,
+            ttft_s=ttft_s,
+            ttft_buckets=one_in_bucket(TTFT_BOUNDS, ttft_s),
+            routing_s=hints.routing_s,
+            routing_buckets=one_in_bucket(ROUTING_BOUNDS, hints.routing_s),
+            predictions=int(hints.exact),
+            exact_predictions=int(hints.exact and not error_tokens),
+            prediction_error_tokens=error_tokens,
+        )
+        miss = max(computed, key=computed.__getitem__, default=None)
+        tokens = hit_tokens + sum(computed.values()), hints.predicted_tokens, hit_tokens
+        self.publisher.served.append(Served(time.time(), self.publisher.card.id, hints.reason, *tokens, ttft_s, miss))
 
     def _announce(self, visit: Visit) -> None:
         if not visit.announced:
             visit.announced = True
             self.publisher.shares[visit.hints.router].queued_tokens -= visit.hints.compute_tokens
             self.publisher.announced.append(visit.hints.ticket)
+
+
+def _take_outlook(outlooks: list[Outlook], prompt_tokens: int) -> Outlook:
+    """Prompts end in any order, so they are told apart by length. One with media is longer than the router knew."""
+    for place, outlook in enumerate(outlooks):
+        if outlook.prompt_tokens == prompt_tokens or len(outlooks) == 1:
+            return replace(outlooks.pop(place), prompt_tokens=prompt_tokens)
+    return Outlook(prompt_tokens)

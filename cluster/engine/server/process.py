@@ -16,7 +16,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 from redis import RedisError
 
-from cluster.engine.messages import DEMAND_PATH, SECRET_HEADER
+from cluster.engine.messages import GAUGES_PATH, SECRET_HEADER
 from cluster.engine.server.cause import find_cause
 from cluster.engine.server.spec import PodSpec
 from cluster.errors import WarmpodError
@@ -56,8 +56,8 @@ class PodProcess:
             await self._redis.delete(self._names.key("failures", self.spec.card.group))
         self._watching = asyncio.create_task(self._watch())
 
-    async def demand(self) -> dict[str, float]:
-        async with self._session() as http, http.get(self.spec.card.url + DEMAND_PATH) as reply:
+    async def gauges(self) -> dict[str, float]:
+        async with self._session() as http, http.get(self.spec.card.url + GAUGES_PATH) as reply:
             return dict(await reply.json())
 
     def _session(self) -> aiohttp.ClientSession:

@@ -12,7 +12,7 @@ from cluster.prefix.layout import Layout, floor_to
 from cluster.store.backends import Backend
 from cluster.store.names import Piece, entry_name
 
-DEADLINE_S = 0.5  # for the store's part; after it, only host memory counts
+DEADLINE_S, DEADLINE_S_PER_KEY = 0.5, 1e-4  # for the store's part; after it, only host memory counts
 # Keys asked for at once. It also bounds how long this thread keeps the interpreter from the scheduler's.
 BATCH = 256
 
@@ -34,7 +34,8 @@ class Lookup:
     def plan(self, hashes: Sequence[bytes], prompt_tokens: int, start_tokens: int, asked_at: float) -> Plan:
         layout, plan = self.layout, Plan(start_tokens)
         unit = layout.scheme.unit_tokens
-        shelves = [_Shelf(self, plan, group, hashes, asked_at + DEADLINE_S) for group in range(len(layout.groups))]
+        deadline = asked_at + DEADLINE_S + DEADLINE_S_PER_KEY * len(hashes)
+        shelves = [_Shelf(self, plan, group, hashes, deadline) for group in range(len(layout.groups))]
         positions = range(unit, (len(hashes) + 1) * unit, unit)  # they stand in for keys
         [(plan.hit_tokens, _)] = longest_hits(layout, shelves, positions, prompt_tokens, 1, start_tokens)
         if layout.groups[0].kind == "full" and len(shelves) > 1:

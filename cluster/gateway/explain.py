@@ -1,0 +1,71 @@
+"""The body of `POST /warmpod/explain`: how a request would be routed. Nothing is run, and nothing is remembered."""
+
+from collections import Counter
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from cluster.gateway.errors import Refusal
+from cluster.gateway.fleet import Fleet
+from cluster.gateway.job import Job, read_job
+from cluster.gateway.router import Router
+from cluster.index.schema import Card
+from cluster.prefix.layout import floor_to
+from cluster.routing.cost import cost_s, fair_share
+from cluster.routing.reasons import split_computed
+from cluster.store.names import shelves
+
+# The first field that a body has decides its route.
+ROUTES = {"prompt": "/v1/completions", "input": "/v1/responses", "system": "/v1/messages"}
+
+
+async def explain(fleet: Fleet, router: Router, raw: bytes, path: str | None) -> dict[str, Any]:
+    try:
+        body = json.decode(raw, type=dict[str, Any])
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Refusal(400, f"The body must be that of a chat or a completion: {error}") from error
+    path = path or next((route for name, route in ROUTES.items() if name in body), "/v1/chat/completions")
+    job = await read_job(fleet, path, raw)
+    route = router.plan(job)
+    prompts = job.prompts(route.card.recipe)
+    if not prompts:
+        raise Refusal(400, f"The engine would refuse this body at {path}: check `model`, its fields and its length.")
+    reads = not job.skip_reading and prompts[0].reads_cache
+    computed: Counter[str] = Counter()
+    for outlook in route.hints.outlooks:
+        computed += split_computed(outlook, route.card.layout, outlook.restored, reads)
+    fair_requests = fair_share(route.candidates)
+    pods: list[dict[str, Any]] = [
+        {
+            "id": each.pod,
+            "hit_tokens": each.hit_tokens,
+            "local_tokens": each.match.local_tokens,
+            "limiting_group": _limit(fleet, job, fleet.mirror.pods[each.pod].card) if reads else None,
+            "queued_tokens": each.queued_tokens,
+            "cost_s": cost_s(each, job.prompt_tokens, fair_requests),
+        }
+        for each in route.candidates
+    ]
+    return {
+        "route": path,
+        "prompt_tokens": job.prompt_tokens,
+        "pod": route.card.id,
+        "reason": route.hints.reason,
+        "predicted_tokens": route.hints.predicted_tokens,
+        "computed": computed if len(prompts) == 1 else {},
+        "pods": sorted(pods, key=lambda pod: (pod["id"] != route.card.id, pod["cost_s"])),
+        "left_out": sorted({pod.card.id for pod in fleet.pods_of(job.model)} - {each.pod for each in route.candidates}),
+    }
+
+
+def _limit(fleet: Fleet, job: Job, card: Card) -> str | None:
+    """The kind of the cache group that stops the first prompt's hit, unless that is as long as a hit can be."""
+    prompts, layout = job.prompts(card.recipe), card.layout
+    holders = fleet.mirror.holders.get(layout) if layout else None
+    if not (prompts and layout and holders and card.id in holders.bit_of and fleet.predicts(card)):
+        return None
+    keys, places = prompts[0].keys.get(layout.scheme, []), shelves(card.space, len(layout.groups))
+    reaches = holders.reach_by_group(keys, prompts[0].tokens, card.id, fleet.stored_keys(), places)
+    if reaches[-1] == floor_to(prompts[0].tokens - 1, layout.match_tokens):
+        return None
+    return layout.groups[reaches.index(reaches[-1])].kind

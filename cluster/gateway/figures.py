@@ -1,0 +1,49 @@
+"""Counters as status and the dashboard give them."""
+
+from dataclasses import asdict
+from typing import Any
+
+from cluster.index.counters import TTFT_BOUNDS, Counters, quantile
+from cluster.index.schema import Card
+from cluster.routing.advice import Setup, advise
+from cluster.routing.reasons import HABITS, LABELS
+
+POOL_FAULTS = ("failed_restores", "missing_entries", "corrupt_entries", "store_errors", "dropped_writes")
+
+
+def figures(counters: Counters) -> dict[str, Any]:
+    hit_tokens = counters.hbm_hit_tokens + counters.external_hit_tokens
+    return {
+        "hbm": {"hit_tokens": counters.hbm_hit_tokens, "query_tokens": counters.hbm_query_tokens},
+        "external": {"hit_tokens": counters.external_hit_tokens, "query_tokens": counters.external_query_tokens},
+        "requests": counters.requests,
+        "prompt_tokens": hit_tokens + sum(counters.computed.values()),
+        "cached_tokens": hit_tokens,
+        "computed": {reason: counters.computed.get(reason, 0) for reason in LABELS},
+        "habits": {habit: counters.habits.get(habit, 0) for habit in HABITS},
+        "prefill_saved_s": round(counters.saved_s, 3),
+        "ttft_s": {
+            "mean": round(counters.ttft_s / counters.requests, 6) if counters.requests else None,
+            "p50": quantile(TTFT_BOUNDS, counters.ttft_buckets, 0.5),
+            "p90": quantile(TTFT_BOUNDS, counters.ttft_buckets, 0.9),
+        },
+        "pool_faults": {name: getattr(counters, name) for name in POOL_FAULTS},
+        "predictions": {
+            "requests": counters.predictions,
+            "exact": counters.exact_predictions,
+            "error_tokens": counters.prediction_error_tokens,
+        },
+    }
+
+
+def advice_for(counters: Counters, cards: list[Card]) -> list[dict[str, Any]]:
+    layouts = [card.layout for card in cards if card.layout]
+    if not (coarsest := max(layouts, key=lambda layout: layout.match_tokens, default=None)):
+        return []
+    setup = Setup(
+        host_bytes=min((card.pool.host_bytes for card in cards if card.pool), default=0),
+        has_store=any(card.space for card in cards),
+        match_tokens=coarsest.match_tokens,
+        has_mamba=any(group.kind == "mamba" for group in coarsest.groups),
+    )
+    return list(map(asdict, advise(counters.computed | counters.habits, sum(counters.computed.values()), setup)))

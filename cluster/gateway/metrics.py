@@ -1,0 +1,112 @@
+"""The body of `GET /metrics`: ours from the status, and each engine's own with its pod as a label."""
+
+import asyncio
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import aiohttp
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from cluster.index.counters import ROUTING_BOUNDS, TTFT_BOUNDS, Counters
+from cluster.index.schema import Card
+
+SCRAPE_S = 3
+TIERS = ("hbm", "external")
+_SAMPLE = re.compile(r"([\w:]+)(?:\{(.*)\})? (.*)")
+
+
+async def metrics(http: aiohttp.ClientSession, cards: list[Card], status: dict[str, Any], totals: Counters) -> bytes:
+    async def scrape(card: Card) -> str:
+        try:
+            async with asyncio.timeout(SCRAPE_S), http.get(f"{card.url}/metrics", raise_for_status=True) as reply:
+                return await reply.text()
+        except (aiohttp.ClientError, TimeoutError):
+            return ""
+
+    cards = sorted(cards, key=lambda card: card.id)
+    texts = dict(zip((card.id for card in cards), await asyncio.gather(*map(scrape, cards)), strict=True))
+    return await asyncio.to_thread(lambda: generate_latest(_Ours(status, totals, texts)) + _by_pod(texts).encode())
+
+
+def _by_pod(texts: dict[str, str]) -> str:
+    """A family's lines must stand together, under one heading."""
+    headings: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    samples: defaultdict[str, list[str]] = defaultdict(list)
+    for pod, text in texts.items():
+        family, label = "", 'pod="{}"'.format(pod.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n"))
+        for line in text.split("\n"):
+            if line.startswith(("# HELP ", "# TYPE ")):
+                _, kind, family, *_ = line.split(" ")
+                headings[family].setdefault(kind, line)
+            elif family.startswith("vllm:") and not family.endswith("_created") and (sample := _SAMPLE.fullmatch(line)):
+                samples[family].append(f"{sample[1]}{{{label}{f',{sample[2]}' if sample[2] else ''}}} {sample[3]}")
+    return "".join(f"{line}\n" for family, lines in samples.items() for line in (*headings[family].values(), *lines))
+
+
+class _Ours:
+    """Series with no `pod` label count the pods that are gone too."""
+
+    def __init__(self, status: dict[str, Any], totals: Counters, texts: dict[str, str]) -> None:
+        self._status, self._totals, self._texts = status, totals, texts
+
+    def collect(self) -> Iterator[Metric]:
+        status, totals, pods = self._status, self._status["totals"], self._status["pods"]
+        for kind in ("hit", "query"):
+            name, meaning = f"{kind}_tokens", "found in" if kind == "hit" else "looked up in"
+            yield _family(
+                f"{name}_total", f"Prompt tokens {meaning} a tier.", "tier", {t: totals[t][name] for t in TIERS}
+            )
+            by_pod = {(pod["id"], tier): pod[tier][name] for pod in pods for tier in TIERS}
+            yield _family(f"pod_{name}_total", f"Prompt tokens {meaning} a pod's tier.", "pod tier", by_pod)
+        yield _family("prompt_tokens_total", "Prompt tokens, hit or computed.", "", {(): totals["prompt_tokens"]})
+        yield _family("computed_tokens_total", "Computed prompt tokens.", "reason", totals["computed"])
+        yield _family("habit_tokens_total", "Tokens never seen because of a client's habit.", "habit", totals["habits"])
+        yield _family("prefill_saved_seconds_total", "Prefill that hits spared.", "", {(): self._totals.saved_s})
+        yield _family("pool_faults_total", "Faults of the pooled cache.", "fault", totals["pool_faults"])
+        exact, compared = self._totals.exact_predictions, self._totals.predictions
+        yield _family("predictions_total", "Predicted hits.", "result", {"exact": exact, "wrong": compared - exact})
+        error = {(): self._totals.prediction_error_tokens}
+        yield _family("prediction_error_tokens_total", "Differences between predicted and actual hits.", "", error)
+        yield _family(
+            "unreadable_events_total", "Each made a pod resynchronise.", "", {(): status["unreadable_events"]}
+        )
+        states = {state: status["state"] == state for state in ("starting", "ready", "degraded")}
+        yield _family("state", "1 for the cluster's state.", "state", states)
+        counts = {state: sum(pod["state"] == state for pod in pods) for state in ("starting", "ready", "draining")}
+        yield _family("pods", "Pods.", "state", counts)
+        for name, meaning in {
+            "in_flight": "Requests",
+            "queued_tokens": "Uncached tokens",
+            "cache_fill": "Share",
+        }.items():
+            yield _family(f"pod_{name}", f"{meaning}, as in the status.", "pod", {pod["id"]: pod[name] for pod in pods})
+        yield _family(
+            "pod_scraped", "1 if the engine gave its metrics.", "pod", {p: bool(t) for p, t in self._texts.items()}
+        )
+        lags = {router["id"]: router["index_lag_s"] for router in status["routers"]}
+        yield _family("index_lag_seconds", "The age of the last update when it was applied.", "router", lags)
+        counters = self._totals
+        yield _histogram(
+            "ttft", "From arrival to the first token.", TTFT_BOUNDS, counters.ttft_buckets, counters.ttft_s
+        )
+        yield _histogram(
+            "routing", "To render and choose.", ROUTING_BOUNDS, counters.routing_buckets, counters.routing_s
+        )
+
+
+def _family(name: str, meaning: str, labels: str, values: dict[Any, Any]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"warmpod_{name}", meaning, labels=labels.split())
+    for key, value in values.items():
+        family.add_metric(key if isinstance(key, tuple) else [key], value)
+    return family
+
+
+def _histogram(name: str, meaning: str, bounds: tuple[float, ...], buckets: list[int], sum_s: float) -> Metric:
+    edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
+    counts = accumulate(buckets + [0] * (len(edges) - len(buckets)))
+    return HistogramMetricFamily(f"warmpod_{name}_seconds", meaning, list(zip(edges, counts, strict=True)), sum_s)

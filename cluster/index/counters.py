@@ -1,0 +1,70 @@
+"""A pod's counts since its engine started. They add up over pods, and subtract over time."""
+
+import operator
+from bisect import bisect_left
+from collections.abc import Callable
+from itertools import starmap, zip_longest
+from typing import Any, Self
+
+from msgspec import Struct, field
+from msgspec.structs import astuple
+
+# Upper bounds of the histograms' buckets, in seconds. A last bucket takes the rest.
+TTFT_BOUNDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 60)
+ROUTING_BOUNDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1)
+
+
+class Counters(Struct, omit_defaults=True):
+    """As in vLLM's own metrics, a prompt that skips reading is no query."""
+
+    requests: int = 0
+    hbm_hit_tokens: int = 0
+    hbm_query_tokens: int = 0
+    external_hit_tokens: int = 0
+    external_query_tokens: int = 0
+    computed: dict[str, int] = field(default_factory=dict)  # tokens by reason
+    habits: dict[str, int] = field(default_factory=dict)
+    saved_s: float = 0  # the hit tokens, at the pod's speed of prefill
+    ttft_s: float = 0
+    ttft_buckets: list[int] = field(default_factory=list)
+    routing_s: float = 0
+    routing_buckets: list[int] = field(default_factory=list)
+    predictions: int = 0
+    exact_predictions: int = 0
+    prediction_error_tokens: int = 0
+    unreadable_events: int = 0
+    failed_restores: int = 0
+    missing_entries: int = 0
+    corrupt_entries: int = 0
+    store_errors: int = 0
+    dropped_writes: int = 0
+
+    def __add__(self, other: Self) -> Self:
+        return self._combine(operator.add, other)
+
+    def __sub__(self, other: Self) -> Self:
+        return self._combine(lambda ours, theirs: max(ours - theirs, 0), other)
+
+    def _combine(self, operation: Callable[[Any, Any], Any], other: Self) -> Self:
+        def combine(ours: Any, theirs: Any) -> Any:
+            if isinstance(ours, list):
+                return list(starmap(operation, zip_longest(ours, theirs, fillvalue=0)))
+            if isinstance(ours, dict):
+                return {key: operation(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs}
+            return operation(ours, theirs)
+
+        return type(self)(*map(combine, astuple(self), astuple(other)))
+
+
+def one_in_bucket(bounds: tuple[float, ...], seconds: float) -> list[int]:
+    return [0] * bisect_left(bounds, seconds) + [1]
+
+
+def quantile(bounds: tuple[float, ...], buckets: list[int], share: float) -> float | None:
+    """Interpolated inside its bucket, as Prometheus does."""
+    rank, low = share * sum(buckets), 0.0
+    for high, count in zip(bounds, buckets, strict=False):
+        if count and count >= rank:
+            return low + (high - low) * rank / count
+        rank, low = rank - count, high
+    return low if any(buckets) else None

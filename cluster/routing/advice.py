@@ -1,0 +1,89 @@
+"""What to change, from the tokens that each reason cost."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
+
+LEAST_SHARE = 0.02  # of the computed tokens
+
+
+@dataclass
+class Setup:
+    host_bytes: int  # the least that a pod has; 0 with the tier off
+    has_store: bool
+    match_tokens: int  # the coarsest
+    has_mamba: bool
+
+
+@dataclass
+class Advice:
+    cause: str
+    tokens: int
+    title: str
+    action: str
+    setting: str | None
+
+
+def advise(tokens: Mapping[str, int], computed_tokens: int, setup: Setup) -> list[Advice]:
+    """`tokens` is by reason and by habit. The costliest comes first."""
+    advice = [
+        Advice(cause, tokens[cause], *remedy)
+        for cause, remedy in _remedies(setup).items()
+        if tokens.get(cause, 0) > LEAST_SHARE * computed_tokens
+    ]
+    return sorted(advice, key=lambda each: -each.tokens)
+
+
+def _remedies(setup: Setup) -> dict[str, tuple[str, str, str | None]]:
+    remedies: dict[str, tuple[str, str, str | None]] = {
+        "evicted": (
+            "Prefixes are evicted before they are used again",
+            "Give each pod more host memory" + (", or the store a larger `store_size`." if setup.has_store else "."),
+            f"host_memory: {max(2 * setup.host_bytes >> 20, 1)}MiB",
+        )
+        if setup.host_bytes
+        else ("Prefixes are evicted before they are used again", "Keep them in host memory.", "tier: host"),
+        "routed_by_load": (
+            "Requests go to pods that lack their prefix",
+            "The store is too small, too slow or not shared by these pods: see which pods restore from each other."
+            if setup.has_store
+            else "With a shared store, any pod restores what a busy one holds.",
+            "store_size" if setup.has_store else "tier: redis://HOST:PORT",
+        ),
+        "no_checkpoint": (
+            "Prompts branch where no checkpoint was kept",
+            "A prompt leaves a checkpoint where it ends. Send a shared prefix once by itself, with one output token.",
+            None,
+        ),
+        "skipped": (
+            "Requests skip the cache",
+            "Where they are not needed, drop `prompt_logprobs`, `echo` and `skip_reading_prefix_cache` from requests.",
+            None,
+        ),
+        "failed_restore": (
+            "Restores fail, and their tokens are computed",
+            "Check that the store is up, near, and not evicting by itself. Its budget must fit its memory.",
+            "store_size",
+        ),
+        CHANGING_SYSTEM: (
+            "A system prompt's start keeps changing",
+            "The prompts diverge early, so nothing after that can hit. Move what changes, such as a time or a request "
+            "id, into the last message.",
+            None,
+        ),
+        MERGED_REMINDERS: (
+            "An agent's system reminders are merged into the first system message",
+            "The chat template allows only a leading system message, so vLLM moves each reminder there and the turn "
+            "misses. This flag wraps the template to leave them in place.",
+            "vllm_flags: --keep-system-messages",
+        ),
+    }
+    flag, finest = ("--prefix-match-unit", 16) if setup.has_mamba else ("--block-size", 32)
+    if setup.match_tokens > finest:
+        remedies["below_unit"] = (
+            f"Shared text ends inside a match unit of {setup.match_tokens} tokens",
+            "Make the unit finer, as far as the device allows.",
+            f"vllm_flags: {flag} {finest}",
+        )
+    return remedies

@@ -1,0 +1,72 @@
+"""Why a prompt's tokens were computed: one reason for each.
+
+The router says how far each kind of better luck would have reached. The pod, which learns the true hit, splits the
+rest of the prompt at those positions.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from cluster.prefix.layout import Layout, floor_to
+
+LABELS = {
+    "never_seen": "Never seen",
+    "no_checkpoint": "Attention cached, but no checkpoint there",
+    "below_unit": "Below the match unit",
+    "evicted": "Evicted",
+    "routed_by_load": "Cached on another pod, but routed by load",
+    "skipped": "Reading skipped",
+    "failed_restore": "Failed restore",
+}
+# Two habits of clients that make known text look new. Their tokens are a part of `never_seen`.
+CHANGING_SYSTEM, MERGED_REMINDERS = HABITS = "changing_system_prompt", "merged_reminders"
+
+
+class Outlook(Struct, array_like=True):
+    """Positions in one prompt, in tokens."""
+
+    prompt_tokens: int
+    local: int = 0  # expected from the chosen pod's device
+    restored: int = 0  # and with its restore
+    elsewhere: int = 0  # the best hit in the fleet
+    once: int = 0  # the hit, had nothing been evicted
+    attention: int = 0  # and had there been a checkpoint everywhere
+    seen: int = 0  # as far as an earlier prompt went the same way
+    habit: str | None = None
+    habit_end: int = 0  # the prompt's last message begins here, and is new whatever the habit
+
+
+def split_computed(outlook: Outlook, layout: Layout | None, hit_tokens: int, reads_cache: bool) -> Counter[str]:
+    """The counts add up to the prompt's tokens less `hit_tokens`."""
+    last = outlook.prompt_tokens - 1  # never part of a hit
+    if not reads_cache:
+        return _split(hit_tokens, outlook.prompt_tokens, [("skipped", outlook.prompt_tokens)])
+    block, match = (layout.block_tokens, layout.match_tokens) if layout else (1, 1)
+    seen = min(outlook.seen, last)
+    reaches = [
+        ("evicted", outlook.local),  # between the prediction and the request's turn
+        ("failed_restore", outlook.restored),
+        ("routed_by_load", outlook.elsewhere),
+        ("evicted", outlook.once),
+        ("no_checkpoint", outlook.attention),
+        ("evicted", floor_to(seen, block)),  # longer ago than the router remembers evictions
+        ("no_checkpoint", floor_to(seen, match)),
+        ("below_unit", outlook.seen),
+        ("never_seen", outlook.prompt_tokens),
+    ]
+    return _split(hit_tokens, outlook.prompt_tokens, reaches)
+
+
+def habit_tokens(outlook: Outlook, computed: Counter[str]) -> int:
+    return max(computed["never_seen"] - (outlook.prompt_tokens - outlook.habit_end), 0) if outlook.habit else 0
+
+
+def _split(start: int, end: int, reaches: Iterable[tuple[str, int]]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for reason, reach in reaches:
+        if (reach := min(reach, end)) > start:
+            counts[reason] += reach - start
+            start = reach
+    return counts

@@ -1,0 +1,38 @@
+"""What earlier prompts held, in finer steps than an engine's keys, whether it was cached or not."""
+
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
+
+from cluster.prefix.recent import Recent
+
+STEP_TOKENS = 16
+MOST_MARKS, MOST_SYSTEM_PROMPTS = 500_000, 20_000
+SYSTEM_TAIL_CHARACTERS = 200
+
+
+def marks_of(tokens: Sequence[int], seed: Hashable) -> list[int]:
+    """One mark for each step, the last of which may be short. Each names everything up to its end."""
+    mark = hash(seed)
+    return [mark := hash((mark, *tokens[at : at + STEP_TOKENS])) for at in range(0, len(tokens), STEP_TOKENS)]
+
+
+def system_marks(text: str, seed: Hashable) -> tuple[int, int] | None:
+    """Of a system prompt's end, and of its whole."""
+    long_enough = len(text) > SYSTEM_TAIL_CHARACTERS
+    return (hash((seed, "end", text[-SYSTEM_TAIL_CHARACTERS:])), hash((seed, text))) if long_enough else None
+
+
+class Seen:
+    def __init__(self) -> None:
+        self._marks, self._systems = Recent(MOST_MARKS), Recent(MOST_SYSTEM_PROMPTS)
+
+    def tokens(self, marks: Sequence[int], prompt_tokens: int) -> int:
+        # A prompt is always added whole, so the marks that are known come first.
+        return min(bisect_left(marks, True, key=lambda mark: mark not in self._marks) * STEP_TOKENS, prompt_tokens)
+
+    def changed_its_start(self, system: tuple[int, int] | None) -> bool:
+        return system is not None and system[0] in self._systems and system[1] not in self._systems
+
+    def add(self, marks: Sequence[int], system: tuple[int, int] | None) -> None:
+        self._marks.add(marks)
+        self._systems.add(system or ())

@@ -1,0 +1,8 @@
+# Scrape one address for each cluster: every router gives the whole cluster's figures.
+rule_files: [alerts.yaml]
+scrape_configs:
+  - job_name: warmpod
+    scrape_interval: 15s
+    authorization: {credentials_file: admin-key}
+    static_configs:
+      - targets: ["127.0.0.1:8000"]

@@ -1,0 +1,57 @@
+import pytest
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.fake import settled
+
+ENGINE_METRICS = """# HELP process_cpu_seconds_total Not vLLM's.
+# TYPE process_cpu_seconds_total counter
+process_cpu_seconds_total 1.0
+# HELP vllm:num_requests_running Running.
+# TYPE vllm:num_requests_running gauge
+vllm:num_requests_running{model_name="a} \\"b\\" 1"} 2.0
+"""
+
+
+async def test_the_engines_series_are_labelled_by_pod_and_a_silent_engine_is_marked(fleet, pods):
+    async def answer(request):
+        return web.Response(text=ENGINE_METRICS)
+
+    hostile = 'c"\\'
+    pods[0].answer = (await fleet.add_pod(hostile)).answer = answer
+    await pods[1].server.cleanup()
+    http = await fleet.add_router(pods=3)
+    await settled(http)
+    families = list(text_string_to_metric_families((await http.get("/metrics")).text))
+    samples = {family.name: [(each.labels, each.value) for each in family.samples] for family in families}
+    assert len(samples) == len(families) and "process_cpu_seconds" not in samples
+    assert samples["vllm:num_requests_running"] == [
+        ({"pod": pod, "model_name": 'a} "b" 1'}, 2) for pod in ("a", hostile)
+    ]
+    assert [value for _, value in samples["warmpod_pod_scraped"]] == [1, 0, 1]
+
+
+async def test_w3c_trace_headers_reach_the_engine(http, pods):
+    trace = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "vendor=1"}
+    await http.post("/v1/completions", json={"prompt": "a"}, headers=trace | {"x-warmpod-pod": "a"})
+    assert {name: pods[0].received[0][0][name] for name in trace} == trace
+
+
+async def test_explaining_runs_nothing_and_changes_no_later_choice(http, pods):
+    answers = [(await http.post("/warmpod/explain", json={"prompt": "a new prompt"})).json() for _ in range(2)]
+    assert answers[0] == answers[1] and answers[0]["computed"] == {"never_seen": 12}
+    assert [pod["limiting_group"] for pod in answers[0]["pods"]] == ["full", "full"]
+    assert not any(pod.received for pod in pods)
+
+
+@pytest.mark.parametrize("body", [b"{", b"[]", b"{}"])
+async def test_a_body_that_cannot_be_explained_gets_a_400(http, body):
+    assert (await http.post("/warmpod/explain", content=body)).status_code == 400
+
+
+async def test_all_but_health_and_the_empty_shell_need_the_admin_key(fleet, pods):
+    http = await fleet.add_router(api_key="user", admin_key="admin")
+    paths = ["/metrics", "/warmpod/overview", "/warmpod/pods/a/log", "/dashboard", "/dashboard/main.js"]
+    replies = [await http.get(path, headers={"x-api-key": "user"}) for path in paths]
+    replies.append(await http.post("/warmpod/explain", json={"prompt": "a"}))
+    assert [reply.status_code for reply in replies] == [403, 403, 403, 200, 200, 401]
