@@ -43,14 +43,14 @@ def start_head(release: str, routers_revision: str, settings: str) -> None:
         redis_server.keep_redis(credentials.expand(config.redis), home(), _marked(), say)
     (home() / "release").write_text(release)
     ray_cluster.join_ray(f"{address}:{RAY_PORT}")
-    _wait_for_workers(config, release)
+    all_joined = _wait_for_workers(config, release)
     shortages: list[str] = []
     if hosts:
         found = ray_cluster.cluster_devices(config)
         config, shortages = counts.count_pods(_one_cpu_pod_a_node(counts.choose_devices(config, found)), found)
     for shortage in shortages:
         say(shortage)
-    _deploy(config, routers_revision, bool(shortages))
+    _deploy(config, routers_revision, bool(shortages) or not all_joined)
     say(f"Ready: {base_url(config.model_copy(update={'host': address}))}/v1")
 
 
@@ -112,7 +112,7 @@ def _on_other_nodes(work: Any) -> dict[str, Any]:
     return {node: ray.get(task) for node, task in tasks.items() if task in done}
 
 
-def _wait_for_workers(config: Config, release: str) -> None:
+def _wait_for_workers(config: Config, release: str) -> bool:
     """Pods must not start on a worker before it has this release's code and files."""
 
     def read_release() -> str:
@@ -124,9 +124,10 @@ def _wait_for_workers(config: Config, release: str) -> None:
         releases = _on_other_nodes(read_release)
         late = {node for node in (*config.fleet.hosts[1:], *releases) if releases.get(node) != release}
         if not late:
-            return
+            return True
         if time.monotonic() > deadline:
-            return say(f"Going on without {', '.join(sorted(late))}. See /tmp/ray/session_latest/logs/monitor.* here.")
+            say(f"Going on without {', '.join(sorted(late))}. See /tmp/ray/session_latest/logs/monitor.* here.")
+            return False
         if late != said:
             say(f"Waiting for {', '.join(sorted(said := late))}")
         time.sleep(2)
@@ -142,7 +143,7 @@ def _one_cpu_pod_a_node(config: Config) -> Config:
 
 def _deploy(config: Config, routers_revision: str, short_of_devices: bool) -> None:
     file = home() / "serve.yaml"
-    file.write_text(json.dumps(serve_config(config, routers_revision), indent=2))
+    file.write_text(json.dumps(serve_config(config, len(config.fleet.hosts) or 2, routers_revision), indent=2))
     serve = [
         sys.executable,
         "-c",

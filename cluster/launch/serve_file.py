@@ -1,5 +1,6 @@
 """A cluster as Ray Serve's config file: the routers as one application, and each group of pods as another."""
 
+from math import ceil
 from typing import Any
 
 from cluster import devices
@@ -50,7 +51,7 @@ def container_of(config: Config, group: Group) -> dict[str, Any]:
     return {"runtime_env": {"container": {"image": group.image, "run_options": options}}}
 
 
-def serve_config(config: Config, routers_revision: str | None = None) -> dict[str, Any]:
+def serve_config(config: Config, nodes: int = 1, routers_revision: str | None = None) -> dict[str, Any]:
     """Each application gets only the settings that it reads, so a change restarts only what it touches."""
     groups = config.groups
     outlines = [
@@ -62,6 +63,10 @@ def serve_config(config: Config, routers_revision: str | None = None) -> dict[st
     applications: list[dict[str, Any]] = [
         {"name": application_name(config), "route_prefix": "/", "import_path": APPLICATION, "args": routers}
     ]
+    if config.routers > 1 and nodes > 1:
+        # Routers start before workers have joined, and would all stay on the head. This leaves no room for a spare.
+        spread = {"max_replicas_per_node": ceil(config.routers / nodes), "max_surge_percent": 0}
+        applications[0]["deployments"] = [{"name": "router", **spread}]
     cpu_pods = sum(group.most_pods for group in groups if group.device == "cpu")
     for group in groups:
         one = group.model_copy(update=dict.fromkeys(["pods", "max_pods", "spare_pod", "instance_type"]))

@@ -84,7 +84,7 @@ def check_serve_config(text, monkeypatch):
     monkeypatch.setenv("WARMPOD_REDIS_URL", "redis://127.0.0.1:1")
     for application in ServeDeploySchema.model_validate(yaml.safe_load(text)).applications:
         built = build(application.args)._bound_deployment.name
-        assert [each.name for each in application.deployments] == ([] if built == "router" else [built])
+        assert {each.name for each in application.deployments} <= {built}
 
 
 def test_a_serve_file_passes_serves_schema_and_builds(render, monkeypatch):

@@ -43,7 +43,10 @@ def render(config: Config) -> str:
         "headGroupSpec": head,
         "workerGroupSpecs": workers,
     }
-    spec = {"serveConfigV2": common.to_yaml([], serve_config(config.with_groups(groups))), "rayClusterConfig": cluster}
+    spec = {
+        "serveConfigV2": common.to_yaml([], serve_config(config.with_groups(groups), nodes=2)),
+        "rayClusterConfig": cluster,
+    }
     comment = [
         f"It needs KubeRay 1.5.1 or later, and a Secret named {name} with: {', '.join(common.needed_secrets(config))}",
         "Add HF_TOKEN to it for a gated model. Deploy this, and each later change, with: kubectl apply -f FILE",
