@@ -62,7 +62,7 @@ function draw() {
   show($("cache"), pod && views.cache(pod));
   show($("pod-count"), `${data.pods.filter((each) => each.state === "ready").length} of ${data.pods.length} ready`);
   show($("pods"), views.pods(data, $("filter").value, order));
-  for (const part of ["tiles", "problems", "charts", "reasons", "advice", "recent"]) show($(part), views[part](data));
+  for (const part of ["tiles", "problems", "map", "charts", "reasons", "advice", "recent"]) show($(part), views[part](data));
 }
 
 function onSubmit(id, handle) {

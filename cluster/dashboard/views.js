@@ -4,9 +4,11 @@ import { bar, chart } from "./charts.js";
 import { bytes, clock, count, duration, empty, h, percent, short, table } from "./dom.js";
 
 const KINDS = { full: "Full attention", mamba: "Mamba", window: "Sliding window", chunked: "Chunked attention", draft_window: "Draft window" };
+const ROWS_IN_VIEW = 10;
 const rate = (tier) => (tier.query_tokens ? tier.hit_tokens / tier.query_tokens : 0);
 const name = (text) => h("span", { class: "name", title: text }, text);
-const podLink = (id) => h("a", { class: "name", title: id, href: `#pod=${encodeURIComponent(id)}` }, id);
+const podUrl = (id) => `#pod=${encodeURIComponent(id)}`;
+const podLink = (id) => h("a", { class: "name", title: id, href: podUrl(id) }, id);
 const pill = (state) => h("span", { class: `pill ${state}` }, state);
 const modelOf = (pod) => pod.names[0] ?? pod.model;
 
@@ -19,7 +21,7 @@ export function tiles({ focus, problems, state }) {
     tile("hit-rate", "Hit rate", percent(focus.cached_tokens, focus.prompt_tokens), bar(shares), `${count(focus.cached_tokens)} of ${count(focus.prompt_tokens)} tokens`),
     tile("saved", "Prefill time saved", focus.prefill_saved_s ? duration(focus.prefill_saved_s) : "–", `over ${count(focus.requests)} requests`, h("br"), requests > 0 && `${percent(exact, requests, 1)} predicted exactly`),
     tile("ttft", "Mean time to first token", duration(focus.ttft_s.mean), focus.requests > 0 && [`median about ${duration(focus.ttft_s.p50)}`, h("br"), `P90 about ${duration(focus.ttft_s.p90)}`]),
-    tile("problem-count", "Problems", h("span", { class: problems.length ? "bad" : "good" }, problems.length ? count(problems.length) : "None"), problems.length ? `The cluster is ${state}.` : "Every pod is ready, and the index is live."),
+    tile("problem-count", "Problems", h("span", { class: problems.length ? "bad" : "good" }, problems.length ? count(problems.length) : "None"), problems.length ? `The cluster is ${state}.` : "Every pod is ready."),
   ];
 }
 
@@ -50,6 +52,19 @@ export function pods({ pods }, filter, order) {
   const key = POD_COLUMNS.find(({ title }) => title === order.title).sort;
   shown.sort((a, b) => (order.down ? -1 : 1) * (typeof key(a) === "string" ? key(a).localeCompare(key(b)) : key(a) - key(b)));
   return table(POD_COLUMNS, shown, order);
+}
+
+// A fleet too large for the table to show at once, with its coldest pods first. The table gives the same by keyboard.
+export function map({ pods }) {
+  const hits = (pod) => pod.cached_tokens / pod.prompt_tokens || 0;
+  const column = (pod) => {
+    const height = pod.state === "ready" ? 100 * hits(pod) : 100;
+    const fill = h("rect", { class: `hbm ${pod.state}`, y: `${100 - height}%`, width: "100%", height: `${height}%` });
+    const link = { href: podUrl(pod.id), tabindex: -1, title: `${pod.id}: ${percent(hits(pod))}, ${pod.state}` };
+    return h("a", link, h("svg", {}, h("rect", { width: "100%", height: "100%" }), fill));
+  };
+  const caption = h("p", { class: "muted" }, "Every pod's hit rate, from the lowest");
+  return pods.length > ROWS_IN_VIEW && [h("div", {}, pods.toSorted((a, b) => hits(a) - hits(b)).map(column)), caption];
 }
 
 export function heading(id, pod) {

@@ -87,7 +87,8 @@ class Publisher:
                 await asyncio.sleep(RENEW_S / 4)
             if self._until_snapshot > 0:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), RENEW_S)
+                    async with asyncio.timeout(RENEW_S):  # `wait_for` can swallow a cancellation
+                        await self._changed.wait()
 
     async def _write(self) -> None:
         names, pod = self._names, self.card.id

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import ceil
 
 from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
 
@@ -40,7 +41,7 @@ def _remedies(setup: Setup) -> dict[str, tuple[str, str, str | None]]:
         "evicted": (
             "Prefixes are evicted before they are used again",
             "Give each pod more host memory" + (", or the store a larger `store_size`." if setup.has_store else "."),
-            f"host_memory: {max(2 * setup.host_bytes >> 20, 1)}MiB",
+            f"host_memory: {ceil(2 * setup.host_bytes / 2**30)}GiB",
         )
         if setup.host_bytes
         else ("Prefixes are evicted before they are used again", "Keep them in host memory.", "tier: host"),

@@ -52,7 +52,7 @@ def test_an_earlier_prompt_is_seen_up_to_where_it_differs_and_not_under_another_
     ("cause", "setup", "settings"),
     [
         ("evicted", Setup(0, False, 16, True), ["tier: host"]),
-        ("evicted", Setup(1 << 30, False, 16, True), ["host_memory: 2048MiB"]),
+        ("evicted", Setup(1 << 30, False, 16, True), ["host_memory: 2GiB"]),
         ("below_unit", Setup(0, False, 384, True), ["vllm_flags: --prefix-match-unit 16"]),
         ("below_unit", Setup(0, False, 128, False), ["vllm_flags: --block-size 32"]),
         ("below_unit", Setup(0, False, 16, True), []),
