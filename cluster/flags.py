@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 # vLLM flags that warmpod cannot honour, and what to do instead.
@@ -29,6 +30,7 @@ SHARED_FLAGS = (
     "--tokenizer",
     "--tool-call-parser",
 )
+FILE_FLAGS = {"--chat-template", "--tokenizer", "--lora-modules", "--tool-parser-plugin", "--reasoning-parser-plugin"}
 
 
 def flag_words(value: object) -> object:
@@ -80,3 +82,13 @@ def without_flag(flags: list[str], *spellings: str) -> list[str]:
         inside = flag_names([word]) <= set(spellings) if word.startswith("-") else inside
         kept += [] if inside else [word]
     return kept
+
+
+def map_files(flags: list[str], place: Callable[[str], str]) -> list[str]:
+    """Passes each value that may name a file through `place`. It may follow a `NAME=`."""
+    words, flag = [], set[str]()
+    for word in flags:
+        flag = flag_names([word]) or flag
+        name, equals, value = word.rpartition("=")
+        words.append(name + equals + place(value) if flag & FILE_FLAGS else word)
+    return words

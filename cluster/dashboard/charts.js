@@ -1,6 +1,7 @@
 import { clock, h } from "./dom.js";
 
-const WIDTH = 400, HEIGHT = 128, LEFT = 48, TOP = 8, BOTTOM = 108, HOUR = 3600;
+const WIDTH = 400, HEIGHT = 128, LEFT = 48, TOP = 8, BOTTOM = 108;
+const SPANS = [240, 600, 1200, 3600]; // a young cluster's few minutes fill the chart
 
 // `parts` holds [class, share] pairs, drawn end to end. The figures always stand beside it as text.
 export function bar(parts) {
@@ -17,13 +18,14 @@ export function chart(title, points, now, layers, format, top) {
   const heights = points.map((point) => layers.map(({ value }) => value(point) || 0));
   const totals = heights.map((stack) => stack.reduce((sum, each) => sum + each, 0));
   top ??= roundUp(Math.max(...totals, 0));
-  const x = (moment) => LEFT + (WIDTH - LEFT) * Math.max(1 - (now - moment) / HOUR, 0);
+  const span = SPANS.find((each) => now - points[0]?.start <= each) ?? SPANS.at(-1);
+  const x = (moment) => LEFT + (WIDTH - LEFT) * Math.max(1 - (now - moment) / span, 0);
   const y = (value) => BOTTOM - ((BOTTOM - TOP) * value) / top;
   const grid = [0, top / 2, top].map((value) => [
     h("line", { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }),
     h("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, value ? format(value) : "0"),
   ]);
-  const times = [[LEFT, "start", "1 hour ago"], [(LEFT + WIDTH) / 2, "middle", "30 min"], [WIDTH, "end", "now"]].map(
+  const times = [[LEFT, "start", `${span / 60} min ago`], [(LEFT + WIDTH) / 2, "middle", `${span / 120} min`], [WIDTH, "end", "now"]].map(
     ([at, anchor, text]) => h("text", { x: at, y: HEIGHT - 3, "text-anchor": anchor }, text),
   );
   const columns = points.map((point, place) => {

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from itertools import pairwise
+from math import ceil
 from typing import Any
 
 from msgspec import to_builtins
@@ -16,7 +17,7 @@ from cluster.index.history import History
 from cluster.index.schema import SAMPLE_S
 from cluster.routing.reasons import LABELS
 
-HOUR_S, POINT_S = 3600, 30
+HOUR_S, MOST_POINTS = 3600, 120
 SHOWN_REQUESTS = 30
 
 
@@ -55,7 +56,8 @@ class Overview:
 
 
 def _series(samples: dict[float, Counters]) -> list[dict[str, Any]]:
-    edges = sorted({min(samples), *{moment // POINT_S: moment for moment in samples}.values()})
+    point_s = SAMPLE_S * ceil(len(samples) / (MOST_POINTS + 2))
+    edges = sorted({min(samples), *{moment // point_s: moment for moment in samples}.values()})
     points = []
     for start, end in pairwise(edges):
         change = figures(samples[end] - samples[start])

@@ -76,7 +76,10 @@ class Status:
         try:
             if reading.error is None:
                 # In the order that word travels, so that none slips between two reads.
-                self._progress |= await self._read_progress(fleet.names)
+                for pod_id, progress in (await self._read_progress(fleet.names)).items():
+                    # Readings can overtake each other, and a counter must never go back.
+                    if progress.number >= self._progress.get(pod_id, progress).number:
+                        self._progress[pod_id] = progress
                 if fleet.config.store:
                     reading.store_inbox_items = await fleet.redis.llen(fleet.names.store_inbox)
                     reading.store_progress = await self._read_progress(fleet.names.of_store)

@@ -1,10 +1,12 @@
 """A cluster as Ray Serve's config file: the routers as one application, and each group of pods as another."""
 
+import re
 from math import ceil
 from typing import Any
 
 from cluster import devices
 from cluster.config import Config, Group
+from cluster.flags import map_files
 
 APPLICATION = "actors.app:build"
 POD_KEYS = {"name", "models", "pods_per_gpu", "redis", "tier", "enable_partial_hash_hits", "log_dir"}
@@ -44,9 +46,16 @@ def container_of(config: Config, group: Group) -> dict[str, Any]:
     """Ray starts such a pod in a container of its own, with podman, so an image rolls out like a flag."""
     if not group.image:
         return {}
-    folders = [FLEET_FOLDER.format(config.name), "~/.cache", config.log_dir]
-    folders += [path for path in (group.model, config.store) if path and path.startswith("/")]
-    volumes = ["--volume={0}:{0}".format(folder.replace("$", "$$").replace("~", "$HOME", 1)) for folder in folders]
+    paths = ["~/.cache", config.log_dir, group.model, config.store or ""]
+
+    def note(path: str) -> str:
+        paths.append(path)
+        return path
+
+    map_files(group.flags, note)
+    # Ray expands $HOME on the pod's node.
+    paths = [re.sub("^~", "$HOME", path.replace("$", "$$")) for path in paths if path.startswith(("/", "~"))]
+    volumes = [f"--volume={path}:{path}" for path in dict.fromkeys(paths)]
     options = [*devices.device_of(group).container_options, "--env=HOME=$HOME", *volumes]
     return {"runtime_env": {"container": {"image": group.image, "run_options": options}}}
 

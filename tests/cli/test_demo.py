@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import shutil
@@ -6,7 +7,9 @@ import sys
 
 import pytest
 
-from tests.support.real import ROOT, WARMPOD, Command
+from tests.support.prompts import tokens
+from tests.support.ray_nodes import existing_ray
+from tests.support.real import ROOT, WARMPOD, Command, real_cluster
 
 pytestmark = pytest.mark.engine
 
@@ -39,3 +42,13 @@ def test_the_readmes_install_line_gives_a_working_demo_outside_the_checkout(tmp_
     assert install.finish() == 0, install.output
     check_demo(tmp_path, tmp_path / "bin" / "warmpod")
     shutil.rmtree(tmp_path / "tools")
+
+
+@pytest.mark.long
+def test_serve_runs_on_a_ray_cluster_that_it_did_not_start(tmp_path, tiny_model):
+    with existing_ray(tmp_path, [{"num_cpus": 0}]):
+        variables = json.loads((tmp_path / "ray.json").read_text())
+        del variables["WARMPOD_TEST_RUN"]
+        addresses = {"ray": variables["RAY_ADDRESS"], "redis": variables["WARMPOD_REDIS_URL"]}
+        with real_cluster(tmp_path, tiny_model("gdn"), environment=variables, **addresses) as cluster:
+            assert [cluster.complete(tokens(840, 0)).cached for _ in range(2)] == [0, 832]

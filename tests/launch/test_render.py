@@ -16,6 +16,7 @@ import yaml
 from cluster.config_file import load_config
 from cluster.errors import WarmpodError
 from cluster.launch.render import kuberay, ray_up, serve
+from cluster.launch.serve_file import container_of
 from tests.support.real import ROOT
 
 TARGETS = {"ray-up": ray_up.render, "kuberay": kuberay.render, "serve": serve.render}
@@ -192,3 +193,10 @@ def test_the_wheel_that_is_sent_is_whole_and_rendering_loads_no_vllm(render):
     subprocess.run([uv, "pip", "install", "-q", "--no-cache", "--no-deps", "--target", "site", wheel], check=True)
     assert Path("site/bin/warmpod").exists()
     assert {"cluster/launch/setup.sh", "cluster/launch/requirements/gpu.txt"} <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_a_pod_with_an_image_gets_its_devices_and_files_in_its_container():
+    config = load_config(ROOT / "deploy/examples/mixed.yaml", {})
+    npu, adapted = (container_of(config, config.groups[place])["runtime_env"]["container"] for place in (2, 3))
+    assert npu["image"] == "warmpod:310p" and "--volume=/usr/local/dcmi:/usr/local/dcmi:ro" in npu["run_options"]
+    assert "--volume=/data/adapters/support:/data/adapters/support" in adapted["run_options"]

@@ -76,9 +76,11 @@ def test_a_flipped_byte_is_recomputed_counted_and_replaced(cluster, store):
     assert store.exists(key)
 
 
-def test_hits_outlast_the_replacement_of_every_pod_under_traffic(cluster):
+def test_hits_outlast_the_replacement_of_every_pod_under_traffic(cluster, store):
     prompts, old = [tokens(300 + 150 * seed, f"kept {seed}") for seed in range(6)], pod_ids(cluster)
     earlier = [[cluster.complete(prompt).cached for _ in range(2)][1] for prompt in prompts]
+    cluster.settle()
+    store.flushall()  # so that only the hand-over can bring them through
     with traffic(cluster, prefix=prompts[0]):
         for pod in old:
             cluster.http.post(f"/warmpod/pods/{pod}/drain").raise_for_status()

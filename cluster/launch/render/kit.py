@@ -6,19 +6,17 @@ import os
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
 from cluster import credentials
 from cluster.config import Config, Group
 from cluster.errors import WarmpodError
-from cluster.flags import flag_names
+from cluster.flags import flag_names, map_files
 from cluster.launch.render.common import needed_secrets, ray_version
 
 LAUNCH = Path(__file__).parents[1]
 PACKAGES = ("actors", "cluster")
-FILE_FLAGS = {"--chat-template", "--tokenizer", "--lora-modules", "--tool-parser-plugin", "--reasoning-parser-plugin"}
 
 
 def digest(*parts: object) -> str:
@@ -81,10 +79,9 @@ class Files:
         """Returns the group as the nodes will see it. Its revision changes when one of its files does."""
         stamps: list[object] = []
 
-        def place(word: str) -> str:
-            name, equals, text = word.rpartition("=")
+        def place(text: str) -> str:
             if not os.path.exists(os.path.expanduser(text)):
-                return word
+                return text
             path = Path(text).expanduser().resolve()
             remote = f"{self._remote_folder}/{digest(str(path))}"
             self.mounts[remote] = str(path)
@@ -92,16 +89,10 @@ class Files:
                 if file.is_symlink():
                     raise WarmpodError(f"{file} is a link, which `ray up` would send without its target: copy it")
                 stamps.append((file.name, file.stat().st_size, file.stat().st_mtime_ns))
-            return name + equals + remote
-
-        def place_all(words: list[str]) -> Iterator[str]:
-            flag: set[str] = set()
-            for word in words:
-                flag = flag_names([word]) or flag
-                yield place(word) if flag & FILE_FLAGS else word
+            return remote
 
         sent = {"model": place(group.model)}
         named = sent["model"] == group.model or "--served-model-name" in flag_names(group.flags)
-        model_flags = [*place_all(group.model_flags), *([] if named else ["--served-model-name", group.model])]
-        flags = {"model_flags": model_flags, "vllm_flags": list(place_all(group.vllm_flags))}
+        model_flags = [*map_files(group.model_flags, place), *([] if named else ["--served-model-name", group.model])]
+        flags = {"model_flags": model_flags, "vllm_flags": map_files(group.vllm_flags, place)}
         return group.model_copy(update=sent | flags | {"revision": digest(group.revision, stamps)})
