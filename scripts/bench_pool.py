@@ -3,6 +3,7 @@
 A cluster with `--tier off` runs beside one with the default tiers, and they take turns, so both see the same machine.
 """
 
+import argparse
 import gc
 import random
 import tempfile
@@ -21,7 +22,6 @@ from tests.support.prompts import tokens
 from tests.support.real import real_cluster
 from tests.support.scheduler import Engine
 
-WIDTH = 1024
 DEVICE_BLOCKS = 40
 ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
@@ -68,7 +68,7 @@ def no_reuse(plain, pooled):
     times = {pooled: [], plain: []}
     for run in range(10):
         for cluster in list(times)[:: 1 if run % 2 else -1]:
-            times[cluster] += [ttft_s(cluster, tokens(2000, f"{run} {turn}"), cached=0) for turn in range(4)]
+            times[cluster] += [ttft_s(cluster, tokens(1200, f"{run} {turn}"), cached=0) for turn in range(4)]
             cluster.settle()
     show("Mean TTFT, nothing reused", *map(fmean, times.values()), "1.05x")
 
@@ -80,6 +80,14 @@ def look_up(folder, keys=37_000):
         [("full", 64), ("mamba", 64)], unit=16, blocks=20_000, pool=PoolSettings(host_bytes=1 << 24, store=url)
     )
     engine.add(Prompt([1]), answer_tokens=100_000)
+
+    def step_s():
+        due = time.perf_counter() + 0.002
+        time.sleep(0.002)  # the forward pass, which leaves the interpreter to other threads
+        engine.step()
+        return time.perf_counter() - due
+
+    usual_s = median(step_s() for _ in range(50))
     sought = engine.scheduler.requests[engine.add(Prompt(tokens(keys * 4 // 5 * 16 + 1, 0)))]
     store = open_backend(url)
     for block_hash in sought.block_hashes[3::4]:
@@ -87,23 +95,21 @@ def look_up(folder, keys=37_000):
     steps_s = []
     gc.freeze()  # as vLLM's engine does once it has started
     while not sought.num_computed_tokens:
-        due = time.perf_counter() + 0.002
-        time.sleep(0.002)  # the forward pass, which leaves the interpreter to other threads
-        engine.step()
-        steps_s.append(time.perf_counter() - due)
+        steps_s.append(step_s())
     steps_s.pop()  # it admitted the prompt
     server.kill()
     assert sought.shared_prefix_boundary == sought.num_prompt_tokens - 1 and not engine.faults, engine.faults
+    delay_ms = (max(steps_s) - usual_s) * 1000
     print(
-        f"The longest of {len(steps_s)} steps during a look-up of {keys:,} keys: {max(steps_s) * 1000:.1f} ms (goal 5)"
+        f"A look-up of {keys:,} keys, over {len(steps_s)} steps, delayed none by more than {delay_ms:.1f} ms (goal 5)"
     )
 
 
-def main():
+def main(width):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         look_up(folder)
-        write_tiny_model("gdn", folder / "model", width=WIDTH)
+        write_tiny_model("gdn", folder / "model", width=width)
         flags, clusters = ["--num-gpu-blocks-override", str(DEVICE_BLOCKS), "--max-model-len", "8192"], []
         for settings in ({"tier": "off", "pods": 1}, {"tier": None, "pods": 2}):
             cluster = stack.enter_context(
@@ -118,4 +124,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=256, help="of the model; raise it until 8,000 tokens take seconds")
+    main(parser.parse_args().width)

@@ -15,6 +15,7 @@ from cluster.store.names import Piece, entry_name
 DEADLINE_S, DEADLINE_S_PER_KEY = 0.5, 1e-4  # for the store's part; after it, only host memory counts
 # Keys asked for at once. It also bounds how long this thread keeps the interpreter from the scheduler's.
 BATCH = 256
+REST_S = 0.002  # after each batch: a step takes the interpreter back many times, and must mostly find it free
 
 
 @dataclass
@@ -58,7 +59,7 @@ class _Shelf:
     def get(self, position: int, default: int, /) -> int:
         self._asked += 1
         if self._asked % BATCH == 0:
-            time.sleep(1e-5)  # hands the interpreter to the scheduler's thread, should it be waiting
+            time.sleep(REST_S)
         if position not in self.found:
             self._ask(self._batch_around(position))
         return 1 if self.found[position] else default
