@@ -47,6 +47,10 @@ spec:
           - 192.0.2.10
           - 192.0.2.11
           - 192.0.2.12
+      deployments:
+      - name: router
+        max_replicas_per_node: 1
+        max_surge_percent: 0
     - name: warmpod-mixed-gpu
       route_prefix: null
       import_path: actors.app:build
