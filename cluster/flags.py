@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shlex
 from collections.abc import Callable
 from typing import Any
@@ -36,17 +37,22 @@ FILE_FLAGS = {"--chat-template", "--tokenizer", "--lora-modules", "--tool-parser
 def flag_words(value: object) -> object:
     """Flags as people write them: one line, or a list whose items are a word, a number, or a flag with its value."""
     if isinstance(value, str):
-        return shlex.split(value)
+        return shlex.split(_plain_spaces(value))
     if not isinstance(value, list):
         return [] if value is None else value
     words: list[object] = []
-    for item in value:
+    for item in map(_plain_spaces, value):
         if isinstance(item, str) and item.startswith("-") and " " in item.partition("=")[0]:
             flag, _, rest = item.partition(" ")
             words += [flag, rest.strip()] if rest.lstrip().startswith(("{", "[")) else shlex.split(item)
         else:
             words.append(item)
     return words
+
+
+def _plain_spaces(value: Any) -> Any:
+    """Flags copied from a web page come with no-break spaces between them."""
+    return re.sub(r"(?:^|(?<=\s))(-\S+?)\xa0|\xa0(?=-)", r"\1 ", value) if isinstance(value, str) else value
 
 
 def flag_names(flags: list[str]) -> set[str]:

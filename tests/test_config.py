@@ -27,6 +27,7 @@ def load(tmp_path):
         "---\n" + CLEAN.replace("\n", "  \n\n") + "redis:\n",
         CLEAN.replace("pods: 2", 'pods: "2"').replace("off", '"off"'),
         CLEAN.replace("[--max-model-len, 4096]", "--max-model-len 4096"),
+        CLEAN.replace("[--max-model-len, 4096]", "--max-model-len\xa04096"),
         CLEAN.replace("[--max-model-len, 4096]", "\n  - --max-model-len 4096"),
     ],
 )

@@ -73,5 +73,5 @@ class _Dumper(yaml.SafeDumper):
 
 
 def to_yaml(comment: list[str], *documents: dict[str, Any]) -> str:
-    text = yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1 << 20)
+    text = yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
     return "".join(f"# {line}\n" for line in comment) + str(text)
