@@ -78,6 +78,7 @@ class _Lookup:
         block, match, span = self.group.block_tokens, self.layout.match_tokens, self.group.span_tokens
         if drop:
             bound = min(bound + self.group.draft_margin_tokens, len(self.keys) * self.layout.scheme.unit_tokens)
+            bound = min(bound, self.prompt_tokens - self.layout.margin_spares_last_token)
         match self.group.kind:
             case "full":  # unbroken blocks from the start, then the last entry inside the next block
                 for end, stopped in self._run(min(self.start, floor_to(bound, block)), bound, pods):

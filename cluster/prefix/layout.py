@@ -34,6 +34,7 @@ class Layout(Struct, frozen=True):
     block_tokens: int  # the scheduler's block, a multiple of every group's
     match_tokens: int  # every hit is a multiple of this
     replay_tokens: int = 0  # a hit no longer than this is not used
+    margin_spares_last_token: bool = False  # vLLM 0.30 ends a draft group's margin before the prompt's last token
 
 
 def floor_to(tokens: int, unit_tokens: int) -> int:

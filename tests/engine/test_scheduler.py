@@ -9,7 +9,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from cluster.engine.keys import Prompt, probe_prompts, prompt_keys
 from cluster.engine.messages import Report
 from tests.support.prompts import mixed_prompts, tokens
-from tests.support.scheduler import IS_035, Engine, Index
+from tests.support.scheduler import IS_030, IS_035, Engine, Index
 
 B = 64
 FULL, MAMBA, WINDOW = ("full", B), ("mamba", B), ("window", B, 128)
@@ -70,6 +70,9 @@ def test_every_predicted_hit_equals_the_schedulers(layout, overlap):
     assert sum(event.action == "remove" for report in reports for event in report.events) > 50
 
 
+@pytest.mark.skipif(
+    IS_030, reason="0.30 ends a chunk at a prompt's very end when that is a block edge, too late to hit"
+)
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain", "async"])
 @pytest.mark.parametrize("draft", [0, 1])
 @pytest.mark.parametrize("seed", range(3))
@@ -156,4 +159,5 @@ def test_the_hook_reports_each_prompts_hit_and_ends_idle():
     ]
     assert max(report.load.prefilled_tokens for report in reports) == 592
     assert reports[-1].load.requests == reports[-1].load.prefilled_tokens == 0
-    assert reports[-1].load.prefill_tokens_per_s > 0 and reports[-1].load.decode_step_s > 0
+    engine.run(Prompt(tokens(900, 1)), answer_tokens=5)  # a speed needs three steps
+    assert engine.messages[-1].load.prefill_tokens_per_s > 0 and engine.messages[-1].load.decode_step_s > 0

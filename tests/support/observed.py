@@ -86,10 +86,11 @@ class Observed:
         [agent] = [each for each in cluster.command.processes() if "DashboardAgent" in each.cmdline()[0]]
         ports = [each.laddr.port for each in agent.net_connections() if each.status == "LISTEN"]
         pod = cluster.settle()["pods"][0]
+        token = {"authorization": f"Bearer {agent.environ()['RAY_AUTH_TOKEN']}"}
 
         def rate(port):
             try:
-                text = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+                text = httpx.get(f"http://127.0.0.1:{port}/metrics", headers=token, trust_env=False).text
             except httpx.HTTPError:
                 return None
             found = re.search(rf'^ray_warmpod_hit_rate{{.*pod="{pod["id"]}",.*tier="hbm".*}} (.*)', text, re.MULTILINE)

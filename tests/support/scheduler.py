@@ -15,6 +15,7 @@ from tempfile import mkdtemp
 from types import SimpleNamespace
 
 import torch
+import vllm
 from msgspec import msgpack
 from vllm.config import DeviceConfig, KVEventsConfig, ModelConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
 from vllm.lora.request import LoRARequest
@@ -41,6 +42,7 @@ from cluster.store.catalog import Catalog
 from cluster.store.names import shelf
 from tests.support.model import Workers
 
+IS_030 = vllm.__version__.startswith("0.30")
 IS_035 = hasattr(interface, "KVCacheGroup")
 CONTEXT = 1 << 19
 

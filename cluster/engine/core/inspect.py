@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256_cbor
-from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import kv_cache_coordinator, kv_cache_utils
 from vllm.v1.request import Request
 
 from cluster.engine.keys import HASH_ALGORITHM, probe_prompts, probes_of, short_key
@@ -45,12 +45,15 @@ def read_layout(scheduler: Any) -> Layout:
     kv_cache_utils.init_none_hash(sha256_cbor)  # the engine does the same, but only after it has built the scheduler
     lookahead_tokens = getattr(scheduler, "num_hash_lookahead_tokens", 0)
     scheme = Scheme(scheduler.hash_block_size, bytes(kv_cache_utils.NONE_HASH), lookahead_tokens)
+    groups = tuple(_read_group(coordinator, members, match_tokens) for members in lookups)
     return Layout(
         scheme=replace(scheme, tagged=probe_keys(scheme) == probes_of(scheme, sha256_cbor)),
-        groups=tuple(_read_group(coordinator, members, match_tokens) for members in lookups),
+        groups=groups,
         block_tokens=scheduler.block_size,
         match_tokens=match_tokens,
         replay_tokens=getattr(scheduler, "prefix_replay_tokens", 0),
+        margin_spares_last_token=any(group.draft for group in groups)
+        and not hasattr(kv_cache_coordinator, "eagle_proof_margin"),
     )
 
 

@@ -52,6 +52,9 @@ class _NoEngine:
     def check_admission(self, *args: Any) -> None:
         pass
 
+    async def is_tracing_enabled(self) -> bool:
+        return False
+
     async def add_lora(self, lora_request: Any) -> None:
         pass
 
@@ -104,7 +107,10 @@ class DryRun:
         app.state.args = args
         register_api_routers(args, app, tasks, model_config)
         await init_app_state(engine, app.state, args, tasks)
-        return cls(app)
+        dry_run = cls(app)
+        if "generate" in tasks and not await dry_run.calls("/v1/completions", b'{"prompt": [0], "max_tokens": 1}'):
+            raise RuntimeError("this vLLM's API app does not run without an engine")
+        return dry_run
 
     async def calls(self, path: str, body: bytes) -> list[Call]:
         """Returns none if the app refuses the request, or answers it without the engine."""
