@@ -38,6 +38,7 @@ class PoolSettings(Struct, kw_only=True):
     store: str | None = None
     partial_hits: bool | None = None
     adapters: list[str] = field(default_factory=list)  # the paths of LoRA adapters
+    hardware: str = ""
 
 
 class Hello(Struct, tag=True):

@@ -6,7 +6,7 @@ from statistics import fmean
 
 # A computed token delays this request and those that queue behind it, so it weighs more than a token waited for.
 COMPUTE_WEIGHT = 2
-# A pod with more requests than this share of the mean, plus the slack, costs the length of an answer. Engines have
+# Each request that a pod has over this share of the mean, plus the slack, costs the length of an answer. Engines have
 # hundreds of slots, so without this a burst of long answers to one warm prefix would all decode on one pod.
 CROWDED_SHARE = 1.25
 CROWDED_SLACK = 4
@@ -93,5 +93,5 @@ def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
     new_tokens = prompt_tokens - pod.match.local_tokens
     out_of_blocks = pod.free_tokens is not None and pod.queued_tokens + new_tokens > pod.free_tokens
     must_end = max(pod.requests + 1 - pod.slots, out_of_blocks)  # requests, before there is room for this one
-    answers_waited = must_end / min(pod.requests, pod.slots) + (pod.requests >= fair_requests)
+    answers_waited = must_end / min(pod.requests, pod.slots) + max(pod.requests + 1 - fair_requests, 0)
     return prefill_s + answers_waited * pod.answer_tokens / pod.requests * speed.step_s

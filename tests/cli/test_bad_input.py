@@ -88,6 +88,7 @@ def test_a_wrong_vllm_flag(tmp_path, tiny_model):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_an_engine_that_dies_at_start_shows_its_own_error(tmp_path, tiny_model):
     flags = ["--kv-cache-memory-bytes", "1M"]
     message = refusal(tmp_path, "serve", tiny_model("gdn"), "--port", free_port(), "--", *flags)

@@ -27,7 +27,7 @@ def test_on_another_vllm_release(release, modules):
     script = "import sys, pytest, vllm; print(vllm.__version__); sys.exit(pytest.main(sys.argv[1:]))"
     paths = [f"tests/engine/test_{module}.py" for module in modules.split()]
     run = subprocess.run(
-        [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", *paths],
+        [sys.executable, "-c", script, "-q", "--all", "-p", "no:cacheprovider", *paths],
         env=os.environ | {"PYTHONPATH": str(FOLDERS[release])},
         cwd=ROOT,
         capture_output=True,

@@ -3,6 +3,7 @@
 import random
 import threading
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from cluster.engine.messages import NO_RESTORE, PoolSettings
 from cluster.engine.server.connector import add_pool
 from cluster.store.backends import FolderBackend
 from tests.support.prompts import mixed_prompts, tokens
-from tests.support.scheduler import Engine, Index
+from tests.support.scheduler import IS_030, Engine, Index
 
 B = 64
 FULL, MAMBA, WINDOW = ("full", B), ("mamba", B), ("window", B, 128)
@@ -50,9 +51,11 @@ def pieces(tmp_path):
     return lambda: sorted(tmp_path.glob("warmpod-store/*/*"))
 
 
-@pytest.mark.parametrize("overlap", [False, True], ids=["plain", "async"])
+@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.long), True], ids=["plain", "async"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_restore_is_predicted_and_holds_the_right_pages(pod, tmp_path, layout, overlap):
+    if IS_030 and "inside the pass" in layout:
+        pytest.skip("0.30 still exports some checkpoints inside the pass, which the stand-in workers do not")
     rng = random.Random(layout)
     blocks = sum(20 * B // group[1] for group in LAYOUTS[layout]["groups"])
     engines = [pod(**LAYOUTS[layout], blocks=blocks, host_bytes=40_000, overlap=overlap) for _ in range(2)]
@@ -85,6 +88,8 @@ def test_every_restore_is_predicted_and_holds_the_right_pages(pod, tmp_path, lay
 @pytest.mark.parametrize("length", [17, 63, 64, 65, 127, 128, 129, 144, 145, 300])
 @pytest.mark.parametrize("draft", [0, 1])
 def test_another_pod_restores_all_that_a_local_hit_reuses(pod, length, draft):
+    if IS_030 and (draft or length % 16 == 0):
+        pytest.skip("vLLM 0.30 puts these checkpoints where a repeat cannot use them")
     a, b, prompt = pod(unit=16, draft=draft), pod(unit=16, draft=draft), Prompt(tokens(length, 0))
     a.run(prompt)
     assert b.run(prompt) == a.run(prompt) >= (length - 1) // 16 * 16 - 16 * draft
@@ -289,3 +294,21 @@ def test_pods_whose_pages_differ_do_not_restore_from_each_other(pod, other):
     a, b = pod(unit=16), pod(**other)
     a.run(PROMPT)
     assert b.run(PROMPT) == 0
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_a_hit_inside_a_block_never_copies_a_page_that_the_same_step_has_yet_to_write(pod, guarded):
+    engine, long = pod(unit=16, store=None, host_bytes=1), tokens(140, "unwritten")
+    manager = engine.scheduler.kv_cache_manager
+    if not guarded:
+        del manager.allocate_slots
+    first = engine.add(Prompt(long[:20]), answer_tokens=3)
+    engine.step()
+    attention = set(manager.get_block_ids(first)[HYBRID.index(FULL)])
+    engine.finish()
+    manager.evict_blocks(attention)  # its checkpoint at 16 stays
+    engine.add(Prompt(long))
+    follower = engine.add(Prompt(long[:100]))
+    with nullcontext() if guarded else pytest.raises(AssertionError, match="wrong full page"):
+        engine.finish()
+        assert engine.hits[follower] >= 16

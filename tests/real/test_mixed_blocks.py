@@ -9,7 +9,7 @@ from tests.support.client import Client
 from tests.support.prompts import tokens
 from tests.support.real import Command, real_cluster
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")

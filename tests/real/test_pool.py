@@ -1,6 +1,7 @@
 """Two Gated DeltaNet pods with the store that `serve` starts. Only the tiers' sizes are set, so that they evict."""
 
 import signal
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def test_a_request_that_skips_reading_reads_no_tier_and_writes_all(cluster):
     assert cluster.complete(prompt, pod=b, kv_transfer_params={"max_offload_tokens": 7}).cached == 528
 
 
+@pytest.mark.long
 def test_verify_passes_its_four_checks_on_each_pod(cluster, tmp_path):
     verify = Command(tmp_path, "verify", "--url", cluster.url)
     assert verify.finish() == 0 and verify.output.count(" pass ") == 8, verify.output
@@ -76,6 +78,7 @@ def test_a_flipped_byte_is_recomputed_counted_and_replaced(cluster, store):
     assert store.exists(key)
 
 
+@pytest.mark.long
 def test_hits_outlast_the_replacement_of_every_pod_under_traffic(cluster, store):
     prompts, old = [tokens(300 + 150 * seed, f"kept {seed}") for seed in range(6)], pod_ids(cluster)
     earlier = [[cluster.complete(prompt).cached for _ in range(2)][1] for prompt in prompts]
@@ -110,6 +113,11 @@ def shared_memory():
     return {path for path in Path("/dev/shm").iterdir() if path.is_file()}
 
 
+def holds_memory(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
 def test_a_pods_memory_is_reclaimed_after_sigterm_and_sigkill(cluster):
     """Host memory is in the engine's own processes, so it goes when they do."""
     for pod, number in zip(cluster.pods(), (signal.SIGTERM, signal.SIGKILL), strict=True):
@@ -118,5 +126,5 @@ def test_a_pods_memory_is_reclaimed_after_sigterm_and_sigkill(cluster):
         engine = [server, *server.children(recursive=True)]
         mapped = {Path(each.path) for process in engine for each in process.memory_maps()} & shared_memory()
         server.send_signal(number)
-        wait_for(lambda engine=engine: not any(map(psutil.Process.is_running, engine)), 120)
+        wait_for(lambda engine=engine: not any(map(holds_memory, engine)), 120)
         wait_for(lambda mapped=mapped: not mapped & shared_memory())

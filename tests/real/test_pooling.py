@@ -3,7 +3,7 @@ import pytest
 from tests.support.prompts import tokens
 from tests.support.real import TAMPERING, real_cluster
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 PROMPTS = [tokens(57, 0)[:length] for length in (55, 56, 57)]
 

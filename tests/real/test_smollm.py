@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.real import real_cluster
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 
 def test_the_openai_client_streams_a_sensible_answer_and_its_second_turn_hits(tmp_path):

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+from contextlib import suppress
 
 import httpx
 from playwright.sync_api import expect
@@ -99,18 +100,14 @@ class Observed:
         wait_for(lambda: round(pod["hbm"]["hit_tokens"] / pod["hbm"]["query_tokens"], 4) in map(rate, ports), 60, 1)
 
     def test_totals_outlast_a_routers_restart(self, cluster):
-        before, old = counted(cluster), cluster.status()["routers"]
+        before, old = counted(cluster), {router["id"] for router in cluster.status()["routers"]}
         routers(cluster)[0].kill()
 
         def replaced():
-            reply = cluster.http.get("/warmpod/status")
-            status = reply.json() if reply.is_success else {"routers": old}
-            return (
-                status["routers"] != old
-                and len(status["routers"]) == 2
-                and status["state"] == "ready"
-                and status["settled"]
-            )
+            with suppress(httpx.HTTPError):  # until the proxy has taken the dead one out
+                status = cluster.status()
+                ids = {router["id"] for router in status["routers"]}
+                return len(ids) == 2 and ids != old and status["state"] == "ready" and status["settled"]
 
         wait_for(replaced, START_S, 1)
         assert counted(cluster) == before

@@ -8,6 +8,7 @@ import zmq
 from msgspec import msgpack
 
 from cluster.engine.core.reporter import Reporter, Send
+from cluster.engine.core.unwritten import UnwrittenPages
 from cluster.engine.messages import HOOK_ADDRESS_VARIABLE
 
 
@@ -24,6 +25,7 @@ def hooked(scheduler_cls: type, open_channel: Callable[[], Send]) -> type:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             problems = []
+            self.warmpod_pages = UnwrittenPages(self.kv_cache_manager)
             try:
                 _keep_block_edge_checkpoints(self)
             except AttributeError as error:
@@ -37,6 +39,7 @@ def hooked(scheduler_cls: type, open_channel: Callable[[], Send]) -> type:
 
         def schedule(self, *args: Any, **kwargs: Any) -> Any:
             self.warmpod.begin_step()
+            self.warmpod_pages.prefills.clear()
             return super().schedule(*args, **kwargs)
 
         def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 from fastapi import FastAPI
 from starlette.types import Message
@@ -102,7 +103,9 @@ class DryRun:
         model_config.quantization = None  # checking it needs the pod's device
         # Should media ever get this far, there is nowhere that it may be fetched from.
         model_config.allowed_media_domains, model_config.allowed_local_media_path = ["invalid"], ""
-        engine = _NoEngine(VllmConfig(model_config=model_config, device_config=DeviceConfig(device="cpu")))
+        # The platform's checks are for an engine: on a CPU, vLLM 0.35 would ask for triton-cpu.
+        with patch.object(type(platforms.current_platform), "check_and_update_config"):
+            engine = _NoEngine(VllmConfig(model_config=model_config, device_config=DeviceConfig(device="cpu")))
         app = FastAPI()
         app.state.args = args
         register_api_routers(args, app, tasks, model_config)

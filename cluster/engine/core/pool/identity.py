@@ -10,8 +10,8 @@ from typing import Any
 import huggingface_hub
 import torch
 import vllm
-from vllm.platforms import current_platform
 
+from cluster.engine.messages import PoolSettings
 from cluster.store.names import FORMAT
 
 WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
@@ -21,7 +21,7 @@ class UnknownWeights(Exception):
     pass
 
 
-def space_of(vllm_config: Any, groups: list[Any], layout: object, adapters: list[str]) -> str:
+def space_of(vllm_config: Any, groups: list[Any], layout: object, settings: PoolSettings) -> str:
     model, parallel, cache = vllm_config.model_config, vllm_config.parallel_config, vllm_config.cache_config
     draft = vllm_config.speculative_config and vllm_config.speculative_config.draft_model_config
     if vllm_config.load_config.load_format == "dummy":
@@ -30,13 +30,13 @@ def space_of(vllm_config: Any, groups: list[Any], layout: object, adapters: list
         "format": FORMAT,
         "engine": vllm.__version__,
         "models": [_model_facts(each) for each in (model, draft) if each],
-        "adapters": sorted(_adapter_facts(adapter) for adapter in adapters),
+        "adapters": sorted(_adapter_facts(adapter) for adapter in settings.adapters),
         "layout": layout,
         "pages": [
             getattr(group, "kv_cache_specs", None) or (group.layer_names, group.kv_cache_spec) for group in groups
         ],
         "bytes": [cache.cache_dtype, cache.kv_cache_layout, os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")],
-        "kernels": [vllm_config.attention_config.backend, _hardware()],
+        "kernels": [vllm_config.attention_config.backend, _hardware(settings.hardware)],
         "ranks": [
             *(parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
             *(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size),
@@ -61,14 +61,14 @@ def _adapter_facts(adapter: str) -> tuple[str, str, str]:
     return adapter, weights_digest(folder), (folder / "adapter_config.json").read_text()
 
 
-def _hardware() -> object:
-    if current_platform.is_cpu():  # the CPU's attention kernels pack their pages by instruction set
+def _hardware(name: str) -> object:
+    if name.startswith("cpu"):  # the CPU's attention kernels pack their pages by instruction set
         return (
             torch.backends.cpu.get_cpu_capability(),
             torch.cpu._is_avx512_bf16_supported(),
             torch.cpu._is_amx_tile_supported(),
         )
-    return current_platform.get_device_name()
+    return name
 
 
 def _folder(name: str, revision: str | None, known_file: str) -> Path:

@@ -28,7 +28,7 @@ class Tiers:
         store, space = settings.store, secrets.token_hex(16)
         if store:
             try:
-                space = space_of(vllm_config, groups, layout, settings.adapters)
+                space = space_of(vllm_config, groups, layout, settings)
             except (UnknownWeights, OSError) as reason:
                 store = None
                 self.problems.append(f"does not use the shared store, since its weights cannot be identified: {reason}")
