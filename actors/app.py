@@ -25,7 +25,8 @@ def build(args: dict[str, Any]) -> Any:
     config = load_config(None, args).with_secrets()
     if not (config.redis and all(group.device for group in config.groups)):
         raise WarmpodError("The application's arguments must include `redis` (a URL) and `device` (such as cuda).")
-    secret = credentials.require(credentials.CLUSTER_SECRET) if part else secrets.token_hex(16)
+    secret = credentials.require(credentials.CLUSTER_SECRET) if part else None
+    secret = secret or credentials.find(credentials.CLUSTER_SECRET) or secrets.token_hex(16)
     token = credentials.find(credentials.HF_TOKEN)
     if part == "pods":
         return _pods(config, config.groups[0], node_pods or 1, secret, token)

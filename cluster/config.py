@@ -148,6 +148,9 @@ class Config(_Pods):
     tier: str | None = None  # off, host, or a store; by default `serve` starts a store and a fleet has none
     store_size: Size | None = None
     enable_partial_hash_hits: bool | None = None
+    placement: bool = True
+    short_first: bool = True
+    record: Text | None = None
     api_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.API_KEY), repr=False)
     admin_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.ADMIN_KEY), repr=False)
     allow_no_key: bool = False
@@ -170,6 +173,11 @@ class Config(_Pods):
         if "://" in folder or not (folder.startswith((".", "~")) or "/" in folder):
             raise ValueError("must be off, host, a Redis or Valkey URL, or a folder's path such as ./cache")
         return str(Path(folder).expanduser().absolute())
+
+    @field_validator("record")
+    @classmethod
+    def _check_record(cls, path: str) -> str:
+        return path if path.startswith("~") else str(Path(path).absolute())
 
     @model_validator(mode="after")
     def _check(self) -> Self:

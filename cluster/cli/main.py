@@ -16,6 +16,7 @@ from typer import Argument, Option
 from cluster.cli.demo import send_traffic
 from cluster.cli.logs import print_log
 from cluster.cli.remote import Remote
+from cluster.cli.simulate import simulate
 from cluster.cli.table import new_console, new_table, print_explanation, print_status
 from cluster.cli.verify import verify as run_checks
 from cluster.cli.watch import watch_status
@@ -56,6 +57,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 LOCAL_URL = "http://127.0.0.1:8000"
 deploy = typer.Typer(help="Launch a fleet.", no_args_is_help=True)
 app.add_typer(deploy, name="deploy")
+app.command()(simulate)
 
 
 @app.command()
@@ -75,6 +77,8 @@ def serve(
     api_key: Annotated[str | None, Option(help="The key for inference. Or set WARMPOD_API_KEY.")] = None,
     admin_key: Annotated[str | None, Option(help="The key for admin routes. Or set WARMPOD_ADMIN_KEY.")] = None,
     allow_no_key: Annotated[bool | None, Option("--allow-no-key", help="Serve beyond loopback with no key.")] = None,
+    placement: Annotated[bool | None, Option(help="Tell pods where to keep checkpoints. Default: on.")] = None,
+    record: Annotated[str | None, Option(help="Append each request's hashes to this file, for `simulate`.")] = None,
 ) -> None:
     """Run a cluster in the foreground. Flags after -- go to vLLM."""
     if model is None and config is None:

@@ -15,8 +15,18 @@ DRAIN_PATH = "/warmpod/drain"
 GAUGES_PATH = "/warmpod/gauges"
 POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
 # Hints reach the scheduler among a request's trace headers, which every release carries and no client can add to.
-NO_RESTORE = "warmpod-no-restore"
+NO_RESTORE, WISHES = "warmpod-no-restore", "warmpod-wishes"
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"
+
+
+class Wishes(Struct, array_like=True):
+    """The part of the hints that the scheduler applies. Positions are in tokens."""
+
+    hit_tokens: int = 0
+    placing: bool = False
+    short_first: bool = False
+    checkpoints: list[int] = field(default_factory=list)  # to make, or to keep fresh
+    spent: list[int] = field(default_factory=list)  # to evict first
 
 
 class Hints(Struct, array_like=True):
@@ -31,6 +41,7 @@ class Hints(Struct, array_like=True):
     reason: str = ""
     routing_s: float = 0
     outlooks: list[Outlook] = field(default_factory=list)
+    wishes: Wishes = field(default_factory=Wishes)
 
 
 class PoolSettings(Struct, kw_only=True):

@@ -33,7 +33,7 @@ class Gateway:
         self, config: Config, secret: str, renderer: Renderer | None = None, read_log: ReadLog = read_own_log
     ) -> None:
         self._config, self._secret = config, secret
-        self.fleet = Fleet(config, renderer or Renderer())
+        self.fleet = Fleet(config, renderer or Renderer(config.placement))
         self._router = Router(self.fleet)
         self._admin = Admin(self.fleet, self._router, read_log)
         self._own_routes = Starlette(

@@ -3,10 +3,12 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import islice
 
 from cluster.engine.messages import Hints
 from cluster.engine.render.renderer import Rendered
 from cluster.index.schema import Share
+from cluster.routing.order import MOST_LEADERS
 
 # An answer can overtake its announcement by a moment. With Redis away, the announcement never comes.
 ANNOUNCEMENT_WAIT_S = 1.0
@@ -25,9 +27,16 @@ class Claims:
     def __init__(self) -> None:
         self.shares: defaultdict[str, Share] = defaultdict(Share)  # by pod
         self.unannounced: dict[str, Claim] = {}  # by ticket
+        self._by_pod: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
+
+    def sent(self, pod: str) -> list[Rendered]:
+        """The last few prompts that the pod has yet to announce."""
+        claims = islice(reversed(self._by_pod[pod].values()), MOST_LEADERS) if pod in self._by_pod else ()
+        return [prompt for claim in claims for prompt in claim.prompts[:MOST_LEADERS]]
 
     def open(self, pod: str, hints: Hints, prompts: list[Rendered]) -> Claim:
         claim = self.unannounced[hints.ticket] = Claim(pod, hints, prompts, hints.compute_tokens)
+        self._by_pod[pod][hints.ticket] = claim
         share = self.shares[pod]
         share.requests += 1
         share.queued_tokens += claim.queued_tokens
@@ -44,6 +53,9 @@ class Claims:
         if claim := self.unannounced.pop(ticket, None):
             self._dequeue(claim)
             claim.prompts = []
+            del self._by_pod[claim.pod][ticket]
+            if not self._by_pod[claim.pod]:
+                del self._by_pod[claim.pod]
 
     def close(self, claim: Claim, answered: bool) -> None:
         self._dequeue(claim)

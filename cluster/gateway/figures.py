@@ -36,7 +36,7 @@ def figures(counters: Counters) -> dict[str, Any]:
     }
 
 
-def advice_for(counters: Counters, cards: list[Card]) -> list[dict[str, Any]]:
+def advice_for(counters: Counters, cards: list[Card], placing: bool) -> list[dict[str, Any]]:
     layouts = [card.layout for card in cards if card.layout]
     if not (coarsest := max(layouts, key=lambda layout: layout.match_tokens, default=None)):
         return []
@@ -45,5 +45,6 @@ def advice_for(counters: Counters, cards: list[Card]) -> list[dict[str, Any]]:
         has_store=any(card.space for card in cards),
         match_tokens=coarsest.match_tokens,
         has_mamba=any(group.kind == "mamba" for group in coarsest.groups),
+        placing=placing,
     )
     return list(map(asdict, advise(counters.computed | counters.habits, sum(counters.computed.values()), setup)))

@@ -13,6 +13,7 @@ from redis import RedisError
 from cluster.config import Config
 from cluster.engine.render.renderer import Renderer
 from cluster.gateway.claims import Claims
+from cluster.gateway.recorder import Recorder
 from cluster.index import leases
 from cluster.index.mirror import Mirror, Pod
 from cluster.index.schema import RENEW_S, STORE_LAYOUT, Card, Names, Recipe, RouterState, Share
@@ -32,7 +33,7 @@ class Fleet:
         self.config, self.renderer = config, renderer
         self.redis, self.names = leases.connect(config.redis), Names(config.name)
         self._models = list(dict.fromkeys(group.model for group in config.groups))
-        self.claims = Claims()
+        self.claims, self.recorder = Claims(), Recorder(config.record) if config.record else None
         self.mirror = Mirror(self.redis, self.names, self.claims.announce)
         self.store_mirror = Mirror(self.redis, self.names.of_store, self.claims.announce)
         self._contexts: dict[Recipe, int] = {}  # what the renderer was loaded for, in tokens
@@ -90,6 +91,15 @@ class Fleet:
             sum(share.answer_tokens for share in shares),
         )
 
+    def likely_load(self, pod: Pod) -> Share:
+        """Routers see the same pods, so each of the others has likely just sent as much there as we have."""
+        load, others = self.load(pod), self.config.routers - 1
+        if others and (ours := self.claims.shares.get(pod.card.id)):
+            unseen = others * max(ours.requests - pod.latest.shares.get(self.id, Share()).requests, 0)
+            load.requests += unseen
+            load.answer_tokens += unseen * ours.answer_tokens // ours.requests
+        return load
+
     def state(self) -> RouterState:
         pods = self.mirror.pods
         problems = [f"A router cannot render, and routes by load: {error}" for error, _ in self._render_errors.values()]
@@ -98,6 +108,7 @@ class Fleet:
             for pod_id, pod in pods.items()
             if pod.card.layout and pod.card.recipe in self._contexts and not self.predicts(pod.card)
         ]
+        problems += [self.recorder.problem] if self.recorder and self.recorder.problem else []
         return RouterState(
             ready=self.ready and bool(pods),
             busy=bool(self.claims.shares or self.claims.unannounced),

@@ -52,7 +52,7 @@ class Overview:
             row |= figures(counters[row["id"]])
         cards = [each.card for name, each in self._fleet.mirror.pods.items() if pod in ("", name)]
         view |= {"totals": figures(counters[""]), "focus": figures(counters[pod])}
-        return view | {"advice": advice_for(counters[pod], cards)}
+        return view | {"advice": advice_for(counters[pod], cards, self._fleet.config.placement)}
 
 
 def _series(samples: dict[float, Counters]) -> list[dict[str, Any]]:

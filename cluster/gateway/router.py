@@ -14,11 +14,10 @@ from cluster.gateway.job import Job
 from cluster.gateway.matching import find_matches
 from cluster.gateway.outlooks import Outlooks
 from cluster.gateway.speeds import pod_speeds
+from cluster.gateway.wishes import Wisher
 from cluster.index.mirror import Pod
 from cluster.index.schema import Card
-from cluster.routing.cost import Candidate, Match, Speed, choose
-
-USUAL_ANSWER_TOKENS = 256  # clients' limits are often far above what is generated
+from cluster.routing.cost import USUAL_ANSWER_TOKENS, Candidate, Match, Speed, choose
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Route:
 
 class Router:
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._outlooks = fleet, Outlooks(fleet)
+        self._fleet, self._outlooks, self._wisher = fleet, Outlooks(fleet), Wisher(fleet)
         self._tickets = count(1)
         self._last_chosen: dict[str, int] = {}
 
@@ -39,6 +38,9 @@ class Router:
         self._last_chosen = {pod: turn for pod, turn in self._last_chosen.items() if pod in self._fleet.mirror.pods}
         self._last_chosen[route.card.id] = ticket = next(self._tickets)
         self._outlooks.remember(job, route.card)
+        self._wisher.remember(job, route.card, route.hints.wishes)
+        if self._fleet.recorder and not avoid and (rendering := job.renderings.get(route.card.recipe)):
+            self._fleet.recorder.add(rendering, route.hints.answer_tokens)
         route.hints.ticket, route.hints.routing_s = f"{self._fleet.id}-{ticket}", time.monotonic() - job.arrived_at
         return route
 
@@ -73,10 +75,11 @@ class Router:
             reason="pinned" if pinned else "media" if chosen is home else decision.reason,
             outlooks=self._outlooks.find(job, chosen.card, match.local_tokens, hit_tokens, best_tokens),
         )
+        hints.wishes = self._wisher.find(job, chosen, speeds[decision.pod], hints)
         return Route(chosen.card, hints, candidates)
 
     def _candidate(self, pod: Pod, match: Match, speed: Speed) -> Candidate:
-        load, engine = self._fleet.load(pod), pod.latest.engine
+        load, engine = self._fleet.likely_load(pod), pod.latest.engine
         return Candidate(
             pod=pod.card.id,
             match=match,

@@ -57,7 +57,7 @@ class Status:
             "problems": faults + missing + notices,
             "notes": list(dict.fromkeys(note for pod in pods.values() for note in pod.card.notes)),
             "totals": figures(totals),
-            "advice": advice_for(totals, [pod.card for pod in pods.values()]),
+            "advice": advice_for(totals, [pod.card for pod in pods.values()], fleet.config.placement),
             "routers": [{"id": name, "index_lag_s": reading.routers[name].lag_s} for name in sorted(reading.routers)],
             "unreadable_events": totals.unreadable_events + sum(router.unreadable_updates for router in routers),
             "store": next(map(to_builtins, reading.keepers.values()), None),

@@ -174,6 +174,7 @@ class StoreNews(Struct):
 
     used: list[tuple[str, int]] = field(default_factory=list)  # with the size in bytes, if it was written just now
     lost: list[str] = field(default_factory=list)
+    spent: list[str] = field(default_factory=list)  # the names of whole entries, to evict first
 
 
 class KeeperState(Struct):

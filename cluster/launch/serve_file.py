@@ -11,6 +11,7 @@ from cluster.flags import map_files
 APPLICATION = "actors.app:build"
 POD_KEYS = {"name", "models", "pods_per_gpu", "redis", "tier", "enable_partial_hash_hits", "log_dir"}
 ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size", "allow_no_key", "log_dir"}
+ROUTER_KEYS |= {"placement", "short_first", "record"}
 FLEET_FOLDER = "~/.warmpod/{}"
 
 

@@ -102,12 +102,15 @@ class _Lookup:
 
     def _run(self, end: int, bound: int, pods: int) -> Splits:
         """Where each pod's unbroken run of blocks from `end` stops."""
-        block = self.group.block_tokens
-        while pods:
-            going_on = pods & self._holding(end + block) if end + block <= bound else 0
-            if going_on != pods:
+        block, unit, holding = self.group.block_tokens, self.layout.scheme.unit_tokens, self.holders.get
+        end = max(end, floor_to(min(self.start, bound), block))
+        for key in self.keys[(end + block) // unit - 1 : bound // unit : block // unit]:
+            if (going_on := pods & holding(key, 0)) != pods:
                 yield end, pods & ~going_on
-            end, pods = end + block, going_on
+                if not (pods := going_on):
+                    return
+            end += block
+        yield end, pods
 
     def _last_entry(self, low: int, high: int, pods: int) -> Splits:
         """Each pod's highest entry above `low` and not above `high`, or else `low`."""

@@ -50,19 +50,20 @@ class Holders:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.bit_of: dict[str, int] = {}
+        self._pod_of: dict[int, str] = {}
         self.masks: list[list[dict[int, int]]] = [[{} for _ in layout.groups] for _ in TIERS]
         self.evicted = Recent(MOST_EVICTED_KEYS)  # each key XOR its group's index
 
     def add_pod(self, pod: str) -> None:
-        taken = sum(self.bit_of.values())
-        self.bit_of[pod] = next(1 << place for place in count() if not taken >> place & 1)
+        self.bit_of[pod] = next(1 << place for place in count() if 1 << place not in self._pod_of)
+        self._pod_of[self.bit_of[pod]] = pod
 
     def remove_pod(self, pod: str) -> None:
         bit = self.bit_of[pod]
         for tier in TIERS:
             held = ([key for key, mask in masks.items() if mask & bit] for masks in self.masks[tier])
             self.apply(pod, [Change(group, [], keys, tier) for group, keys in enumerate(held)])
-        del self.bit_of[pod]
+        del self.bit_of[pod], self._pod_of[bit]
 
     def apply(self, pod: str, changes: Iterable[Change]) -> None:
         bit = self.bit_of[pod]
@@ -75,10 +76,10 @@ class Holders:
                 if others := masks.pop(key, 0) & ~bit:
                     masks[key] = others
 
-    def hits(self, keys: Sequence[int], prompt_tokens: int) -> dict[str, int]:
+    def hits(self, keys: Sequence[int], prompt_tokens: int, pods: Iterable[str] | None = None) -> dict[str, int]:
         """Each pod's hit on its device, in tokens."""
-        everyone = sum(self.bit_of.values())
-        return dict(self._by_pod(longest_hits(self.layout, self.masks[DEVICE], keys, prompt_tokens, everyone)))
+        asked = sum(map(self.bit_of.__getitem__, self.bit_of if pods is None else pods))
+        return dict(self._by_pod(longest_hits(self.layout, self.masks[DEVICE], keys, prompt_tokens, asked)))
 
     def restored_hits(
         self,
@@ -94,7 +95,7 @@ class Holders:
         vLLM extends a local hit from its last block edge, and keeps the local one unless the restore goes further.
         """
         layout = self.layout if partial_hits else whole_blocks_only(self.layout)
-        held = self._behind(store, shelves)
+        held = self.behind(store, shelves)
         by_start: defaultdict[int, int] = defaultdict(int)
         for pod, hit in local_hits.items():
             by_start[floor_to(hit, layout.block_tokens)] |= self.bit_of[pod]
@@ -108,25 +109,33 @@ class Holders:
         self, keys: Sequence[int], prompt_tokens: int, pod: str, store: Container[int], shelves: Sequence[int]
     ) -> list[int]:
         """How far one pod's tiers reach for the first group alone, then for the first two, and so on."""
-        held = list(map(_AnyTier, self.masks[DEVICE], self._behind(store, shelves)))
+        held = list(map(_AnyTier, self.masks[DEVICE], self.behind(store, shelves)))
         return self._reaches(held, keys, prompt_tokens, self.bit_of[pod], 0)
 
     def reach_with_no_eviction(
         self, keys: Sequence[int], prompt_tokens: int, start: int, store: Container[int], shelves: Sequence[int]
     ) -> list[int]:
         """The same for one pod that holds all that any does, and all that was evicted of late."""
-        tiers = enumerate(zip(self.masks[DEVICE], self._behind(store, shelves), strict=True))
+        tiers = enumerate(zip(self.masks[DEVICE], self.behind(store, shelves), strict=True))
         held = [_AnyPod(_AnyTier(device, behind, self.evicted, group)) for group, (device, behind) in tiers]
         return self._reaches(held, keys, prompt_tokens, 1, floor_to(start, self.layout.block_tokens))
+
+    def anywhere(self, group: int, store: Container[int], shelves: Sequence[int]) -> Masks:
+        return _AnyTier(self.masks[DEVICE][group], self.behind(store, shelves)[group])
 
     def _reaches(self, held: Sequence[Masks], keys: Sequence[int], tokens: int, bit: int, start: int) -> list[int]:
         layouts = (replace(self.layout, groups=self.layout.groups[: last + 1]) for last in range(len(held)))
         return [longest_hits(each, held[: len(each.groups)], keys, tokens, bit, start)[0][0] for each in layouts]
 
-    def _behind(self, store: Container[int], shelves: Sequence[int]) -> Sequence[Masks]:
+    def behind(self, store: Container[int], shelves: Sequence[int]) -> Sequence[Masks]:
         if not shelves:
             return self.masks[HOST]
         return [_HostOrStore(host, store, shelf) for host, shelf in zip(self.masks[HOST], shelves, strict=True)]
 
     def _by_pod(self, splits: list[tuple[int, int]]) -> Iterator[tuple[str, int]]:
-        return ((pod, hit) for hit, pods in splits for pod, bit in self.bit_of.items() if pods & bit)
+        return ((pod, hit) for hit, pods in splits for pod in self.pods_in(pods))
+
+    def pods_in(self, mask: int) -> Iterator[str]:
+        while mask:
+            yield self._pod_of[bit := mask & -mask]
+            mask ^= bit

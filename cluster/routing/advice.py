@@ -15,6 +15,7 @@ class Setup:
     has_store: bool
     match_tokens: int  # the coarsest
     has_mamba: bool
+    placing: bool = True
 
 
 @dataclass
@@ -54,8 +55,10 @@ def _remedies(setup: Setup) -> dict[str, tuple[str, str, str | None]]:
         ),
         "no_checkpoint": (
             "Prompts branch where no checkpoint was kept",
-            "A prompt leaves a checkpoint where it ends. Send a shared prefix once by itself, with one output token.",
-            None,
+            "The second prompt through a branch leaves one. For the first to, send the shared prefix once by itself."
+            if setup.placing
+            else "Let the router place checkpoints at branches and at the ends of system prompts.",
+            None if setup.placing else "placement: true",
         ),
         "skipped": (
             "Requests skip the cache",

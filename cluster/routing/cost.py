@@ -8,11 +8,12 @@ from statistics import fmean
 COMPUTE_WEIGHT = 2
 # Each request that a pod has over this share of the mean, plus the slack, costs the length of an answer. Engines have
 # hundreds of slots, so without this a burst of long answers to one warm prefix would all decode on one pod.
-CROWDED_SHARE = 1.25
+CROWDED_SHARE = 1.15
 CROWDED_SLACK = 4
 # A restore leaves the device free for other requests, and its measure is noisy, so it gives way only when far slower.
 SLOWEST_RESTORE = 2
 USUAL_PREFILL_TOKENS_PER_S = 10_000  # until a pod has been measured
+USUAL_ANSWER_TOKENS = 256  # clients' limits are often far above what is generated
 
 
 @dataclass(slots=True)

@@ -23,12 +23,14 @@ def system_marks(text: str, seed: Hashable) -> tuple[int, int] | None:
 
 
 class Seen:
-    def __init__(self) -> None:
-        self._marks, self._systems = Recent(MOST_MARKS), Recent(MOST_SYSTEM_PROMPTS)
+    def __init__(self, step_tokens: int = STEP_TOKENS) -> None:
+        self._step_tokens = step_tokens
+        self._marks, self._systems = Recent(MOST_MARKS * STEP_TOKENS // step_tokens), Recent(MOST_SYSTEM_PROMPTS)
 
     def tokens(self, marks: Sequence[int], prompt_tokens: int) -> int:
         # A prompt is always added whole, so the marks that are known come first.
-        return min(bisect_left(marks, True, key=lambda mark: mark not in self._marks) * STEP_TOKENS, prompt_tokens)
+        known = bisect_left(marks, True, key=lambda mark: mark not in self._marks)
+        return min(known * self._step_tokens, prompt_tokens)
 
     def changed_its_start(self, system: tuple[int, int] | None) -> bool:
         return system is not None and system[0] in self._systems and system[1] not in self._systems

@@ -23,6 +23,8 @@ class Catalog:
             self._lose(name)
         for name, size_bytes in news.used:
             self._use(name, size_bytes)
+        for entry in filter(self._entries.__contains__, news.spent):
+            self._entries.move_to_end(entry, last=False)
 
     def _use(self, name: str, size_bytes: int) -> None:
         """A size of 0 stands for a piece that was there already."""

@@ -46,5 +46,6 @@ def listed_key(entry: str) -> int:
     return key ^ shelf(entry.partition("-")[0], group)
 
 
-def shelves(space: str | None, groups: int) -> list[int]:
-    return [shelf(space, group) for group in range(groups)] if space else []
+@cache
+def shelves(space: str | None, groups: int) -> tuple[int, ...]:
+    return tuple(shelf(space, group) for group in range(groups)) if space else ()

@@ -15,7 +15,7 @@ from cluster.engine.messages import NO_RESTORE, PoolSettings
 from cluster.engine.server.connector import add_pool
 from cluster.store.backends import FolderBackend
 from tests.support.prompts import mixed_prompts, tokens
-from tests.support.scheduler import IS_030, Engine, Index
+from tests.support.scheduler import IS_030, IS_035, Engine, Index
 
 B = 64
 FULL, MAMBA, WINDOW = ("full", B), ("mamba", B), ("window", B, 128)
@@ -300,6 +300,8 @@ def test_pods_whose_pages_differ_do_not_restore_from_each_other(pod, other):
 def test_a_hit_inside_a_block_never_copies_a_page_that_the_same_step_has_yet_to_write(pod, guarded):
     engine, long = pod(unit=16, store=None, host_bytes=1), tokens(140, "unwritten")
     manager = engine.scheduler.kv_cache_manager
+    if not guarded and IS_035:
+        pytest.skip("vLLM 0.35 makes the request wait itself")
     if not guarded:
         del manager.allocate_slots
     first = engine.add(Prompt(long[:20]), answer_tokens=3)

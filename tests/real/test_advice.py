@@ -24,9 +24,10 @@ def below_unit(cluster, advised):
 def no_checkpoint(cluster, advised):
     answers = []
     for seed in range(3):
-        shared, pod = tokens(769, f"shared {seed}"), pod_ids(cluster)[0]
-        answers += [cluster.complete(shared, pod=pod)] if advised else []
-        answers += [cluster.complete(shared + tokens(400, tail), pod=pod) for tail in range(2)]
+        system, pod = {"role": "system", "content": f"{seed}: " + "Shared words. " * 56}, pod_ids(cluster)[0]
+        for tail in "ab":
+            messages = [system, {"role": "user", "content": tail * 450}]
+            answers.append(cluster.post("/v1/chat/completions", messages=messages, max_tokens=1, pod=pod))
     return answers
 
 
@@ -76,7 +77,7 @@ def merged_reminders(cluster, advised):
 
 ADVICE = {
     below_unit: "--prefix-match-unit 16",
-    no_checkpoint: "Send a shared prefix once by itself",
+    no_checkpoint: "placement: true",
     evicted: "tier: host",
     routed_by_load: "tier: redis://HOST:PORT",
     skipped: "drop `prompt_logprobs`",
@@ -113,7 +114,7 @@ def start(tmp_path_factory, tiny_model):
 
 @pytest.fixture(scope="module")
 def before(start):
-    with start("--prefix-match-unit", "384") as cluster:
+    with start("--prefix-match-unit", "384", placement=False) as cluster:
         return {workload: (*run(cluster, workload, False), *reasons_and_advice(cluster.url)) for workload in ADVICE}
 
 

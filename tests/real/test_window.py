@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import placed
 from tests.support.checks import Exactness
 from tests.support.real import real_cluster
 
@@ -8,10 +9,10 @@ pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, tiny_model):
-    flags = ["--num-gpu-blocks-override", "70", "--max-model-len", "1024"]
+    flags = ["--num-gpu-blocks-override", "100", "--max-model-len", "2560", *placed.FLAGS]
     with real_cluster(tmp_path_factory.mktemp("window"), tiny_model("window"), flags, pods=2) as client:
         yield client
 
 
-class TestWindow(Exactness):
+class TestWindow(Exactness, placed.Placed):
     pass

@@ -14,6 +14,7 @@ from aiohttp import web
 from cluster.config import Config
 from cluster.engine.keys import Call, Prompt, probes_of, prompt_keys
 from cluster.engine.messages import HINTS_HEADER, Hints
+from cluster.engine.render.anchors import Anchors
 from cluster.engine.render.renderer import Renderer
 from cluster.engine.server.ledger import Ledger
 from cluster.gateway.app import Gateway
@@ -66,6 +67,7 @@ class ByteRenderer(Renderer):
         self._digest = digest
 
     async def _load(self, recipe, tasks, context_tokens):
+        self.anchors = Anchors(self.calls)
         return self
 
     async def calls(self, path, raw):

@@ -50,6 +50,7 @@ def main(folder):
     with ray_cluster.private_home(folder):
         from ray.cluster_utils import Cluster
 
+        os.environ["RAY_TMPDIR"] = str(folder)  # or it would leave its address in /tmp/ray
         cluster = Cluster()
         for place, node in enumerate(json.loads(sys.argv[1])):
             head = {} if place else {"include_dashboard": False, "temp_dir": str(folder / "ray")}

@@ -14,6 +14,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from types import SimpleNamespace
 
+import msgspec
 import torch
 import vllm
 from msgspec import msgpack
@@ -32,7 +33,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from cluster.engine.core.hook import hooked
 from cluster.engine.keys import prompt_keys
-from cluster.engine.messages import POOL_VARIABLE, Hello, Report
+from cluster.engine.messages import POOL_VARIABLE, WISHES, Hello, Report
 from cluster.engine.server.connector import add_pool
 from cluster.engine.server.contents import Contents
 from cluster.index.schema import STORE_LAYOUT
@@ -143,7 +144,8 @@ class Engine:
             for event in message.events:
                 self._contents.apply(event)
 
-    def add(self, prompt, answer_tokens=1, hints=None, **options):
+    def add(self, prompt, answer_tokens=1, hints=None, wishes=None, **options):
+        hints = {WISHES: msgspec.json.encode(wishes).decode()} if wishes else hints
         request = Request(
             str(next(self._ids)),
             list(prompt.tokens),

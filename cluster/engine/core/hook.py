@@ -1,6 +1,7 @@
 """The scheduler hook: a mixin over whichever scheduler class the platform chose. It never blocks a step."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -35,12 +36,19 @@ def hooked(scheduler_cls: type, open_channel: Callable[[], Send]) -> type:
         def add_request(self, request: Any) -> None:
             # In the other mode, which any client can ask for, vLLM announces blocks again, and states that never were.
             request.kv_cache_report_mode = "incremental"
+            request.warmpod_checkpoints = request.warmpod_spent = ()
+            known = request.request_id in self.requests  # then it is more input for a running session
             super().add_request(request)
+            if self.warmpod.steering and not known and request.request_id in self.requests:
+                self.warmpod.steering.add(request, time.monotonic())
 
         def schedule(self, *args: Any, **kwargs: Any) -> Any:
             self.warmpod.begin_step()
             self.warmpod_pages.prefills.clear()
-            return super().schedule(*args, **kwargs)
+            if not (self.warmpod.steering and self.warmpod.steering.busy):
+                return super().schedule(*args, **kwargs)
+            with self.warmpod.steering.step(self.warmpod.prefill_tokens_per_s):
+                return super().schedule(*args, **kwargs)
 
         def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             outputs = super().update_from_output(scheduler_output, *args, **kwargs)

@@ -9,8 +9,10 @@ from cluster.engine.core.inspect import Unpredictable, probe_keys, read_layout
 from cluster.engine.core.pool.connector import PoolConnector
 from cluster.engine.core.pool.tiers import Tiers
 from cluster.engine.core.speed import Speedometer
+from cluster.engine.core.steering import Steering
 from cluster.engine.messages import Hello, Prefill, Report
 from cluster.index.schema import EngineLoad, Pool
+from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 
 Send = Callable[[Hello | Report], None]
 
@@ -23,10 +25,12 @@ class Reporter:
         self._tap: EventTap | None = None
         self._tiers: Tiers | None = None
         self._sees_load = False
+        self.steering: Steering | None = None
         hello = Hello(None, (), problems)
         features = {
             "is routed by load": self._follow_cache,
             "has no pooled cache": self._open_pool,
+            "places no checkpoints and keeps its queue's order": self._steer,
             "does not report its free blocks": self._try_load,
         }
         for consequence, start in features.items():
@@ -55,6 +59,13 @@ class Reporter:
             hello.problems += self._tiers.problems
         elif connector and hello.layout:  # the operator's own: only its events say what it holds
             hello.pool = Pool(None, hello.layout.match_tokens < hello.layout.block_tokens, 0)
+
+    def _steer(self, hello: Hello) -> None:
+        self.steering = Steering(self._scheduler, hello.layout) if hello.layout else None
+
+    @property
+    def prefill_tokens_per_s(self) -> float:
+        return self._load.prefill_tokens_per_s or USUAL_PREFILL_TOKENS_PER_S
 
     def _try_load(self, hello: Hello) -> None:
         self._measure_load()

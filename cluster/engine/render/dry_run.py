@@ -28,15 +28,18 @@ from vllm.renderers.registry import renderer_from_config
 
 from cluster.engine.flags import parse_flags
 from cluster.engine.keys import Call, Prompt
+from cluster.engine.render.anchors import Anchors
 
 
 @dataclass
 class _Run:
     calls: list[Call] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    refusal: object = None
 
 
 _run: ContextVar[_Run] = ContextVar("run")
+SELF_TEST = b'{"prompt": [0], "max_tokens": 1}'
 _CACHED = type(cache(int))
 
 
@@ -82,6 +85,8 @@ def _forget_files() -> None:
     """vLLM remembers tokenizers and templates by their paths, and a rollout may have put new ones there."""
     for name, module in list(sys.modules.items()):
         if name.startswith(("vllm.tokenizers", "vllm.renderers", "vllm.transformers_utils", "vllm.entrypoints.chat")):
+            if name.endswith(".metrics"):  # a metric can be registered only once
+                continue
             for value in list(vars(module).values()):
                 if isinstance(value, _CACHED) and value.__module__ == name:
                     value.cache_clear()
@@ -90,6 +95,7 @@ def _forget_files() -> None:
 class DryRun:
     def __init__(self, app: FastAPI) -> None:
         self.merges: dict[tuple[str, str], bool] = {}  # by route and role, for the renderer
+        self.anchors = Anchors(self.calls)
         self._app = app
         self._unwinding: set[asyncio.Task[None]] = set()
 
@@ -111,12 +117,15 @@ class DryRun:
         register_api_routers(args, app, tasks, model_config)
         await init_app_state(engine, app.state, args, tasks)
         dry_run = cls(app)
-        if "generate" in tasks and not await dry_run.calls("/v1/completions", b'{"prompt": [0], "max_tokens": 1}'):
-            raise RuntimeError("this vLLM's API app does not run without an engine")
+        if "generate" in tasks and not (run := await dry_run._try("/v1/completions", SELF_TEST)).calls:
+            raise RuntimeError(f"this vLLM's API app does not run without an engine: {run.refusal}")
         return dry_run
 
     async def calls(self, path: str, body: bytes) -> list[Call]:
         """Returns none if the app refuses the request, or answers it without the engine."""
+        return (await self._try(path, body)).calls
+
+    async def _try(self, path: str, body: bytes) -> _Run:
         run = _Run()
         messages: list[Message] = [{"type": "http.request", "body": body}]
 
@@ -127,7 +136,7 @@ class DryRun:
             return {"type": "http.disconnect"}  # vLLM then cancels the request, as for any client that leaves
 
         async def send(message: Message) -> None:
-            pass
+            run.refusal = message.get("body")
 
         async def serve() -> None:
             _run.set(run)
@@ -135,7 +144,8 @@ class DryRun:
             scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
             try:
                 await self._app(scope, receive, send)
-            except Exception:  # the pod will raise the same, and answer the client with it
+            except Exception as error:  # the pod will raise the same, and answer the client with it
+                run.refusal = repr(error)
                 run.calls.clear()
             finally:
                 run.ended.set()
@@ -144,4 +154,4 @@ class DryRun:
         self._unwinding.add(task)
         task.add_done_callback(self._unwinding.discard)
         await run.ended.wait()
-        return run.calls
+        return run

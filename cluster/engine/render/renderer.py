@@ -3,18 +3,18 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Collection, Coroutine, Sequence
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from collections.abc import Callable, Collection, Coroutine
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import json
 
 from cluster.engine.keys import probes_of, prompt_keys
-from cluster.engine.render.chat import probe_body, shape_of
+from cluster.engine.render.chat import probe_body, shape_of, shared_start
 from cluster.engine.render.media import without_media
 from cluster.index.schema import Recipe
 from cluster.prefix.layout import Scheme
+from cluster.routing.placement import Anchor
 from cluster.routing.seen import marks_of, system_marks
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Body = dict[str, Any]
+CHAT_ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
 
 
 @dataclass
@@ -39,10 +40,12 @@ class Rendering:
     system: tuple[int, int] | None = None  # a chat's marks of its system prompt
     merges_reminders: bool = False
     last_share: float = 1
+    anchors: list[Anchor] = field(default_factory=list)
 
 
 class Renderer:
-    def __init__(self) -> None:
+    def __init__(self, placing: bool = True) -> None:
+        self._placing = placing
         self.dry_runs: dict[Recipe, DryRun] = {}
         self._digest: Callable[[object], bytes]
         self._loop = asyncio.new_event_loop()
@@ -94,7 +97,7 @@ class Renderer:
             # Two renderings with different stand-ins part where the first media would be.
             others = await dry_run.calls(path, json.encode(without_media(body, "z")[0]))
             prompts = [
-                replace(prompt, tokens=_shared_start(prompt.tokens, other.prompt.tokens))
+                replace(prompt, tokens=prompt.tokens[: shared_start(prompt.tokens, other.prompt.tokens)])
                 for prompt, other in zip(prompts, others, strict=False)
             ]
         rendered = [
@@ -106,19 +109,18 @@ class Renderer:
             )
             for call, prompt in zip(calls, prompts, strict=False)
         ]
-        if len(prompts) != 1 or not (shape := shape_of(text_only)):
+        if len(prompts) != 1 or not (shape := shape_of(text_only, len(raw))):
             return Rendering(rendered, media_hash)
         merges = await self._merges(dry_run, path, body.get("model"), shape.later_role) if shape.later_role else False
-        return Rendering(rendered, media_hash, system_marks(shape.system, prompts[0].salt), merges, shape.last_share)
+        system = system_marks(shape.system, prompts[0].salt)
+        placing = self._placing and media_hash is None and path in CHAT_ROUTES
+        anchors = await dry_run.anchors.find(path, body, shape, prompts[0].tokens) if placing else []
+        return Rendering(rendered, media_hash, system, merges, shape.last_share, anchors)
 
     async def _merges(self, dry_run: "DryRun", path: str, model: object, role: str) -> bool:
         """Whether vLLM moves a later message of this role to the start, found by trying it."""
         if (path, role) not in dry_run.merges:
             calls = [call for text in "Az" for call in await dry_run.calls(path, probe_body(path, model, role, text))]
             tokens = [call.prompt.tokens for call in calls]
-            dry_run.merges[path, role] = len(tokens) == 2 and len(_shared_start(*tokens)) < len(tokens[0]) / 2
+            dry_run.merges[path, role] = len(tokens) == 2 and shared_start(*tokens) < len(tokens[0]) / 2
         return dry_run.merges[path, role]
-
-
-def _shared_start(ours: Sequence[int], theirs: Sequence[int]) -> list[int]:
-    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))]

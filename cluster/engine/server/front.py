@@ -11,7 +11,16 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.engine.messages import DRAIN_PATH, GAUGES_PATH, HINTS_HEADER, NO_RESTORE, RESET_PATH, SECRET_HEADER, Hints
+from cluster.engine.messages import (
+    DRAIN_PATH,
+    GAUGES_PATH,
+    HINTS_HEADER,
+    NO_RESTORE,
+    RESET_PATH,
+    SECRET_HEADER,
+    WISHES,
+    Hints,
+)
 from cluster.engine.server.ledger import Ledger, Visit
 
 _visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
@@ -58,8 +67,10 @@ class Front:
         if visit := _visit.get():
             if visit.hints.skip_reading:
                 request.params.skip_reading_prefix_cache = True
-            if not visit.hints.restore:
-                request.trace_headers = {**(request.trace_headers or {}), NO_RESTORE: ""}
+            ours = {WISHES: json.encode(visit.hints.wishes).decode()} | (
+                {} if visit.hints.restore else {NO_RESTORE: ""}
+            )
+            request.trace_headers = {**(request.trace_headers or {}), **ours}
             reads_cache = not request.params.skip_reading_prefix_cache
             self._ledger.submit(visit, request.external_req_id, request.request_id, reads_cache)
         await self._add_request(request)

@@ -10,7 +10,7 @@ from cluster.engine.messages import Hints, Prefill, Report
 from cluster.engine.server.contents import Contents
 from cluster.index.counters import ROUTING_BOUNDS, TTFT_BOUNDS, Counters, one_in_bucket
 from cluster.index.publisher import Publisher
-from cluster.index.schema import Served, Share
+from cluster.index.schema import Served, Share, StoreNews
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 from cluster.routing.reasons import Outlook, habit_tokens, split_computed
 
@@ -70,7 +70,7 @@ class Ledger:
                 self._count(prefill, *self._prefilling.pop(prefill.request_id))
         if report.faults:
             self.publisher.counters += convert(report.faults, Counters)
-        if report.store_news.used or report.store_news.lost:
+        if report.store_news != StoreNews():
             self.publisher.store_news.append(report.store_news)
         self.publisher.wake()
 

@@ -1,12 +1,14 @@
 """The connector's scheduler side for writing: what goes to host memory and the store, and what leaves host memory."""
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from cluster.engine.core.pool.work import Copy, Outcome, Work
 from cluster.engine.messages import Event
 from cluster.prefix.layout import Layout, floor_to
+from cluster.routing.placement import entries_of
 from cluster.store.names import entry_name, group_and_key
 
 
@@ -34,6 +36,7 @@ class Saver:
         self.host: OrderedDict[str, int] = OrderedDict()  # sizes in bytes, from the least recently used entry
         self.used_bytes = 0
         self.events: list[Event] = []
+        self.spent: list[str] = []  # for the store's keeper
         self._layout, self._space, self._manager = layout, space, manager
         self._budget_bytes, self._ranks, self._has_store = budget_bytes, ranks, has_store
         self._paths: dict[str, _Path] = {}
@@ -79,14 +82,26 @@ class Saver:
         self._note_states(request, path, states)
         self._note_blocks(request, path, computed_tokens)
         if computed_tokens >= request.num_prompt_tokens:
-            self._note_last_page(request, path)
+            self._note_partial_pages(request, path)
             self._share(path)
 
     def note_hit(self, request: Any, hit_tokens: int) -> None:
-        """The state that a request resumes from is in use, although it is not computed."""
-        for index, group in enumerate(self._layout.groups):
-            if group.kind == "mamba" and hit_tokens and hit_tokens % self._layout.match_tokens == 0:
-                self._path(request).entries[self._entry(request, index, hit_tokens)] = hit_tokens
+        """The checkpoint that a request resumes from is in use although it is not computed, as are those it keeps."""
+        kept = (at for at in request.warmpod_checkpoints if at < hit_tokens)
+        self._path(request).entries |= self._checkpoint_entries(request, [hit_tokens, *kept])
+        for entry in self._checkpoint_entries(request, request.warmpod_spent):
+            self.spent.append(entry)
+            if entry in self.host:
+                self.host.move_to_end(entry, last=False)
+
+    def _checkpoint_entries(self, request: Any, positions: Iterable[int]) -> dict[str, int]:
+        return {
+            self._entry(request, index, at): at
+            for position in positions
+            for index, group in enumerate(self._layout.groups)
+            for at in entries_of(group, position)
+            if position % self._layout.match_tokens == 0 and 0 < at < request.num_prompt_tokens
+        }
 
     def note_end(self, request: Any) -> None:
         if path := self._paths.pop(request.request_id, None):
@@ -125,15 +140,16 @@ class Saver:
                     break
                 path.seen_blocks[index] = place + 1
 
-    def _note_last_page(self, request: Any, path: _Path) -> None:
-        """The attention page that the prompt ends in, under vLLM's key for it (`_cache_partial_tail_block`)."""
+    def _note_partial_pages(self, request: Any, path: _Path) -> None:
+        """The attention page that the prompt ends in, and that of each checkpoint, under vLLM's keys for them."""
         layout, tables = self._layout, self._manager.get_blocks(request.request_id).blocks
         for index, group in enumerate(layout.groups):
             held_back = 0 if group.draft else max(layout.scheme.lookahead_tokens, 1)
-            position = floor_to(max(request.num_prompt_tokens - held_back, 0), layout.match_tokens)
-            if group.kind == "full" and position % group.block_tokens:
-                blocks = [tables[each][position // group.block_tokens] for each in group.engine_groups]
-                self._note(request, path, index, position, blocks)
+            placed = (at + group.draft * layout.match_tokens for at in request.warmpod_checkpoints)
+            for end in (max(request.num_prompt_tokens - held_back, 0), *placed) if group.kind == "full" else ():
+                if (position := floor_to(end, layout.match_tokens)) % group.block_tokens:
+                    blocks = [tables[each][position // group.block_tokens] for each in group.engine_groups]
+                    self._note(request, path, index, position, blocks)
 
     def _note(self, request: Any, path: _Path, group: int, position: int, blocks: list[Any]) -> None:
         entry = self._entry(request, group, position)

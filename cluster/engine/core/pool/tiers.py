@@ -80,7 +80,8 @@ class Tiers:
     def fill(self, report: Report) -> None:
         report.events += self.saver.events
         report.faults |= +self._faults
-        report.store_news, self._news, self.saver.events = self._news, StoreNews(), []
+        self._news.spent = self.saver.spent if self.card.space else []
+        report.store_news, self._news, self.saver.events, self.saver.spent = self._news, StoreNews(), [], []
         self._faults.clear()
         report.load.storing, report.load.host_bytes = self.saver.busy, self.saver.used_bytes
         report.load.host_tokens_per_s, report.load.store_tokens_per_s = (

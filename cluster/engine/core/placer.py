@@ -1,0 +1,80 @@
+"""Makes the checkpoints that the router asks for, and moves them in the order of eviction."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from cluster.prefix.layout import Layout
+from cluster.routing.placement import dropped_tokens, entries_of
+
+
+class Placer:
+    """A request's positions are in its `warmpod_checkpoints`."""
+
+    def __init__(self, manager: Any, layout: Layout) -> None:
+        self._layout, self._pool, coordinator = layout, manager.block_pool, manager.coordinator
+        self._managers = [
+            (group.kind, coordinator.single_type_managers[each])
+            for group in layout.groups
+            for each in group.engine_groups
+        ]
+        self._stops = any(group.kind == "mamba" for group in layout.groups)
+        queue = self._pool.free_block_queue
+        self._unqueue, self._first, self._last = queue.remove, queue.prepend_n, queue.append_n
+        self._cache_blocks = coordinator.cache_blocks
+        coordinator.cache_blocks = self._cache_with_checkpoints
+
+    def clip(self, request: Any, start: int, tokens: int) -> int:
+        """A Mamba state exists only where a chunk ends."""
+        stops = (at - start for at in request.warmpod_checkpoints if start < at < start + tokens)
+        return int(min(stops, default=tokens)) if self._stops else tokens
+
+    def reorder(self, request: Any, positions: Iterable[int], last: bool) -> None:
+        unit = self._layout.scheme.unit_tokens
+        for position in positions:
+            for group in self._layout.groups:
+                for at in entries_of(group, position):
+                    if 0 < at <= len(request.block_hashes) * unit:
+                        found = self._pool.get_cached_block(request.block_hashes[at // unit - 1], group.engine_groups)
+                        for block in (block for block in found or () if not block.ref_cnt):
+                            self._unqueue(block)
+                            (self._last if last else self._first)([block])
+
+    def _cache_with_checkpoints(self, request: Any, tokens: int) -> None:
+        decoding = request.num_computed_tokens >= request.num_prompt_tokens
+        # A block that decoding fills loses the entries inside it, which are then made again.
+        if not request.warmpod_checkpoints or (decoding and tokens % self._layout.block_tokens):
+            return self._cache_blocks(request, tokens)  # type: ignore[no-any-return]
+        for kind, manager in self._managers:
+            manager.cache_blocks = partial(self._cache_group, manager.cache_blocks, kind, tokens)
+        try:
+            self._cache_blocks(request, tokens)
+        finally:
+            for _, manager in self._managers:
+                del manager.cache_blocks
+
+    def _cache_group(
+        self, cache: Callable[..., None], kind: str, chunk_end: int, request: Any, *args: Any, **options: Any
+    ) -> None:
+        positions, block = request.warmpod_checkpoints, self._layout.block_tokens
+        on_edges = (at for at in positions if at % block == 0)
+        options["replay_boundaries"] = (*options["replay_boundaries"], *on_edges)
+        if kind == "mamba" and chunk_end % block and chunk_end in positions:
+            with self._ending_at(request, chunk_end):
+                return cache(request, *args, **options)
+        cache(request, *args, **options)
+        # From the last, since an entry inside a block removes those before it.
+        for position in reversed(positions) if kind == "full" else ():
+            with self._ending_at(request, position):
+                cache(request, *args, **options)
+
+    @contextmanager
+    def _ending_at(self, request: Any, position: int) -> Iterator[None]:
+        """vLLM keeps entries inside a block only where a prompt ends (`_cache_partial_tail_block`)."""
+        tokens, layout = request.num_prompt_tokens, self._layout
+        request.num_prompt_tokens = position + dropped_tokens(layout) + (not layout.scheme.lookahead_tokens)
+        try:
+            yield
+        finally:
+            request.num_prompt_tokens = tokens

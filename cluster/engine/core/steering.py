@@ -1,0 +1,94 @@
+"""Applies the router's wishes to a scheduler: the order of prefills, and their checkpoints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import json
+from vllm.v1.request import RequestStatus
+
+from cluster.engine.core.placer import Placer
+from cluster.engine.messages import WISHES, Wishes
+from cluster.prefix.layout import Layout
+from cluster.routing.order import Order, Prefill
+from cluster.routing.placement import own_checkpoints
+
+RUNNABLE = (RequestStatus.WAITING, RequestStatus.RUNNING, RequestStatus.PREEMPTED)
+
+
+class Steering:
+    def __init__(self, scheduler: Any, layout: Layout) -> None:
+        self._scheduler, self._layout, self._order = scheduler, layout, Order[str](layout)
+        self._reorders = scheduler.policy.value == "fcfs"  # an operator's priorities win
+        self._wishes: dict[str, Wishes] = {}
+        self._resting: set[str] = set()  # the prefills that this step leaves out
+        self._served = False
+        self._reserve, self._free = scheduler._reserve_prefill_lookahead, scheduler._free_blocks
+        self._restored = lambda: scheduler.finished_recving_kv_req_ids
+        self._restored()
+        self._placer = Placer(scheduler.kv_cache_manager, layout)
+        # The last call that sets a chunk's length, for running and waiting requests alike.
+        scheduler._reserve_prefill_lookahead, scheduler._free_blocks = self._chunk_tokens, self._end
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._order.prefills)
+
+    def add(self, request: Any, now_s: float) -> None:
+        if not (text := (request.trace_headers or {}).get(WISHES)):
+            return
+        wishes = self._wishes[request.request_id] = json.decode(text, type=Wishes)
+        tail, match = own_checkpoints(self._layout, request.num_prompt_tokens)[1], self._layout.match_tokens
+        request.warmpod_checkpoints = sorted({at for at in wishes.checkpoints if 0 < at < tail and at % match == 0})
+        request.warmpod_spent = [at for at in wishes.spent if 0 < at < tail]
+        self._placer.reorder(request, request.warmpod_checkpoints, last=True)
+        if self._reorders:
+            prefill = Prefill(request.block_hashes, request.num_prompt_tokens, now_s, min(wishes.hit_tokens, tail))
+            prefill.checkpoints, prefill.placing = request.warmpod_checkpoints, wishes.placing
+            prefill.reads, prefill.short_first = not request.skip_reading_prefix_cache, wishes.short_first
+            self._order.add(request.request_id, prefill)
+
+    @contextmanager
+    def step(self, tokens_per_s: float) -> Iterator[None]:
+        """Followers stay out of the queue while the scheduler reads it."""
+        scheduler, prefills = self._scheduler, self._order.prefills
+        for name, prefill in list(prefills.items()):
+            request = scheduler.requests[name]
+            prefill.done_tokens = request.num_computed_tokens or None
+            prefill.ready = request.status in RUNNABLE or name in self._restored()
+            if request.num_computed_tokens >= prefill.tokens:
+                self._order.remove(name)
+        if len(prefills) < 2:
+            self._resting = set()
+            yield
+            return
+        ordered, turn = self._order.arrange(scheduler.max_num_scheduled_tokens, tokens_per_s)
+        waiting = {request.request_id: request for request in scheduler.waiting if request.request_id in prefills}
+        # Those whose turn it was may lack blocks or a slot. Then every other step is open to all.
+        in_vain, self._served = bool(self._resting) and not self._served, False
+        resting = (name for name in ordered if name in waiting or scheduler.requests[name].status == RUNNABLE[1])
+        self._resting = set() if in_vain else set(resting) - turn
+        scheduler.waiting.remove_requests(list(waiting.values()))
+        for request in filter(None, [waiting.pop(name, None) for name in ordered]):
+            scheduler.waiting.add_request(request)
+        before = sum(scheduler.requests[name].num_computed_tokens for name in turn)
+        try:
+            yield
+        finally:
+            self._served = sum(scheduler.requests[name].num_computed_tokens for name in turn) > before
+            for follower in waiting.values():
+                scheduler.waiting.add_request(follower)
+
+    def _chunk_tokens(self, request: Any, start: int, tokens: int) -> int:
+        if start < request.num_prompt_tokens:
+            tokens = 0 if request.request_id in self._resting else self._placer.clip(request, start, tokens)
+        return self._reserve(request, start, tokens)  # type: ignore[no-any-return]
+
+    def _end(self, request: Any) -> None:
+        self._free(request)
+        if (wishes := self._wishes.pop(request.request_id, None)) and wishes.placing:
+            # vLLM frees a checkpoint once the request is past it, and so would evict it long before its attention.
+            own = own_checkpoints(self._layout, request.num_prompt_tokens)
+            self._placer.reorder(request, [*own, *request.warmpod_checkpoints], last=True)
+            self._placer.reorder(request, request.warmpod_spent, last=False)
+        self._order.remove(request.request_id)

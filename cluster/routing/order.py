@@ -1,0 +1,94 @@
+"""The order of one engine's prefills: short ones first, and a prefix that several share only once."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Generic, TypeVar
+
+from cluster.prefix.layout import Layout
+from cluster.routing.expect import shared_units
+from cluster.routing.placement import checkpoint_for, dropped_tokens, own_checkpoints, resumes_anywhere
+
+Id = TypeVar("Id")
+# A prefill is due this many times its own length after it arrived. None that comes after the bound goes before it.
+PATIENCE, LONGEST_OVERTAKEN_S = 10, 10.0
+LEAST_AWAITED_TOKENS = 128  # a shorter prefix is computed sooner than waited for
+MOST_LEADERS, MOST_ARRANGED = 32, 256  # later arrivals wait in their order
+
+
+@dataclass(eq=False, slots=True)
+class Prefill:
+    keys: Sequence[Hashable]
+    tokens: int
+    arrived_s: float
+    hit_tokens: int  # as the router expects it
+    checkpoints: list[int] = field(default_factory=list)
+    placing: bool = False
+    reads: bool = True
+    short_first: bool = True
+    done_tokens: int | None = None  # once it has its blocks
+    ready: bool = True  # false while it waits for a restore or a grammar
+    leader: "Prefill | None" = None
+    awaited_tokens: int = 0  # it waits until its leader is this far
+
+    @property
+    def start_tokens(self) -> int:
+        return self.hit_tokens if self.done_tokens is None else self.done_tokens
+
+
+class Order(Generic[Id]):
+    def __init__(self, layout: Layout) -> None:
+        self.prefills: dict[Id, Prefill] = {}
+        self._layout = layout
+
+    def add(self, name: Id, prefill: Prefill) -> None:
+        """It follows the earlier prefill that spares it most, which may get a checkpoint for that."""
+        leaders = islice(reversed(self.prefills.values()), MOST_LEADERS if prefill.reads else 0)
+        spared = [(self._spared(prefill, leader), leader) for leader in leaders]
+        position, leader = max(spared, key=lambda pair: pair[0], default=(0, None))
+        if leader and position and position >= prefill.hit_tokens:
+            prefill.leader, prefill.hit_tokens = leader, position
+            prefill.awaited_tokens = min(position + dropped_tokens(self._layout), leader.tokens)
+            if not (resumes_anywhere(self._layout) or position in own_checkpoints(self._layout, leader.tokens)):
+                leader.checkpoints[:] = sorted({*leader.checkpoints, position})
+        self.prefills[name] = prefill
+
+    def remove(self, name: Id) -> None:
+        if prefill := self.prefills.pop(name, None):
+            prefill.done_tokens = prefill.tokens  # its followers go on, with a hit or without
+
+    def arrange(self, budget_tokens: int, tokens_per_s: float) -> tuple[list[Id], set[Id]]:
+        """The prefills that follow none, the most urgent first, and those of them that the next step should serve.
+
+        A step serves those that fit in it whole, or else the first alone. A hybrid's prefill takes up to three steps
+        however short it is, and each would otherwise last as long as a full chunk of another's.
+        """
+        due: dict[Prefill, float] = {}
+        earliest = list(islice(self.prefills.items(), MOST_ARRANGED))
+        for _, prefill in earliest:
+            if prefill.leader and (prefill.leader.done_tokens or 0) >= prefill.awaited_tokens:
+                prefill.leader = None
+            first = prefill.leader or prefill  # a leader takes on the urgency of its followers
+            own_s = (prefill.tokens - first.start_tokens) / tokens_per_s
+            due_s = prefill.arrived_s + min(PATIENCE * own_s, LONGEST_OVERTAKEN_S) * prefill.short_first
+            due[first] = min(due.get(first, due_s), due_s)
+        free = (pair for pair in earliest if not pair[1].leader)
+        ordered = sorted(free, key=lambda pair: due[pair[1]])
+        turn: set[Id] = set()
+        for name, prefill in ordered:
+            if prefill.ready:
+                budget_tokens -= prefill.tokens - prefill.start_tokens
+                if budget_tokens < 0 and turn and prefill.short_first:
+                    break
+                turn.add(name)
+        return [name for name, _ in ordered], turn
+
+    def _spared(self, prefill: Prefill, leader: Prefill) -> int:
+        layout = self._layout
+        shared = shared_units(prefill.keys, leader.keys) * layout.scheme.unit_tokens + layout.scheme.lookahead_tokens
+        own = own_checkpoints(layout, leader.tokens)
+        position = min(checkpoint_for(layout, shared), own[1], own_checkpoints(layout, prefill.tokens)[1])
+        if not (leader.placing or resumes_anywhere(layout)):
+            position = max((each for each in own if each <= position), default=0)
+        promised = position in leader.checkpoints or position in own
+        return position if position - leader.start_tokens >= (1 if promised else LEAST_AWAITED_TOKENS) else 0

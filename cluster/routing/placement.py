@@ -1,0 +1,77 @@
+"""Where a pod should keep a checkpoint: a Mamba state, or a window of blocks, that a later prompt can resume from."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cluster.prefix.layout import Group, Layout, floor_to
+
+# The chance that a later prompt leaves this one at each kind of place.
+BRANCH, SYSTEM_END, CERTAIN, EDITED_END = 0.5, 0.5, 1.0, 0.25
+EDITED_TOKENS = 64  # how much of its end a prompt that is sent again may have changed
+DISPLACED_REUSE = 0.1  # the chance that what a checkpoint pushes out of a full cache would have been used
+MOST_STEP_TOKENS = 128  # a busy engine takes the extra step anyway
+MOST_PLACED = 4
+
+
+class Anchor(NamedTuple):
+    shared_tokens: int  # a later prompt may share this much, and no more
+    chance: float
+
+
+def resumes_anywhere(layout: Layout) -> bool:
+    return all(group.kind in ("full", "chunked") for group in layout.groups)
+
+
+def dropped_tokens(layout: Layout) -> int:
+    """With speculation, a prompt must share this much past a position to resume there."""
+    return layout.scheme.lookahead_tokens + layout.match_tokens * any(group.draft for group in layout.groups)
+
+
+def checkpoint_for(layout: Layout, shared_tokens: int) -> int:
+    return floor_to(max(shared_tokens - dropped_tokens(layout), 0), layout.match_tokens)
+
+
+def own_checkpoints(layout: Layout, prompt_tokens: int) -> tuple[int, int]:
+    """Those that vLLM keeps unasked: at the prompt's last block edge, and at its last match unit."""
+    tail = checkpoint_for(layout, prompt_tokens - (not layout.scheme.lookahead_tokens))
+    return floor_to(tail, layout.block_tokens), tail
+
+
+def entries_of(group: Group, position: int) -> range:
+    """The positions of a group's entries that make up a checkpoint. Full attention has none of its own."""
+    if group.kind == "window":
+        first = max(position - group.span_tokens, 0)
+        return range(position + group.draft * group.block_tokens, first, -group.block_tokens)
+    return range(position, position + (group.kind == "mamba"))
+
+
+def place(
+    layout: Layout, prompt_tokens: int, hit_tokens: int, anchors: Iterable[Anchor], step_tokens: float, full: bool
+) -> list[int]:
+    """Positions in rising order. The pod makes those above its hit, and keeps the others fresh.
+
+    A checkpoint must be expected to spare more tokens than its extra step and, in a `full` cache, its pages cost.
+    """
+    if resumes_anywhere(layout):
+        return []
+    edge, tail = own_checkpoints(layout, prompt_tokens)
+    cost_tokens = min(step_tokens + 1, MOST_STEP_TOKENS) + full * DISPLACED_REUSE * _size_tokens(layout)
+    # Where both of vLLM's own sit in the prompt's last words, a small edit there would lose all of it.
+    edited = Anchor(floor_to(max(prompt_tokens - EDITED_TOKENS, 0), layout.block_tokens), EDITED_END)
+    placed: list[int] = []
+    for shared_tokens, chance in sorted([*anchors, *([] if full else [edited])], key=lambda each: -each.chance):
+        position = checkpoint_for(layout, shared_tokens)
+        if not 0 < position < tail or position == edge or position in placed:
+            continue
+        nearest = max(each for each in (min(hit_tokens, position), edge, *placed) if each <= position)
+        # One at the hit costs nothing, and a hit that is only expected may not come.
+        if chance == CERTAIN or position == hit_tokens or chance * (position - nearest) >= cost_tokens:
+            placed.append(position)
+    return sorted(placed[:MOST_PLACED])
+
+
+def _size_tokens(layout: Layout) -> int:
+    """The pages of one checkpoint, as the tokens of attention that they would hold."""
+    sparse = (group for group in layout.groups if group.kind in ("mamba", "window"))
+    size = sum(len(group.engine_groups) * max(group.span_tokens, group.block_tokens) for group in sparse)
+    return size // max(sum(len(group.engine_groups) for group in layout.groups if group.kind == "full"), 1)

@@ -1,0 +1,81 @@
+"""Questions that take several replays: how policies compare, what a fleet carries, and what a load needs."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import sqrt
+
+from cluster.sim.arrivals import arrivals, own_rate
+from cluster.sim.policies import POLICIES, TREE_SETTINGS, Policy
+from cluster.sim.replay import P90_GOAL_S, Overloaded, Result, replay
+from cluster.sim.setup import Setup
+from cluster.sim.traces import Trace
+
+CONVERSATION_RATE = 0.5  # requests a second for each pod, for a trace with no clock
+PRECISION, RATE_RANGE, MOST_PODS = 1.05, 64, 512
+
+
+@dataclass
+class Study:
+    trace: Trace
+    setup: Setup
+
+    @property
+    def usual_rate(self) -> float:
+        return own_rate(self.trace) or CONVERSATION_RATE * self.setup.pods
+
+    def measure(self, policy: Policy, rate: float) -> Result:
+        """A text tree gets the best of its settings."""
+        return min((self._replay(each, rate, False) for each in _tunings(policy)), key=lambda each: each.ttft_mean_s)
+
+    def carries(self, policy: Policy, rate: float) -> bool:
+        for each in _tunings(policy):
+            try:
+                if self._replay(each, rate, True).ttft_p90_s < P90_GOAL_S:
+                    return True
+            except Overloaded:
+                continue
+        return False
+
+    def capacity(self, policy: Policy, guess: float) -> float:
+        """The highest rate that it carries, to within 5%. It is 0 below, and stops above, the range searched."""
+        low, high = 0.0, guess
+        while high <= guess * RATE_RANGE and self.carries(policy, high):
+            low, high = high, high * 1.5
+        while not low and high > guess / RATE_RANGE:
+            low, high = (high / 1.5, high) if self.carries(policy, high / 1.5) else (0, high / 1.5)
+        while low and high / low > PRECISION:
+            middle = sqrt(low * high)
+            low, high = (middle, high) if self.carries(policy, middle) else (low, middle)
+        return low
+
+    def pods_needed(self, host_ratio: float, rate: float) -> int | None:
+        """The fewest with which warmpod carries the rate, if any number does."""
+        [policy] = (each for each in POLICIES if each.name == ("warmpod" if host_ratio else "warmpod-device"))
+        return _least(
+            lambda pods: Study(self.trace, replace(self.setup, pods=pods, host_ratio=host_ratio)).carries(policy, rate)
+        )
+
+    def _replay(self, policy: Policy, rate: float, give_up: bool) -> Result:
+        gc.disable()  # it would walk every key again and again
+        try:
+            return replay(
+                policy, arrivals(self.trace, rate, self.setup.seed), self.setup, self.trace.unit_tokens, give_up
+            )
+        finally:
+            gc.enable()
+
+
+def _tunings(policy: Policy) -> list[Policy]:
+    return [replace(policy, tree=each) for each in TREE_SETTINGS] if policy.rule == "text-tree" else [policy]
+
+
+def _least(enough: Callable[[int], bool]) -> int | None:
+    low, high = 0, 1
+    while not enough(high):
+        if high >= MOST_PODS:
+            return None
+        low, high = high, high * 2
+    while high - low > 1:
+        low, high = (low, middle) if enough(middle := (low + high) // 2) else (middle, high)
+    return high

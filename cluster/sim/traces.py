@@ -1,0 +1,145 @@
+"""Reads traces: Mooncake's lines, which a router's own recording extends, and coding agents' conversations."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+from zlib import crc32
+
+from msgspec import Meta, Struct, ValidationError, convert, field
+
+from cluster.errors import WarmpodError
+from cluster.routing.placement import SYSTEM_END, Anchor
+
+T = TypeVar("T")
+MOONCAKE_BLOCK_TOKENS = 512
+Count = Annotated[int, Meta(ge=0, le=1 << 24)]
+Size = Annotated[int, Meta(ge=1, le=1 << 24)]
+Time = Annotated[float, Meta(ge=0, le=1e15)]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    at_s: float
+    tokens: int
+    answer_tokens: int
+    keys: list[int]  # one for each whole unit
+    anchors: tuple[Anchor, ...] = ()
+
+
+@dataclass
+class Trace:
+    unit_tokens: int
+    sessions: list[list[Request]]
+    timed: bool  # one session, with its own clock; or else conversations whose starts were not recorded
+
+
+class _Line(Struct):
+    timestamp: Time
+    input_length: Size
+    output_length: Count
+    hash_ids: list[int]
+    block_size: Size = MOONCAKE_BLOCK_TOKENS
+    anchors: list[tuple[Count, Annotated[float, Meta(ge=0, le=1)]]] = field(default_factory=list)
+
+
+class _Turn(Struct):
+    t: Time
+    tokens: Count = field(name="in", default=0)
+    out: Count = 0
+    hash_ids: list[int] = field(default_factory=list)
+    requests: list["_Turn"] | None = None  # a subagent's, timed from its start
+    tool_tokens: Count = 0
+    system_tokens: Count = 0
+
+
+class _Conversation(Struct):
+    block_size: Size
+    requests: list[_Turn]
+    tool_tokens: Count = 0
+    system_tokens: Count = 0
+
+
+def read_trace(path: Path) -> Trace:
+    """A file, or a folder of them. Each conversation has ids of its own; lines share theirs."""
+    files = sorted(each for each in path.glob("[!.]*") if each.suffix.lower() in (".json", ".jsonl"))
+    records = [record for file in (files if path.is_dir() else [path]) for record in _records(file)]
+    if not records:
+        raise WarmpodError(f"{path} holds no requests")
+    timed = not (isinstance(records[0][1], dict) and "requests" in records[0][1])
+    units: dict[int, str] = {}
+    sessions: list[list[Request]] = [[]] if timed else []
+    for where, record in records:
+        if timed:
+            line = _check(where, record, _Line)
+            units.setdefault(line.block_size, where)
+            anchors = tuple(Anchor(*each) for each in line.anchors)
+            sizes = line.input_length, line.output_length, line.block_size
+            sessions[0].append(_request(where, line.timestamp / 1000, *sizes, line.hash_ids, anchors))
+        else:
+            conversation = _check(where, record, _Conversation)
+            units.setdefault(conversation.block_size, where)
+            sessions.append(list(_turns(where, conversation, conversation.block_size, 0)))
+    if len(units) > 1:
+        raise WarmpodError(f"{list(units.values())[1]}: block_size differs from that of {records[0][0]}")
+    sessions = [sorted(session, key=lambda request: request.at_s) for session in sessions if session]
+    if not sessions:
+        raise WarmpodError(f"{path} holds no requests")
+    return Trace(next(iter(units)), sessions, timed)
+
+
+def _records(file: Path) -> Iterator[tuple[str, Any]]:
+    """JSON values one after another, on a line each or not, or one list of them."""
+    try:
+        data = file.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeDecodeError) as error:
+        raise WarmpodError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
+    text, decoder, at, line = text.replace("\r\n", "\n").replace("\r", "\n"), json.JSONDecoder(), 0, 1
+    while at < len(text):
+        if text[at].isspace() or text[at] == "\ufeff":  # files that were joined have a mark each
+            at, line = at + 1, line + (text[at] == "\n")
+            continue
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise WarmpodError(f"{file}, line {line}: not JSON: {getattr(error, 'msg', error)}") from error
+        if isinstance(value, list):
+            yield from ((f"{file}, item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{file}, line {line}", value
+        at, line = end, line + text.count("\n", at, end)
+
+
+def _check(where: str, record: Any, kind: type[T]) -> T:
+    try:
+        return convert(record, kind, strict=False)
+    except (ValidationError, RecursionError) as error:
+        raise WarmpodError(f"{where}: {error}") from error
+
+
+def _turns(where: str, parent: _Conversation | _Turn, unit: int, start_s: float) -> Iterator[Request]:
+    anchors = (Anchor(parent.tool_tokens + parent.system_tokens, SYSTEM_END),)
+    for number, turn in enumerate(parent.requests or (), 1):
+        if turn.requests is not None:
+            yield from _turns(f"{where}, request {number}", turn, unit, start_s + turn.t)
+        else:
+            yield _request(
+                f"{where}, request {number}", start_s + turn.t, turn.tokens, turn.out, unit, turn.hash_ids, anchors
+            )
+
+
+def _request(
+    where: str, at_s: float, tokens: int, answer_tokens: int, unit: int, ids: list[int], anchors: tuple[Anchor, ...]
+) -> Request:
+    if not tokens:
+        raise WarmpodError(f"{where}: it has no prompt tokens (`in`)")
+    if not tokens // unit - 1 <= len(ids) <= tokens // unit + 1:
+        raise WarmpodError(f"{where}: {len(ids)} hash_ids do not fit {tokens} tokens in blocks of {unit}")
+    key = 0  # chained here too, so that a key always names all before it
+    keys = [
+        key := hash((key, each)) & (1 << 62) - 1
+        for each in [*ids, crc32(where.encode(errors="replace"))][: tokens // unit]
+    ]
+    return Request(at_s, tokens, max(answer_tokens, 1), keys, anchors)

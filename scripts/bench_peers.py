@@ -1,0 +1,96 @@
+"""warmpod against vllm-router and smg on the same two real engines: python -m scripts.bench_peers
+
+The engines are warmpod's pods with `--tier off`, so all routers get our match unit and none gets a pooled cache. A
+request without our hints runs as on stock vLLM. The peers reach the pods through a relay that adds their secret.
+"""
+
+import argparse
+import asyncio
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+from msgspec import msgpack
+from redis import Redis
+
+from cluster.engine.messages import SECRET_HEADER
+from cluster.engine.tiny import write_tiny_model
+from cluster.index.schema import Card, Names
+from cluster.launch.processes import free_port
+from cluster.launch.redis_server import ensure_redis, start_redis
+from scripts.peers import peer
+from tests.support.prompts import tokens
+from tests.support.real import real_cluster
+
+SECRET, TOKENIZER = "benchmark", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def relay(url):
+    async def forward(request):
+        headers, body = {SECRET_HEADER: SECRET, "content-type": "application/json"}, await request.read()
+        async with aiohttp.request(request.method, url + request.path, data=body, headers=headers) as reply:
+            return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
+
+    async def serve():
+        await asyncio.get_running_loop().create_server(web.Server(forward), "127.0.0.1", port)
+        await asyncio.Future()
+
+    port = free_port()
+    threading.Thread(target=asyncio.run, args=[serve()], daemon=True).start()
+    return f"http://127.0.0.1:{port}"
+
+
+def main(seeds, workload):
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        write_tiny_model("gdn", model := folder / "model", TOKENIZER)
+        redis_url, server = start_redis(ensure_redis(print), folder)
+        stack.callback(server.kill)
+        events = {name: f"ipc://{folder}/{name}" for name in "ab"}
+        settings = ({"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": each} for each in events.values())
+        groups = [{"name": name, "vllm_flags": ["--kv-events-config", json.dumps(next(settings))]} for name in events]
+        options = {"pod_groups": groups, "redis": redis_url, "environment": {"WARMPOD_SECRET": SECRET}}
+        cluster = stack.enter_context(
+            real_cluster(folder, str(model), ["--served-model-name", str(model), "tiny"], **options)
+        )
+        pods, redis = cluster.pods(), Redis.from_url(redis_url)
+        cards = [msgpack.decode(redis.get(Names("default").key("pods", pod["id"])), type=Card) for pod in pods]
+        workers = [relay(card.url) for card in cards]
+        sources = [f"--kv-event-source={url}={events[card.group]}" for url, card in zip(workers, cards, strict=True)]
+        sources += [f"--kv-event-block-size={pods[0]['block_tokens']}", f"--kv-event-model={model}"]
+        rivals = {
+            "vllm-router, kv_aware": ("vllm-router", workers, "--policy", "kv_aware", *sources),
+            "vllm-router, cache_aware": ("vllm-router", workers, "--policy", "cache_aware"),
+            "smg, cache_aware": ("smg", workers, "--policy", "cache_aware"),
+        }
+        for pod in pods:
+            cluster.complete(tokens(3000, 0), pod=pod["id"])
+
+        def play(url, seed):
+            cluster.reset()
+            return json.loads(subprocess.check_output([sys.executable, workload, url, model, "--seed", str(seed)]))
+
+        for seed in seeds:
+            results = {}
+            for name, arguments in rivals.items():
+                with peer(*arguments) as process:
+                    results[name] = play(process.url, seed)
+                    print(*(line for line in process.metrics() if "_kv_" in line), sep="\n", file=sys.stderr)
+            best = {figure: min(each[figure] for each in results.values()) for figure in results[name]}
+            for name, result in (results | {"warmpod": play(cluster.url, seed)}).items():
+                wasted, latency = (result[figure] / best[figure] for figure in ("avoidable_tokens", "latency_mean_s"))
+                print(f"Seed {seed}  {name:<26}{result['avoidable_tokens']:6} avoidable tokens,", end=" ")
+                print(f"{wasted:.2f}x the best peer's; mean latency {latency:.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--workload", default=str(Path(__file__).with_name("chat_workload.py")))
+    main(**vars(parser.parse_args()))

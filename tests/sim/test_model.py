@@ -1,0 +1,39 @@
+"""The simulator's engine against vLLM's real scheduler, whose rules it has from 0.32."""
+
+import random
+from math import inf
+
+import pytest
+
+from cluster.engine.keys import Prompt
+from cluster.engine.messages import Wishes
+from cluster.routing.order import Prefill
+from cluster.sim.cache import Run
+from cluster.sim.fleet import Fleet
+from cluster.sim.setup import Setup
+from tests.support.prompts import mixed_prompts
+from tests.support.scheduler import IS_035, Engine, Index
+
+B = 64
+
+
+@pytest.mark.skipif(IS_035, reason="0.35 also keeps states from decoding")
+@pytest.mark.parametrize("placing", [False, True])
+@pytest.mark.parametrize("unit", [16, B])
+@pytest.mark.parametrize("pages", [40, 90])
+def test_the_models_hits_equal_the_real_schedulers(pages, unit, placing):
+    rng, setup = random.Random(pages + unit), Setup(pods=1, pages=pages, page_tokens=B, step_tokens=256)
+    real = Engine([("mamba", B)] * 3 + [("full", B)], unit, blocks=pages + 1)
+    model, index, pairs = Fleet(setup, setup.layout(unit), "device").engines["0"], Index(real), []
+    for turn, (tokens, salt) in enumerate(mixed_prompts(pages, 400, B, longest_blocks=9)):
+        prompt, answer_tokens = Prompt(tokens, salt), rng.choice([1, 1, 2, 5, 70, 200])
+        places = range(unit, (len(tokens) - 1) // unit * unit, unit) if placing else []
+        kept, spent = (sorted(rng.sample(places, min(rng.randint(0, 2), len(places)))) for _ in range(2))
+        keys = index.keys(prompt)
+        run = Run(Prefill(keys, len(tokens), turn * 100, 0, list(kept), placing), keys, answer_tokens, spent=spent)
+        model.run_until(turn * 100)
+        model.add(run)
+        model.run_until(inf)
+        pairs.append((run.hit_tokens, real.run(prompt, answer_tokens, wishes=Wishes(0, placing, True, kept, spent))))
+    assert [(turn, *pair) for turn, pair in enumerate(pairs) if pair[0] != pair[1]] == []
+    assert sum(hit > 0 for hit, _ in pairs) > 30
