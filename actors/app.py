@@ -40,7 +40,8 @@ def build(args: dict[str, Any]) -> Any:
         name="router",
         num_replicas=config.routers,
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=100_000,  # requests queue in the engines, where the router can see them
+        max_ongoing_requests=100_000,  # the router has a queue of its own
+        health_check_period_s=2,
         max_surge_percent=1,
         graceful_shutdown_timeout_s=DRAIN_S,
         logging_config={"enable_access_log": False},

@@ -1,5 +1,6 @@
 """A pod: a Serve replica that owns its devices and one vLLM engine. Routers reach the engine on its own port."""
 
+import asyncio
 import os
 import secrets
 from contextlib import suppress
@@ -9,6 +10,7 @@ import aiohttp
 import ray
 from ray.util.metrics import Gauge
 
+from actors import directory
 from cluster.config import Config, Group
 from cluster.credentials import HF_TOKEN
 from cluster.devices import host_tier_bytes, profile
@@ -48,12 +50,14 @@ class Pod:
             redis_url=config.redis,
             secret=secret,
             pool=_pool(config, group, node_pods),
+            stored_responses=config.stored_responses,
             fine_unit=device.fine_unit,
         )
         environment = ENGINE_DEFAULTS | dict(os.environ) | device.environment | ({HF_TOKEN: token} if token else {})
         self._process = PodProcess(spec, environment | group.env, Path(config.log_dir).expanduser())
         await self._process.start()
         self._serving = True
+        await asyncio.to_thread(directory.enter, config.name, self._process.spec.card.url)
 
     async def check_health(self) -> None:
         if self._process.ended:
@@ -71,6 +75,7 @@ class Pod:
         if self._serving:
             self._serving = False
             await self._process.stop(DRAIN_S)
+            await asyncio.to_thread(directory.leave, self._process.spec.cluster, self._process.spec.card.url)
 
 
 def _pool(config: Config, group: Group, node_pods: int) -> PoolSettings | None:

@@ -1,11 +1,13 @@
 """A router: the Serve ingress."""
 
 import os
+from functools import partial
 
 import ray
 from ray import serve
 from starlette.types import ASGIApp
 
+from actors.directory import find_pods
 from cluster.config import Config
 from cluster.credentials import HF_TOKEN
 from cluster.gateway.app import Gateway
@@ -17,7 +19,7 @@ class Router:
     def __init__(self, config: Config, secret: str, token: str | None, others: list[object]) -> None:
         """Taking the other deployments makes them part of the application. Their handles are not used."""
         os.environ |= {HF_TOKEN: token} if token else {}
-        self._gateway = Gateway(config, secret, read_log=_read_log_on)
+        self._gateway = Gateway(config, secret, read_log=_read_log_on, find_pods=partial(find_pods, config.name))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._gateway

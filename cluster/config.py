@@ -23,6 +23,9 @@ Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9.-]*$")]
 Size = Annotated[ByteSize, Field(ge=1 << 20)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
+Keys = Annotated[
+    list[Text], BeforeValidator(lambda keys: keys if isinstance(keys, list) else [keys]), Field(min_length=1)
+]
 
 
 class _Section(BaseModel):
@@ -108,6 +111,16 @@ class Autoscaling(_Section):
     down_after_s: Annotated[float, Field(ge=0)] = 300
 
 
+class Limits(_Section):
+    """For each router."""
+
+    body: Size = ByteSize(64 << 20)
+    nesting: Annotated[int, Field(ge=8, le=400)] = 128
+    batch: Count = 4096  # prompts times choices
+    queue: Annotated[int, Field(ge=0)] = 256
+    queue_s: Annotated[float, Field(gt=0)] = 60
+
+
 class Aws(_Section):
     region: Text
     head_type: str = "m6i.2xlarge"
@@ -153,6 +166,10 @@ class Config(_Pods):
     record: Text | None = None
     api_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.API_KEY), repr=False)
     admin_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.ADMIN_KEY), repr=False)
+    tenants: dict[Name, Keys] = Field(default={}, repr=False)
+    limits: Limits = Limits()
+    resume_streams: bool = False
+    stored_responses: Annotated[int, Field(ge=0)] = 0  # for each pod
     allow_no_key: bool = False
     log_dir: str = Field(default_factory=lambda: default_log_dir())
 
@@ -187,17 +204,32 @@ class Config(_Pods):
             raise ValueError("give `model` and `pod_groups` in each of the `models`, not beside them")
         if len({group.name for group in self.groups}) < len(self.groups):
             raise ValueError("each of the `pod_groups` and `models` needs a name of its own")
+        keys = [key for keys in self.tenants.values() for key in set(keys)] + list(
+            {self.api_key, self.admin_key} - {None}
+        )
+        if len(set(keys)) < len(keys):
+            raise ValueError("tenants: a key can belong to only one tenant, and cannot be the API or admin key as well")
         if self.store and self.store == self.redis:
             raise ValueError("`tier` needs a server apart from `redis`, or the cache would crowd the index out")
         return self
 
     def check_exposure(self) -> None:
-        if not (self.api_key or self.admin_key or self.allow_no_key or is_loopback(self.host)):
+        if not (self.has_keys or self.allow_no_key or is_loopback(self.host)):
             raise WarmpodError(f"{self.host} would serve the network with no key: set --api-key, or --allow-no-key")
 
     def with_secrets(self) -> Self:
         urls = {"redis": self.redis, "tier": self.tier}
-        return self.model_copy(update={key: url and credentials.expand(url) for key, url in urls.items()})
+        tenants = {name: list(map(credentials.expand_whole, keys)) for name, keys in self.tenants.items()}
+        changes = {key: url and credentials.expand(url) for key, url in urls.items()} | {"tenants": tenants}
+        config = self.model_copy(update=changes)
+        try:
+            return config._check()  # type: ignore[operator, no-any-return]
+        except ValueError as error:
+            raise WarmpodError(str(error)) from error
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.admin_key or self.tenants)
 
     @property
     def store(self) -> str | None:

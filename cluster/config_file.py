@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from cluster.config import Autoscaling, Aws, Config, Fleet, Model, PodGroup
+from cluster.config import Autoscaling, Aws, Config, Fleet, Limits, Model, PodGroup
 from cluster.errors import WarmpodError
 from cluster.flags import flag_words
 
@@ -16,6 +16,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "pod_groups": PodGroup,
     "autoscaling": Autoscaling,
     "fleet": Fleet,
+    "limits": Limits,
     "aws": Aws,
 }
 

@@ -25,8 +25,12 @@ def require(name: str) -> str:
     raise WarmpodError(f"{name} is not set. It must be in the environment of every Ray node.")
 
 
+def expand_whole(text: str) -> str:
+    return require(whole[1]) if (whole := REFERENCE.fullmatch(text)) else text
+
+
 def expand(url: str) -> str:
     """Fills in each `${NAME}`: the whole URL, or a password in it."""
-    if whole := REFERENCE.fullmatch(url):
-        return require(whole[1])
+    if REFERENCE.fullmatch(url):
+        return expand_whole(url)
     return REFERENCE.sub(lambda reference: quote(require(reference[1]), safe=""), url)

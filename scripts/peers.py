@@ -34,7 +34,7 @@ def peer(name, workers, *flags):
         *loopback,
         *ports,
         "--log-level",
-        "warn",
+        "error",
         "--worker-urls",
         *workers,
         *flags,

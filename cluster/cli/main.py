@@ -77,6 +77,10 @@ def serve(
     api_key: Annotated[str | None, Option(help="The key for inference. Or set WARMPOD_API_KEY.")] = None,
     admin_key: Annotated[str | None, Option(help="The key for admin routes. Or set WARMPOD_ADMIN_KEY.")] = None,
     allow_no_key: Annotated[bool | None, Option("--allow-no-key", help="Serve beyond loopback with no key.")] = None,
+    resume_streams: Annotated[
+        bool | None, Option("--resume-streams", help="Go on with a broken stream on another pod.")
+    ] = None,
+    stored_responses: Annotated[int | None, Option(help="How many each pod keeps for previous_response_id.")] = None,
     placement: Annotated[bool | None, Option(help="Tell pods where to keep checkpoints. Default: on.")] = None,
     record: Annotated[str | None, Option(help="Append each request's hashes to this file, for `simulate`.")] = None,
 ) -> None:

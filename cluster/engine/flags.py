@@ -38,6 +38,8 @@ def parse_flags(model: str, flags: list[str]) -> tuple[Namespace, Any]:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    if args.lora_modules:  # an adapter that is read again may have changed, while its cached blocks have not
+        args.max_cpu_loras = max(args.max_cpu_loras or 0, args.max_loras, len(args.lora_modules))
     model_config = AsyncEngineArgs.from_cli_args(args).create_model_config()
     if model_config.runner_type == "generate":
         tokenizer = cached_tokenizer_from_config(model_config)

@@ -21,6 +21,12 @@ class Call:
 
     prompt: Prompt
     reads_cache: bool
+    text_digest: str = ""  # set if the tokens are a text's, and a pod with the same tokenizer can take them
+
+
+def tenants_salt(tenant: str | None, salt: str | None) -> str | None:
+    """vLLM refuses an @ in a client's salt, so none can pass for a tenant's."""
+    return salt if tenant is None else f"{tenant}@{salt or ''}"
 
 
 def short_key(block_hash: bytes | int) -> int:
@@ -30,18 +36,22 @@ def short_key(block_hash: bytes | int) -> int:
 
 def prompt_keys(prompt: Prompt, scheme: Scheme, digest: Callable[[object], bytes]) -> list[int]:
     """`digest` is vLLM's `sha256_cbor`. The chain is ours, so that one router can serve pods of several releases."""
+    return list(map(short_key, chain_hashes(prompt, scheme, digest, scheme.root)))
+
+
+def chain_hashes(prompt: Prompt, scheme: Scheme, digest: Callable[[object], bytes], parent: bytes) -> list[bytes]:
     tokens, unit, lookahead = prompt.tokens, scheme.unit_tokens, scheme.lookahead_tokens
     lora = prompt.lora and (("lora", *prompt.lora) if scheme.tagged else prompt.lora[0])
     salt = prompt.salt and (("cache_salt", prompt.salt) if scheme.tagged else prompt.salt)
     every_unit, first_unit = tuple(filter(None, [lora])), tuple(filter(None, [lora, salt]))
-    keys, parent = [], scheme.root
+    hashes = []
     for end in range(unit, len(tokens) - lookahead + 1, unit):
         extra: object = (first_unit if end == unit else every_unit) or None
         if lookahead:
             extra = (extra, *tokens[end : end + lookahead])
         parent = digest((parent, tuple(tokens[end - unit : end]), extra))
-        keys.append(short_key(parent))
-    return keys
+        hashes.append(parent)
+    return hashes
 
 
 def probes_of(scheme: Scheme, digest: Callable[[object], bytes]) -> tuple[int, ...]:

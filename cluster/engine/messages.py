@@ -10,12 +10,17 @@ from cluster.routing.reasons import Outlook
 
 SECRET_HEADER = "x-warmpod-secret"
 HINTS_HEADER = "x-warmpod-hints"
+FAILED_HEADER = "x-warmpod-failed"  # on an answer that says only that the engine is dead
+ALIVE_PATH = "/warmpod/alive"
+CARD_PATH = "/warmpod/card"
 RESET_PATH = "/warmpod/reset"
 DRAIN_PATH = "/warmpod/drain"
 GAUGES_PATH = "/warmpod/gauges"
 POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
 # Hints reach the scheduler among a request's trace headers, which every release carries and no client can add to.
 NO_RESTORE, WISHES = "warmpod-no-restore", "warmpod-wishes"
+# These steer an engine's cache and transfers. A client's own are dropped, at the top of a body and in `vllm_xargs`.
+INTERNAL_FIELDS = ("kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode")
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"
 
 
@@ -27,6 +32,7 @@ class Wishes(Struct, array_like=True):
     short_first: bool = False
     checkpoints: list[int] = field(default_factory=list)  # to make, or to keep fresh
     spent: list[int] = field(default_factory=list)  # to evict first
+    tenant: str | None = None
 
 
 class Hints(Struct, array_like=True):
@@ -42,6 +48,10 @@ class Hints(Struct, array_like=True):
     routing_s: float = 0
     outlooks: list[Outlook] = field(default_factory=list)
     wishes: Wishes = field(default_factory=Wishes)
+    # Token ids of four bytes each come before the client's body: those of the prompt, and those answered so far.
+    prompt_tokens: int = 0
+    text_digest: str = ""  # of the text that the prompt's ids stand for
+    answered_tokens: int = 0
 
 
 class PoolSettings(Struct, kw_only=True):

@@ -12,7 +12,8 @@ from starlette.routing import BaseRoute, Route
 
 from cluster import dashboard
 from cluster.engine.messages import DRAIN_PATH, RESET_PATH
-from cluster.gateway.access import require_admin
+from cluster.gateway.access import Access
+from cluster.gateway.body import read_body
 from cluster.gateway.errors import Refusal
 from cluster.gateway.explain import explain
 from cluster.gateway.fleet import TICK_S, Fleet
@@ -25,14 +26,12 @@ from cluster.gateway.status import Status
 from cluster.index.mirror import Pod
 
 Handler = Callable[[Request], Awaitable[Response]]
-CATCH_UP_S = 2.0
+CATCH_UP_S, POD_S = 2.0, 60.0
 
 
 class Admin:
-    http: aiohttp.ClientSession  # to the pods; the gateway sets it once it has an event loop
-
-    def __init__(self, fleet: Fleet, router: Router, read_log: ReadLog) -> None:
-        self._fleet, self._router, self._read_log = fleet, router, read_log
+    def __init__(self, fleet: Fleet, router: Router, access: Access, read_log: ReadLog) -> None:
+        self._fleet, self._router, self._access, self._read_log = fleet, router, access, read_log
         self._status = Status(fleet)
         self.overview = Overview(fleet, self._status)
 
@@ -51,7 +50,7 @@ class Admin:
 
     def _closed(self, handler: Handler) -> Handler:
         async def checked(request: Request) -> Response:
-            require_admin(self._fleet.config, request.headers)
+            self._access.require_admin(request.headers)
             return await handler(request)
 
         return checked
@@ -70,14 +69,18 @@ class Admin:
 
     async def _metrics(self, request: Request) -> Response:
         status, cards = await self._status.read(), [pod.card for pod in self._fleet.mirror.pods.values()]
-        text = await metrics(self.http, cards, status, self._status.counters())
+        text = await metrics(self._fleet.http, cards, status, self._status.counters())
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def _explain(self, request: Request) -> Response:
         path = request.query_params.get("route")
         if path and path not in RENDERED_ROUTES:
             raise Refusal(400, f"route must be one of {', '.join(sorted(RENDERED_ROUTES))}.")
-        return JSONResponse(await explain(self._fleet, self._router, await request.body(), path))
+        config, tenant = self._fleet.config, request.query_params.get("tenant")
+        if tenant and tenant not in config.tenants:
+            raise Refusal(404, f"No tenant is named {tenant}.")
+        raw, tenant = await read_body(request, config.limits), tenant or self._access.require_admin(request.headers)
+        return JSONResponse(await explain(self._fleet, self._router, raw, path, tenant))
 
     async def _log(self, request: Request) -> Response:
         part = await fetch_log(self._fleet, self._read_log, request.path_params["id"], _number(request, "offset"))
@@ -88,7 +91,10 @@ class Admin:
         if pod is None:
             raise Refusal(404, f"No pod has the id {request.path_params['id']}.")
         try:
-            async with self.http.post(pod.card.url + path, raise_for_status=True) as reply:
+            async with (
+                asyncio.timeout(POD_S),
+                self._fleet.http.post(pod.card.url + path, raise_for_status=True) as reply,
+            ):
                 return pod, await reply.json()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Refusal(502, f"Pod {pod.card.id} did not answer.") from error

@@ -14,28 +14,38 @@ from starlette.types import Receive, Scope, Send
 
 from cluster.config import Config
 from cluster.engine.render.renderer import Renderer
-from cluster.gateway.access import require_admin, require_client
+from cluster.gateway.access import Access
 from cluster.gateway.admin import Admin, catch_up
+from cluster.gateway.body import read_body
+from cluster.gateway.discovery import FindPods
 from cluster.gateway.errors import Refusal
 from cluster.gateway.fleet import Fleet
 from cluster.gateway.forward import Forwarder
-from cluster.gateway.job import read_job
+from cluster.gateway.job import Job, read_job, render_job
 from cluster.gateway.logs import ReadLog, read_own_log
 from cluster.gateway.router import Router
 from cluster.gateway.routes import OTHER_ROUTES, RENDERED_ROUTES
+from cluster.gateway.stored import STORED_PATH, ResponseIds
 
 UNLIMITED_TOKENS = 1 << 62
-FIRST_LOAD_S = 300.0
+FIRST_LOAD_S, LISTING_S = 300.0, 5.0
+LARGE_BODY_BYTES = 1 << 20  # read on a thread, so that streams keep flowing
 
 
 class Gateway:
     def __init__(
-        self, config: Config, secret: str, renderer: Renderer | None = None, read_log: ReadLog = read_own_log
+        self,
+        config: Config,
+        secret: str,
+        renderer: Renderer | None = None,
+        read_log: ReadLog = read_own_log,
+        find_pods: FindPods | None = None,
     ) -> None:
-        self._config, self._secret = config, secret
-        self.fleet = Fleet(config, renderer or Renderer(config.placement))
-        self._router = Router(self.fleet)
-        self._admin = Admin(self.fleet, self._router, read_log)
+        self._config, self._secret, self._access = config, secret, Access(config)
+        self.fleet = Fleet(config, renderer or Renderer(config.placement), find_pods)
+        self._response_ids, router = ResponseIds(secret, bool(config.stored_responses)), Router(self.fleet)
+        self._forwarder = Forwarder(self.fleet, router, self._response_ids)
+        self._admin = Admin(self.fleet, router, self._access, read_log)
         self._own_routes = Starlette(
             routes=self._admin.routes(),
             exception_handlers={Refusal: _refuse, HTTPException: _refuse},
@@ -43,12 +53,14 @@ class Gateway:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not (scope["path"] in RENDERED_ROUTES or scope["path"] in OTHER_ROUTES):
+        path = scope["path"] if scope["type"] == "http" else ""
+        if not (path in RENDERED_ROUTES or path in OTHER_ROUTES or STORED_PATH.fullmatch(path)):
             return await self._own_routes(scope, receive, send)
         try:
             await self._infer(Request(scope, receive), send)
         except Refusal as refusal:
-            await refusal.response(scope["path"])(scope, receive, send)
+            self.fleet.refused[refusal.status] += 1
+            await refusal.response(path)(scope, receive, send)
         except ClientDisconnect:
             pass
 
@@ -64,23 +76,19 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        self._forwarder = Forwarder(self._router, self.fleet.claims, self._secret)
-        self._admin.http = self._forwarder.http
+        self.fleet.connect(self._secret)
         self._background = asyncio.create_task(self._work())
         # Serve sends a new router its share at once, so it first learns the pods that there are.
         await catch_up(lambda: self.fleet.mirror.error is None)
         await catch_up(lambda: self.fleet.ready, FIRST_LOAD_S)
         yield
         self._background.cancel()
-        await self._forwarder.http.close()
+        await self.fleet.http.close()
         await self.fleet.redis.aclose()
 
     async def _infer(self, request: Request, send: Send) -> None:
-        pinned = request.headers.get("x-warmpod-pod")
-        if request.method != "OPTIONS":  # a browser's preflight carries no key
-            (require_admin if pinned else require_client)(self._config, request.headers)
-        raw = await request.body()
-        answering = asyncio.create_task(self._answer(request, raw, pinned, send))
+        job = await self._read(request)
+        answering = asyncio.create_task(self._answer(request, job, send))
         leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -90,24 +98,44 @@ class Gateway:
         with suppress(asyncio.CancelledError):
             await answering
 
-    async def _answer(self, request: Request, raw: bytes, pinned: str | None, send: Send) -> None:
-        scope = request.scope
-        rendered = scope["path"] in RENDERED_ROUTES and scope["method"] == "POST"
-        job = await read_job(self.fleet, scope["path"], raw, rendered)
-        if not rendered:  # these answers depend on the pod's context, so they come from one with the largest
-            job.prompt_tokens, job.answer_limit = 0, UNLIMITED_TOKENS
-        several = len({pod.card.names for pod in self.fleet.ready_pods()}) > 1
-        if several and not pinned and (scope["method"], scope["path"]) == ("GET", "/v1/models"):
-            return await (await self._list_models())(scope, request.receive, send)
-        await self._forwarder.forward(scope, raw, job, pinned, send)
+    async def _read(self, request: Request) -> Job:
+        path, pinned, tenant = request.scope["path"], request.headers.get("x-warmpod-pod"), None
+        if request.method != "OPTIONS":  # a browser's preflight carries no key
+            tenant = (self._access.require_admin if pinned else self._access.require_client)(request.headers)
+        raw = await read_body(request, self._config.limits) if request.method != "OPTIONS" else b""
+        arguments = self.fleet, path, raw, tenant
+        job = await asyncio.to_thread(read_job, *arguments) if len(raw) > LARGE_BODY_BYTES else read_job(*arguments)
+        asked = STORED_PATH.fullmatch(path)
+        stored_id = asked[1] if asked else path == "/v1/responses" and job.body and job.body.get("previous_response_id")
+        if request.method != "OPTIONS":
+            job.stored_id = str(stored_id) if stored_id else None
+            job.pinned = self._response_ids.pod_of(stored_id, tenant) if stored_id else pinned
+        return job
+
+    async def _answer(self, request: Request, job: Job, send: Send) -> None:
+        if job.path not in RENDERED_ROUTES or request.method != "POST":
+            job.prompt_tokens, job.answer_limit = 0, UNLIMITED_TOKENS  # these answers depend on the pod's context
+        listing = (request.method, job.path, job.pinned) == ("GET", "/v1/models", None)
+        if listing and len({pod.card.names for pod in self.fleet.ready_pods()}) > 1:
+            return await (await self._list_models())(request.scope, request.receive, send)
+        if request.method != "POST" or job.path.endswith("/cancel"):
+            return await self._forwarder.forward(request.scope, job, send)
+        gate = self.fleet.gate(job.model)
+        await gate.enter(job.tenant, len(job.raw))
+        try:
+            if job.path in RENDERED_ROUTES and not job.stored_id:
+                await render_job(self.fleet, job)
+            await self._forwarder.forward(request.scope, job, send)
+        finally:
+            gate.leave(job.tenant)
 
     async def _list_models(self) -> Response:
         cards = sorted((pod.card for pod in self.fleet.ready_pods()), key=lambda card: card.context_tokens)
         models: dict[str, Any] = {}
         for card in {card.names: card for card in cards}.values():
             with suppress(aiohttp.ClientError, TimeoutError):
-                async with self._forwarder.http.get(f"{card.url}/v1/models", raise_for_status=True) as reply:
-                    models |= {model["id"]: model for model in (await reply.json())["data"]}
+                async with asyncio.timeout(LISTING_S), self.fleet.http.get(f"{card.url}/v1/models") as reply:
+                    models |= {model["id"]: model for model in (await reply.json()).get("data", ())}
         return JSONResponse({"object": "list", "data": list(models.values())})
 
 

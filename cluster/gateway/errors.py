@@ -1,13 +1,18 @@
 """The router's own refusals, in the format of the API that was called."""
 
-from starlette.responses import JSONResponse
+import json
+from typing import Any
 
+from starlette.responses import Response
+
+RETRY_AFTER_S = 2
 _TYPES = {
-    400: "invalid_request_error",
+    **dict.fromkeys([400, 405, 409], "invalid_request_error"),
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
-    409: "invalid_request_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
 }
 
 
@@ -16,8 +21,25 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = status
 
-    def response(self, path: str) -> JSONResponse:
+    def response(self, path: str) -> Response:
+        headers = {"retry-after": str(RETRY_AFTER_S)} if self.status in (429, 503) else None
+        return Response(json.dumps(self._body(path)), self.status, headers, "application/json")
+
+    def event(self, path: str) -> bytes:
+        """The last of a stream that cannot go on."""
+        body = self._body(path)
+        if path.startswith("/v1/responses"):
+            body |= {
+                "type": "error",
+                "code": "server_error",
+                "message": str(self),
+                "param": None,
+                "sequence_number": -1,
+            }
+        return f"{'event: error' if 'type' in body else ''}\ndata: {json.dumps(body)}\n\n".lstrip().encode()
+
+    def _body(self, path: str) -> dict[str, Any]:
         error = {"message": str(self), "type": _TYPES.get(self.status, "api_error")}
         if path.startswith("/v1/messages"):
-            return JSONResponse({"type": "error", "error": error}, self.status)
-        return JSONResponse({"error": error | {"param": None, "code": self.status}}, self.status)
+            return {"type": "error", "error": error}
+        return {"error": error | {"param": None, "code": self.status}}

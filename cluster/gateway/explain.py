@@ -3,11 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from msgspec import DecodeError, json
-
 from cluster.gateway.errors import Refusal
 from cluster.gateway.fleet import Fleet
-from cluster.gateway.job import Job, read_job
+from cluster.gateway.job import Job, read_job, render_job
 from cluster.gateway.router import Router
 from cluster.index.schema import Card
 from cluster.prefix.layout import floor_to
@@ -19,14 +17,14 @@ from cluster.store.names import shelves
 ROUTES = {"prompt": "/v1/completions", "input": "/v1/responses", "system": "/v1/messages"}
 
 
-async def explain(fleet: Fleet, router: Router, raw: bytes, path: str | None) -> dict[str, Any]:
-    try:
-        body = json.decode(raw, type=dict[str, Any])
-    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Refusal(400, f"The body must be that of a chat or a completion: {error}") from error
-    path = path or next((route for name, route in ROUTES.items() if name in body), "/v1/chat/completions")
-    job = await read_job(fleet, path, raw)
-    route = router.plan(job)
+async def explain(fleet: Fleet, router: Router, raw: bytes, path: str | None, tenant: str | None) -> dict[str, Any]:
+    job = read_job(fleet, path or "", raw, tenant)
+    if job.body is None:
+        raise Refusal(400, "The body must be that of a chat or a completion, as a JSON object.")
+    path = job.path = path or next((ROUTES[name] for name in ROUTES if name in job.body), "/v1/chat/completions")
+    await render_job(fleet, job)
+    roster = fleet.roster(job.model)
+    route = router.plan(job, roster, roster.pods)
     prompts = job.prompts(route.card.recipe)
     if not prompts:
         raise Refusal(400, f"The engine would refuse this body at {path}: check `model`, its fields and its length.")
@@ -54,7 +52,7 @@ async def explain(fleet: Fleet, router: Router, raw: bytes, path: str | None) ->
         "predicted_tokens": route.hints.predicted_tokens,
         "computed": computed if len(prompts) == 1 else {},
         "pods": sorted(pods, key=lambda pod: (pod["id"] != route.card.id, pod["cost_s"])),
-        "left_out": sorted({pod.card.id for pod in fleet.pods_of(job.model)} - {each.pod for each in route.candidates}),
+        "left_out": sorted(roster.by_id.keys() - {each.pod for each in route.candidates}),
     }
 
 

@@ -17,6 +17,7 @@ def figures(counters: Counters) -> dict[str, Any]:
         "hbm": {"hit_tokens": counters.hbm_hit_tokens, "query_tokens": counters.hbm_query_tokens},
         "external": {"hit_tokens": counters.external_hit_tokens, "query_tokens": counters.external_query_tokens},
         "requests": counters.requests,
+        "tokenized_once": counters.tokenized_once,
         "prompt_tokens": hit_tokens + sum(counters.computed.values()),
         "cached_tokens": hit_tokens,
         "computed": {reason: counters.computed.get(reason, 0) for reason in LABELS},

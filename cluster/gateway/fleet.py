@@ -4,16 +4,24 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import Counter
 from collections.abc import Container
 from contextlib import suppress
+from functools import partial
 from math import inf
 
+import aiohttp
 from redis import RedisError
 
 from cluster.config import Config
+from cluster.engine.messages import SECRET_HEADER
 from cluster.engine.render.renderer import Renderer
 from cluster.gateway.claims import Claims
+from cluster.gateway.discovery import FindPods, find_without_redis
+from cluster.gateway.gate import Gate
 from cluster.gateway.recorder import Recorder
+from cluster.gateway.roster import Roster
+from cluster.gateway.watch import Watch
 from cluster.index import leases
 from cluster.index.mirror import Mirror, Pod
 from cluster.index.schema import RENEW_S, STORE_LAYOUT, Card, Names, Recipe, RouterState, Share
@@ -21,13 +29,17 @@ from cluster.prefix.holdings import DEVICE
 from cluster.prefix.layout import Scheme
 
 TICK_S = 0.05
+ROSTER_S = 0.25
 RELOAD_AFTER_S = 30  # after a failure
 
 log = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(self, config: Config, renderer: Renderer) -> None:
+    http: aiohttp.ClientSession  # to the pods; `connect` makes it, once there is an event loop
+    watch: Watch
+
+    def __init__(self, config: Config, renderer: Renderer, find_pods: FindPods | None = None) -> None:
         assert config.redis
         self.id = secrets.token_hex(4)
         self.config, self.renderer = config, renderer
@@ -39,11 +51,29 @@ class Fleet:
         self._contexts: dict[Recipe, int] = {}  # what the renderer was loaded for, in tokens
         self._render_errors: dict[Recipe, tuple[str, float]] = {}  # with the time
         self._known: dict[tuple[Scheme, tuple[int, ...]], bool] = {}
+        self._rosters: dict[str | None, Roster] = {}
+        self._rosters_of = (0, 0.0)  # the mirror's version, and the time
+        self._find_pods = find_pods
+        self.gates = {model: Gate(config, partial(self._slots, model)) for model in self._models}
+        self.refused: Counter[int] = Counter()  # by status
+
+    def connect(self, secret: str) -> None:
+        self.http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={SECRET_HEADER: secret},
+            timeout=aiohttp.ClientTimeout(sock_connect=5),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("accept-encoding", "content-type", "user-agent"),
+        )
+        self.watch = Watch(self.mirror, self.http)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for work in (self.mirror.run(), self._keep_renderer(), self._keep_lease()):
+            for work in (self.mirror.run(), self.watch.run(), self._keep_renderer(), self._keep_lease()):
                 group.create_task(work)
+            if self._find_pods:
+                group.create_task(find_without_redis(self.mirror, self.http, self._find_pods))
             if self.config.store:
                 group.create_task(self.store_mirror.run())
 
@@ -58,7 +88,23 @@ class Fleet:
     def ready_pods(self) -> list[Pod]:
         return [pod for pod in self.mirror.pods.values() if pod.card.state == "ready"]
 
-    def pods_of(self, model: str | None) -> list[Pod]:
+    def roster(self, model: str | None) -> Roster:
+        if self.mirror.version != self._rosters_of[0] or time.monotonic() - self._rosters_of[1] > ROSTER_S:
+            self._rosters, self._rosters_of = {}, (self.mirror.version, time.monotonic())
+        if model not in self._rosters:
+            self._rosters[model] = Roster(self._pods_of(model), self.likely_load)
+        return self._rosters[model]
+
+    def gate(self, model: str | None) -> Gate:
+        pods = self.roster(model).pods
+        return self.gates.get(pods[0].card.model if pods else "") or self.gates[self._models[0]]
+
+    def _slots(self, model: str) -> int:
+        if len(self._models) == 1:
+            return self.roster(None).slots
+        return sum(pod.card.slots for pod in self.ready_pods() if pod.card.model == model)
+
+    def _pods_of(self, model: str | None) -> list[Pod]:
         """The ready pods for a request's `model`, or else the first model's, whose engine refuses a wrong name."""
         pods, models = self.ready_pods(), self._models
         if named := [pod for pod in pods if model in pod.card.names]:
@@ -109,9 +155,12 @@ class Fleet:
             if pod.card.layout and pod.card.recipe in self._contexts and not self.predicts(pod.card)
         ]
         problems += [self.recorder.problem] if self.recorder and self.recorder.problem else []
+        problems += [f"Pod {pod} does not answer, and gets no requests." for pod in self.watch.lost]
         return RouterState(
             ready=self.ready and bool(pods),
             busy=bool(self.claims.shares or self.claims.unannounced),
+            waiting=sum(gate.waiting for gate in self.gates.values()),
+            refused=dict(self.refused),
             applied={
                 pod_id: pod.latest.number for pod_id, pod in (pods | self.store_mirror.pods).items() if pod.synced
             },
@@ -160,3 +209,5 @@ class Fleet:
                     written, written_at = state, time.monotonic()
             await asyncio.sleep(TICK_S)
             self.claims.expire()
+            for gate in (gate for gate in self.gates.values() if gate.waiting):
+                gate.open()  # pods may have come

@@ -1,89 +1,108 @@
-"""Sends a client's bytes to a pod, and passes the answer back unparsed and unbuffered."""
+"""Sends a request to a pod, and to another if that one fails."""
 
-import time
+import asyncio
+from array import array
 
 import aiohttp
 from msgspec import json
 from starlette.datastructures import Headers
 from starlette.types import Scope, Send
 
-from cluster.engine.messages import HINTS_HEADER, SECRET_HEADER
-from cluster.gateway.claims import Claims
+from cluster.engine.messages import FAILED_HEADER, HINTS_HEADER
+from cluster.gateway.body import encode_body
 from cluster.gateway.errors import Refusal
+from cluster.gateway.fleet import Fleet
 from cluster.gateway.job import Job
+from cluster.gateway.relay import HOP_BY_HOP, Relay
+from cluster.gateway.resume import Resumer, can_resume
 from cluster.gateway.router import Route, Router
+from cluster.gateway.stored import ResponseIds, not_stored
 
-HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
-NOT_FOR_PODS = HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key"}
-NOT_FOR_CLIENTS = {name.encode() for name in HOP_BY_HOP | {"date", "server"}}
+NOT_FOR_PODS = HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", "x-data-parallel-rank"}
 ATTEMPTS = 3
-SHUN_S = 2.0  # how long others are preferred to a pod that could not be reached
+# Each request earns a part of a retry, so that a sick fleet does not get a multiple of its load.
+RETRY_PER_REQUEST, MOST_RETRIES = 0.2, 1000
+POD_FAULTS = (aiohttp.ClientError, TimeoutError)
 
 
 class Forwarder:
-    def __init__(self, router: Router, claims: Claims, secret: str) -> None:
-        self._router, self._claims = router, claims
-        self._unreachable_at: dict[str, float] = {}
-        self.http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={SECRET_HEADER: secret},
-            timeout=aiohttp.ClientTimeout(sock_connect=5),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("accept-encoding", "content-type", "user-agent"),
-        )
+    def __init__(self, fleet: Fleet, router: Router, response_ids: ResponseIds) -> None:
+        self._fleet, self._router, self._response_ids = fleet, router, response_ids
+        self._retries: float = MOST_RETRIES
 
-    async def forward(self, scope: Scope, raw: bytes, job: Job, pinned: str | None, send: Send) -> None:
+    async def forward(self, scope: Scope, job: Job, send: Send) -> None:
         """Cancelling it closes the connection to the pod, which stops the engine's work."""
-        tried: set[str] = set()
-        while len(tried) < ATTEMPTS:
-            route = self._route(job, pinned, tried)
-            claim = self._claims.open(route.card.id, route.hints, job.prompts(route.card.recipe))
-            answered = False
-            try:
-                try:
-                    reply = await self._send(scope, raw, route)
-                except (aiohttp.ClientError, TimeoutError):
-                    tried.add(route.card.id)
-                    self._unreachable_at[route.card.id] = time.monotonic()
-                    continue
-                async with reply:
-                    await self._relay(reply, route, send)
-                answered = reply.ok
-                return
-            finally:
-                self._claims.close(claim, answered)
-        raise Refusal(502, f"{ATTEMPTS} pods in turn failed before they answered.")
-
-    def _route(self, job: Job, pinned: str | None, tried: set[str]) -> Route:
-        now = time.monotonic()
-        self._unreachable_at = {pod: at for pod, at in self._unreachable_at.items() if now - at < SHUN_S}
+        resuming = self._fleet.config.resume_streams and job.body and can_resume(job.path, job.body)
+        relay, tried = Relay(send, resumer := Resumer(job.body or {}) if resuming else None), set[str]()
+        self._retries = min(self._retries + RETRY_PER_REQUEST, MOST_RETRIES)
         try:
-            return self._router.route(job, pinned, tried | self._unreachable_at.keys())
+            while not await self._attempt(scope, job, route := self._route(job, tried), relay):
+                tried.add(route.card.id)
+                self._fleet.watch.shun(route.card.id)
+                if resumer and resumer.finished:
+                    return await relay.end(resumer.ending())
+                if (relay.started and not resumer) or len(tried) >= ATTEMPTS or self._retries < 1:
+                    raise Refusal(502, f"{len(tried)} pod(s) failed before they answered.")
+                self._retries -= 1
+                if resumer:
+                    resumer.restart()
         except Refusal:
-            return self._router.route(job, pinned, tried)
+            if not relay.started:
+                raise
+            await relay.break_off(job.path)
 
-    async def _send(self, scope: Scope, raw: bytes, route: Route) -> aiohttp.ClientResponse:
+    def _route(self, job: Job, tried: set[str]) -> Route:
+        try:
+            return self._router.route(job, tried | self._fleet.watch.shunned)
+        except Refusal:
+            return self._router.route(job, tried)
+
+    async def _attempt(self, scope: Scope, job: Job, route: Route, relay: Relay) -> bool:
+        """Says whether the client has the whole answer."""
+        card, watch, answered = route.card, self._fleet.watch, False
+        claim = self._fleet.claims.open(card.id, route.hints, job.prompts(card.recipe))
+        try:
+            async with asyncio.timeout(None) as deadline:
+                with watch.waiting_on(card, lambda: deadline.reschedule(0)):
+                    reply = await self._send(scope, job, route, relay.resumer)
+            async with reply:
+                watch.note_status(card.id, reply.status)
+                if FAILED_HEADER in reply.headers or (relay.started and not reply.ok):
+                    return False
+                with watch.waiting_on(card, reply.close):
+                    if job.stored_id and reply.status == 404 and job.stored_id.encode() in await reply.read():
+                        raise not_stored()
+                    await relay.pass_on(reply, route)
+            answered = reply.ok
+            return True
+        except POD_FAULTS:
+            return False
+        finally:
+            self._fleet.claims.close(claim, answered)
+
+    async def _send(self, scope: Scope, job: Job, route: Route, resumer: Resumer | None) -> aiohttp.ClientResponse:
+        raw, hints, ours = job.raw, route.hints, dict[str, object]()
+        if resumer:
+            ours["return_token_ids"] = True
+        if self._response_ids.enabled and job.path == "/v1/responses":
+            ours["request_id"] = self._response_ids.new(route.card.id, job.tenant)
+        if ours and job.body is not None:
+            raw = encode_body(job.body | ours)
+        if resumer and resumer.tokens:
+            hints.answered_tokens, hints.exact = len(resumer.tokens), False
+            raw = array("I", resumer.tokens).tobytes() + raw
+        rendering = job.renderings.get(route.card.recipe)
+        if rendering and (handed := rendering.handed) and handed.tokenizer == route.card.tokenizer:
+            hints.prompt_tokens, hints.text_digest = rendering.prompts[0].tokens, handed.text_digest
+            raw = handed.ids + raw
         headers = [
             (name, value)
             for name, value in Headers(scope=scope).items()
             if name not in NOT_FOR_PODS and not name.startswith("x-warmpod-")
         ]
-        headers.append((HINTS_HEADER, json.encode(route.hints).decode()))
+        headers.append((HINTS_HEADER, json.encode(hints).decode()))
         query = scope["query_string"].decode("latin-1")
-        url = route.card.url + scope["path"] + (f"?{query}" if query else "")
-        return await self.http.request(scope["method"], url, data=raw or None, headers=headers, allow_redirects=False)
-
-    async def _relay(self, reply: aiohttp.ClientResponse, route: Route, send: Send) -> None:
-        headers = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in NOT_FOR_CLIENTS]
-        headers += [
-            (b"x-warmpod-pod", route.card.id.encode()),
-            (b"x-warmpod-predicted-tokens", b"%d" % route.hints.predicted_tokens),
-            (b"x-warmpod-reason", route.hints.reason.encode()),
-        ]
-        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-        async for chunk in reply.content.iter_any():
-            if reply.content.at_eof():
-                return await send({"type": "http.response.body", "body": chunk})
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await send({"type": "http.response.body"})
+        url = route.card.url + job.path + (f"?{query}" if query else "")
+        return await self._fleet.http.request(
+            scope["method"], url, data=raw or None, headers=headers, allow_redirects=False
+        )

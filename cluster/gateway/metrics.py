@@ -89,6 +89,12 @@ class _Ours:
         )
         lags = {router["id"]: router["index_lag_s"] for router in status["routers"]}
         yield _family("index_lag_seconds", "The age of the last update when it was applied.", "router", lags)
+        waiting = {router["id"]: router["waiting"] for router in status["routers"]}
+        yield _family("waiting_requests", "Requests in a router's queue.", "router", waiting)
+        refused = {
+            (each["id"], str(code)): count for each in status["routers"] for code, count in each["refused"].items()
+        }
+        yield _family("refused_requests_total", "Requests that a router refused itself.", "router status", refused)
         counters = self._totals
         yield _histogram(
             "ttft", "From arrival to the first token.", TTFT_BOUNDS, counters.ttft_buckets, counters.ttft_s

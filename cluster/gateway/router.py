@@ -13,7 +13,9 @@ from cluster.gateway.fleet import Fleet
 from cluster.gateway.job import Job
 from cluster.gateway.matching import find_matches
 from cluster.gateway.outlooks import Outlooks
-from cluster.gateway.speeds import pod_speeds
+from cluster.gateway.roster import Roster
+from cluster.gateway.shortlist import shortlist
+from cluster.gateway.stored import not_stored
 from cluster.gateway.wishes import Wisher
 from cluster.index.mirror import Pod
 from cluster.index.schema import Card
@@ -33,33 +35,42 @@ class Router:
         self._tickets = count(1)
         self._last_chosen: dict[str, int] = {}
 
-    def route(self, job: Job, pinned: str | None = None, avoid: Collection[str] = ()) -> Route:
-        route = self.plan(job, pinned, avoid)
-        self._last_chosen = {pod: turn for pod, turn in self._last_chosen.items() if pod in self._fleet.mirror.pods}
+    def route(self, job: Job, avoid: Collection[str] = ()) -> Route:
+        roster = self._fleet.roster(job.model)
+        few = shortlist(self._fleet, roster, job)
+        if job.pinned or not _fitting(job, few, roster.context_tokens, avoid):
+            few = roster.pods
+        route = self.plan(job, roster, few, avoid)
+        if len(self._last_chosen) > 2 * len(self._fleet.mirror.pods):
+            self._last_chosen = {pod: turn for pod, turn in self._last_chosen.items() if pod in self._fleet.mirror.pods}
         self._last_chosen[route.card.id] = ticket = next(self._tickets)
         self._outlooks.remember(job, route.card)
         self._wisher.remember(job, route.card, route.hints.wishes)
-        if self._fleet.recorder and not avoid and (rendering := job.renderings.get(route.card.recipe)):
+        if self._fleet.recorder and not job.routed and (rendering := job.renderings.get(route.card.recipe)):
             self._fleet.recorder.add(rendering, route.hints.answer_tokens)
         route.hints.ticket, route.hints.routing_s = f"{self._fleet.id}-{ticket}", time.monotonic() - job.arrived_at
+        job.routed = True
         return route
 
-    def plan(self, job: Job, pinned: str | None = None, avoid: Collection[str] = ()) -> Route:
-        """It changes nothing."""
-        pods = self._fleet.ready_pods() if pinned else self._fleet.pods_of(job.model)
+    def plan(self, job: Job, roster: Roster, pods: list[Pod], avoid: Collection[str] = ()) -> Route:
+        """Chooses among some or all of the roster's pods. It changes nothing."""
+        mean_requests = roster.mean_requests if len(pods) < len(roster.pods) else None
         matches: defaultdict[str, Match] = defaultdict(Match)
         for recipe in () if job.skip_reading else job.renderings:
             reading = [prompt for prompt in job.prompts(recipe) if prompt.reads_cache]
             matches |= find_matches(self._fleet, [pod for pod in pods if pod.card.recipe == recipe], reading)
         best_tokens = max((match.hit_tokens for match in matches.values()), default=0)
-        pods = _eligible(job, pods, pinned, avoid)
+        if job.pinned:
+            roster = self._pinned(job)
+        if not (pods := _fitting(job, roster.pods if job.pinned else pods, roster.context_tokens, avoid)):
+            raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
         # The index cannot follow a chat past its first image, so such a chat keeps to one pod, taken to hold it all.
         home = _home(pods, job.media_hash) if matches else None
-        whole, speeds = Match(job.prompt_tokens, job.prompt_tokens), pod_speeds(pods)
+        whole, speeds = Match(job.prompt_tokens, job.prompt_tokens), roster.speeds
         candidates = [
             self._candidate(pod, whole if pod is home else matches[pod.card.id], speeds[pod.card.id]) for pod in pods
         ]
-        decision = choose(candidates, job.prompt_tokens)
+        decision = choose(candidates, job.prompt_tokens, mean_requests)
         chosen, match = self._fleet.mirror.pods[decision.pod], matches[decision.pod]
         hit_tokens = match.hit_tokens if decision.restore else match.local_tokens
         exact = job.prompts(chosen.card.recipe) and job.media_hash is None and self._fleet.predicts(chosen.card)
@@ -72,11 +83,24 @@ class Router:
             compute_tokens=job.prompt_tokens - hit_tokens,
             answer_tokens=min(job.answer_limit or USUAL_ANSWER_TOKENS, USUAL_ANSWER_TOKENS),
             restore=decision.restore,
-            reason="pinned" if pinned else "media" if chosen is home else decision.reason,
+            reason="stored"
+            if job.stored_id
+            else "pinned"
+            if job.pinned
+            else "media"
+            if chosen is home
+            else decision.reason,
             outlooks=self._outlooks.find(job, chosen.card, match.local_tokens, hit_tokens, best_tokens),
         )
         hints.wishes = self._wisher.find(job, chosen, speeds[decision.pod], hints)
         return Route(chosen.card, hints, candidates)
+
+    def _pinned(self, job: Job) -> Roster:
+        """A draining pod still has its stored responses."""
+        pod = self._fleet.mirror.pods.get(job.pinned or "")
+        if pod and (pod.card.state == "ready" or job.stored_id):
+            return Roster([pod], self._fleet.load)
+        raise not_stored() if job.stored_id else Refusal(404, f"No ready pod has the id {job.pinned}.")
 
     def _candidate(self, pod: Pod, match: Match, speed: Speed) -> Candidate:
         load, engine = self._fleet.likely_load(pod), pod.latest.engine
@@ -93,17 +117,11 @@ class Router:
         )
 
 
-def _eligible(job: Job, pods: list[Pod], pinned: str | None, avoid: Collection[str]) -> list[Pod]:
-    if pinned and not (pods := [pod for pod in pods if pod.card.id == pinned]):
-        raise Refusal(404, f"No ready pod has the id {pinned}.")
+def _fitting(job: Job, pods: list[Pod], largest_tokens: int, avoid: Collection[str]) -> list[Pod]:
     lengths = (prompt.tokens for recipe in job.renderings for prompt in job.prompts(recipe))
-    longest = max(lengths, default=job.prompt_tokens)
     # What fits nowhere goes to a pod with the largest context, whose engine says what is wrong.
-    needed = min(longest + max(job.answer_limit, 1), max((pod.card.context_tokens for pod in pods), default=0))
-    pods = [pod for pod in pods if pod.card.context_tokens >= needed and pod.card.id not in avoid]
-    if not pods:
-        raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
-    return pods
+    needed = min(max(lengths, default=job.prompt_tokens) + max(job.answer_limit, 1), largest_tokens)
+    return [pod for pod in pods if pod.card.context_tokens >= needed and pod.card.id not in avoid]
 
 
 def _home(pods: list[Pod], media_hash: int | None) -> Pod | None:

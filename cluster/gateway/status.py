@@ -13,7 +13,7 @@ from cluster.index import leases
 from cluster.index.counters import Counters
 from cluster.index.history import decode_all
 from cluster.index.mirror import Pod
-from cluster.index.schema import Card, Failure, KeeperState, Names, Progress, RouterState
+from cluster.index.schema import REDIS_AWAY, Card, Failure, KeeperState, Names, Progress, RouterState
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Status:
         pods |= {pod_id: Pod(card) for pod_id, card in reading.starting.items() if pod_id not in known}
 
         missing = self._missing(reading)
-        faults = [f"Redis is away, so the index is out of date: {reading.error}"] if reading.error else []
+        faults = [f"{REDIS_AWAY}: {reading.error}"] if reading.error else []
         notices = [failure.message for failure in reading.failures.values()]
         notices += [f"Pod {pod.card.id} {problem}." for pod in pods.values() for problem in pod.card.problems]
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
@@ -58,7 +58,10 @@ class Status:
             "notes": list(dict.fromkeys(note for pod in pods.values() for note in pod.card.notes)),
             "totals": figures(totals),
             "advice": advice_for(totals, [pod.card for pod in pods.values()], fleet.config.placement),
-            "routers": [{"id": name, "index_lag_s": reading.routers[name].lag_s} for name in sorted(reading.routers)],
+            "routers": [
+                {"id": name, "index_lag_s": each.lag_s, "waiting": each.waiting, "refused": each.refused}
+                for name, each in sorted(reading.routers.items())
+            ],
             "unreadable_events": totals.unreadable_events + sum(router.unreadable_updates for router in routers),
             "store": next(map(to_builtins, reading.keepers.values()), None),
             "restore_groups": _restore_groups(pods),

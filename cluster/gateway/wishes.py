@@ -20,7 +20,8 @@ class Wisher:
 
     def find(self, job: Job, pod: Pod, speed: Speed, hints: Hints) -> Wishes:
         config, card, layout = self._fleet.config, pod.card, pod.card.layout
-        wishes, prompts = Wishes(placing=config.placement, short_first=config.short_first), job.prompts(card.recipe)
+        wishes = Wishes(placing=config.placement, short_first=config.short_first, tenant=job.tenant)
+        prompts = job.prompts(card.recipe)
         if len(prompts) != 1 or not layout or not self._fleet.predicts(card):
             return wishes
         [outlook], hit_tokens = hints.outlooks, hints.predicted_tokens

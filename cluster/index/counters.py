@@ -38,6 +38,7 @@ class Counters(Struct, omit_defaults=True):
     corrupt_entries: int = 0
     store_errors: int = 0
     dropped_writes: int = 0
+    tokenized_once: int = 0  # requests whose token ids came from the router
 
     def __add__(self, other: Self) -> Self:
         return self._combine(operator.add, other)

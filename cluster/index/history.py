@@ -3,12 +3,12 @@
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from msgspec import DecodeError, msgpack
+from msgspec import msgpack
 from redis import ResponseError
 
 from cluster.index import leases
 from cluster.index.counters import Counters
-from cluster.index.schema import HISTORY_SAMPLES, RECORDS_KEPT_S, SAMPLE_S, Names, Served
+from cluster.index.schema import HISTORY_SAMPLES, RECORDS_KEPT_S, SAMPLE_S, UNREADABLE, Names, Served
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ def decode_all(records: dict[Any, bytes], record_type: type[T]) -> dict[Any, T]:
     """Leaves out what cannot be read: its owner writes it again."""
     decoded = {}
     for member, record in records.items():
-        with suppress(DecodeError):
+        with suppress(*UNREADABLE):
             decoded[member] = msgpack.decode(record, type=record_type)
     return decoded
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from msgspec import DecodeError, msgpack
+from msgspec import msgpack
 from redis import RedisError
 
 from cluster.index import leases
-from cluster.index.schema import RENEW_S, Card, Names, Update
+from cluster.index.schema import RENEW_S, UNREADABLE, Card, Names, Update
 from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import TIERS
 from cluster.prefix.layout import Layout
@@ -25,6 +25,8 @@ class Pod:
     latest: Update = field(default_factory=Update)
     synced: bool = False  # false until its snapshot is loaded, and again after a gap
     missing_since: float | None = None
+    heard_at: float = 0
+    record: bytes = b""  # its card, as last read
 
 
 class Mirror:
@@ -34,6 +36,7 @@ class Mirror:
         self.error: str | None = "no answer yet"  # why Redis is away
         self.unreadable_updates = 0
         self.lag_s = 0.0
+        self.version = 0  # grows with each change of a card
         self._redis, self._names, self._on_announced = redis, names, on_announced
         self._polled_at = 0.0
 
@@ -43,9 +46,8 @@ class Mirror:
                 if time.monotonic() - self._polled_at >= POLL_S:
                     await self._read_cards()
                     self._polled_at = time.monotonic()
-                for pod in self.pods.values():
-                    if not pod.synced:
-                        await self._load_snapshot(pod)
+                for pod in [pod for pod in self.pods.values() if not pod.synced]:
+                    await self._load_snapshot(pod)
                 self.error = None
                 await self._follow_streams()
             except (RedisError, OSError) as error:
@@ -54,28 +56,32 @@ class Mirror:
                     pod.missing_since = None
                 await asyncio.sleep(POLL_S)
 
+    def adopt(self, card: Card) -> None:
+        if card.state == "gone":
+            self.drop(card.id)
+        elif card.id not in self.pods or self.pods[card.id].card != card:
+            self.pods.setdefault(card.id, Pod(card)).card = card
+            self.version += 1
+
     async def _read_cards(self) -> None:
         records = await leases.read(self._redis, self._names, "pods")
         for pod_id, record in records.items():
             try:
-                card = msgpack.decode(record, type=Card)
-            except DecodeError:
+                if pod_id not in self.pods or self.pods[pod_id].record != record:
+                    self.adopt(msgpack.decode(record, type=Card))
+            except UNREADABLE:
                 self.unreadable_updates += 1
-                continue
-            if card.state == "gone":
-                self._drop(pod_id)
-            else:
-                pod = self.pods.setdefault(pod_id, Pod(card))
-                pod.card, pod.missing_since = card, None
+            if pod := self.pods.get(pod_id):
+                pod.record, pod.missing_since = record, None
         for pod_id in self.pods.keys() - records.keys():
             pod = self.pods[pod_id]
             pod.missing_since = pod.missing_since or time.monotonic()
             if time.monotonic() - pod.missing_since > GRACE_S:
-                self._drop(pod_id)
+                self.drop(pod_id)
 
     async def _load_snapshot(self, pod: Pod) -> None:
         record = await self._redis.get(self._names.snapshot(pod.card.id))
-        snapshot = self._decode(pod, record) if record else None
+        snapshot = self._decode(pod, record) if record and pod.card.id in self.pods else None
         if snapshot is None or snapshot.number <= pod.latest.number:
             # Nothing here leads past the entry that stopped us. A pod writes a new snapshot when its own is missing.
             if record:
@@ -95,7 +101,7 @@ class Mirror:
         positions = {stream: f"{pod.latest.number}-0" for stream, pod in followed.items()}
         for stream, entries in await self._redis.xread(positions, count=256, block=int(POLL_S * 1000)):
             pod = followed[stream]
-            for _, fields in entries:
+            for _, fields in entries if pod.card.id in self.pods else ():
                 update = self._decode(pod, fields.get(b"update", b""))
                 if update is None or update.number != pod.latest.number + 1:
                     pod.synced = False
@@ -107,7 +113,7 @@ class Mirror:
         groups = len(pod.card.layout.groups) if pod.card.layout else 0
         try:
             update = msgpack.decode(record, type=Update)
-        except DecodeError:
+        except UNREADABLE:
             update = None
         if update is not None and all(0 <= each.group < groups and each.tier in TIERS for each in update.changes):
             return update
@@ -120,9 +126,11 @@ class Mirror:
         for ticket in update.announced:
             self._on_announced(ticket)
         pod.latest = Update(update.number, engine=update.engine, shares=update.shares)
+        pod.heard_at = time.monotonic()
 
-    def _drop(self, pod_id: str) -> None:
+    def drop(self, pod_id: str) -> None:
         if self.pods.pop(pod_id, None):
+            self.version += 1
             self._forget_keys(pod_id)
 
     def _forget_keys(self, pod_id: str) -> None:

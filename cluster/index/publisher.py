@@ -95,7 +95,7 @@ class Publisher:
         snapshot_due = self._until_snapshot <= 0
         pipe = self._redis.pipeline()
         pipe.exists(names.snapshot(pod))
-        if snapshot_due or self._changed.is_set():
+        if snapshot_due or self._changed.is_set() or self.shares:  # routers that wait on us want a sign of life
             update = self._next_update()
             # A write that fails uses its number up, so that routers see the gap.
             pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")

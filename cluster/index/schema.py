@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import DecodeError, Struct, field
 
 from cluster.index.counters import Counters
 from cluster.prefix.holdings import Change
@@ -13,6 +13,8 @@ VERSION = 1  # part of every key: raise it with any change that an older reader 
 LEASE_S = 10
 RENEW_S = 1.0
 SAMPLE_S, HISTORY_SAMPLES, RECENT_REQUESTS = 10, 370, 200
+REDIS_AWAY = "Redis is away, so the index is out of date"
+UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)  # what decoding a damaged record raises
 RECORDS_KEPT_S = 24 * 3600  # after the cluster's last pod
 STORE_LAYOUT = Layout(Scheme(1, b""), (Group("full", 1, (0,)),), 1, 1)  # the store is listed as one plain set of keys
 
@@ -97,6 +99,7 @@ class Card(Struct, kw_only=True):
     slots: int = 0
     layout: Layout | None = None  # without one the pod is routed by load
     pool: Pool | None = None
+    tokenizer: str = ""  # its fingerprint, if the pod takes a router's token ids
     probes: tuple[int, ...] = ()  # the engine's keys for a few fixed prompts
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault
@@ -167,6 +170,8 @@ class RouterState(Struct):
     unreadable_updates: int
     problems: list[str]
     lag_s: float = 0  # from a pod's writing of an update to this router's applying it, for the last one
+    waiting: int = 0
+    refused: dict[int, int] = field(default_factory=dict)  # requests since it started, by status
 
 
 class StoreNews(Struct):

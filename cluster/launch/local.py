@@ -34,14 +34,14 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
     for group in config.groups:
         preflight.check_model(group.model, group.flags)
     if config.redis:
-        redis_server.check_redis(config.redis)
+        redis_server.check_redis(config.redis, say)
     elif config.ray:
         raise WarmpodError("With --ray, also give --redis: a URL that every node of that cluster can reach")
     if config.store and config.store.startswith(REDIS_SCHEMES):
-        redis_server.check_redis(config.store)
+        redis_server.check_redis(config.store, say)
     elif config.store and not config.ray:
         preflight.check_store_folder(config.store)
-    if config.api_key and not config.admin_key:
+    if config.has_keys and not config.admin_key:
         config.admin_key = secrets.token_hex(16)  # for our own wait; nobody else learns it
         say("No admin key is set, so `warmpod status` and the other admin routes are closed. Set one with --admin-key.")
     with ExitStack() as stack:
@@ -56,7 +56,7 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
             config = _count_pods(counts.choose_devices(config, found), found)
             stack.callback(ray_cluster.undeploy, config)
         else:
-            config = _start_services(config, folder, say)
+            config = _start_services(config, folder, say, stack)
         stack.callback(_handle_stop_signals, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
         _handle_stop_signals(signal.default_int_handler)  # Ray has put in its own
         for group in config.groups:
@@ -70,7 +70,7 @@ def _handle_stop_signals(handler: Any) -> None:
         signal.signal(number, handler)
 
 
-def _start_services(config: Config, folder: Path, say: Say) -> Config:
+def _start_services(config: Config, folder: Path, say: Say, stack: ExitStack) -> Config:
     preflight.check_port(config.host, config.port)
     ray_cluster.prepare_private_ray(folder)
     config = counts.choose_devices(config, {preflight.installed_device(): 1})
@@ -81,13 +81,18 @@ def _start_services(config: Config, folder: Path, say: Say) -> Config:
     preflight.check_memory(config)
     devices = ", ".join(f"{count} {kind} device(s)" for kind, count in found.items())
     say(f"Found {devices or f'{len(os.sched_getaffinity(0))} CPU core(s)'}")
-    if not config.redis:
-        config.redis, _ = redis_server.start_redis(redis_server.ensure_redis(say), folder)
+
+    def start_redis(*settings: str) -> str:
+        url, server = redis_server.start_redis(redis_server.ensure_redis(say), folder, *settings)
+        stack.enter_context(redis_server.kept_alive(server))
+        return url
+
+    config.redis = config.redis or start_redis()
     own_connector = {"--kv-transfer-config", "--kv-offloading-size"}
     if config.tier is None and not all(flag_names(group.flags) & own_connector for group in config.groups):
         budget_bytes = config.store_size or int(node_memory_bytes() * OWN_STORE_SHARE)
         limit = f"maxmemory {int(budget_bytes / REDIS_FILL) + REDIS_OWN_BYTES}"
-        config.tier, _ = redis_server.start_redis(redis_server.ensure_redis(say), folder, limit)
+        config.tier = start_redis(limit)
         config.store_size = ByteSize(budget_bytes)
     say("Starting Ray")
     ray_cluster.start_ray(folder)

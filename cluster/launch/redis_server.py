@@ -6,19 +6,23 @@ import secrets
 import shutil
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from redis import Redis, RedisError
+from redis import exceptions as redis_errors
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from cluster.errors import WarmpodError, say
 from cluster.launch.processes import die_with_parent, free_port
 
-START_S = 15
+START_S, RESTART_EVERY_S = 15, 1
 SETTINGS = ('save ""', "set-proc-title no")  # a title would overwrite the environment, by which we find our processes
 
 
@@ -68,14 +72,36 @@ def start_redis(binary: str, folder: Path, *settings: str) -> tuple[str, subproc
     config = folder / f"redis-{port}.conf"  # in a file, since a command line can be read by every user
     lines = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", *SETTINGS, *settings]
     config.write_text("\n".join(lines) + "\n")
-    log_path = config.with_suffix(".log")
-    with log_path.open("wb") as log:
-        process = subprocess.Popen(
-            [binary, config], stdout=log, stderr=log, cwd=folder, start_new_session=True, preexec_fn=die_with_parent
-        )
-    url = f"redis://:{password}@127.0.0.1:{port}"
-    _wait_for(url, process, log_path)
+    url, process = f"redis://:{password}@127.0.0.1:{port}", launch([binary, str(config)])
+    _wait_for(url, process, config.with_suffix(".log"))
     return url, process
+
+
+def launch(command: Any) -> subprocess.Popen[bytes]:
+    """Also starts one again, from its `args`. It dies with the thread that calls this."""
+    config = Path(command[1])
+    with config.with_suffix(".log").open("ab") as log:
+        return subprocess.Popen(
+            command, stdout=log, stderr=log, cwd=config.parent, start_new_session=True, preexec_fn=die_with_parent
+        )
+
+
+@contextmanager
+def kept_alive(server: subprocess.Popen[bytes]) -> Iterator[None]:
+    """If it dies it comes back empty, at the same address."""
+    ended = threading.Event()
+
+    def keep(server: subprocess.Popen[bytes]) -> None:
+        while not ended.wait(RESTART_EVERY_S):
+            server = server if server.poll() is None else launch(server.args)
+
+    keeper = threading.Thread(target=keep, args=[server], daemon=True)
+    keeper.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        keeper.join()
 
 
 def keep_redis(url: str, folder: Path, environment: dict[str, str], say: Callable[[str], None]) -> None:
@@ -104,18 +130,22 @@ def _wait_for(url: str, process: subprocess.Popen[bytes], log_path: Path) -> Non
         time.sleep(0.02)
 
 
-def check_redis(url: str) -> None:
+def check_redis(url: str, say: Callable[[str], None]) -> None:
+    """One that is not up may yet start. One that refuses us will not change its mind."""
     if error := _ping(url):
-        raise WarmpodError(f"Cannot reach Redis at {urlsplit(url).netloc.rpartition('@')[2] or url}: {error}")
+        message = f"Cannot reach Redis at {urlsplit(url).netloc.rpartition('@')[2] or url}: {error}"
+        if type(error) not in (redis_errors.ConnectionError, redis_errors.TimeoutError, redis_errors.BusyLoadingError):
+            raise WarmpodError(message)
+        say(f"{message} Going on without it until it answers.")
 
 
-def _ping(url: str) -> str | None:
+def _ping(url: str) -> Exception | None:
     """Returns what went wrong."""
     try:
         with Redis.from_url(url, socket_timeout=3, socket_connect_timeout=3, retry=Retry(NoBackoff(), 0)) as redis:
             redis.ping()
     except (RedisError, OSError, ValueError) as error:
-        return str(error)
+        return error
     return None
 
 

@@ -9,9 +9,18 @@ from cluster.config import Config, Group
 from cluster.flags import map_files
 
 APPLICATION = "actors.app:build"
-POD_KEYS = {"name", "models", "pods_per_gpu", "redis", "tier", "enable_partial_hash_hits", "log_dir"}
+POD_KEYS = {
+    "name",
+    "models",
+    "pods_per_gpu",
+    "redis",
+    "tier",
+    "enable_partial_hash_hits",
+    "stored_responses",
+    "log_dir",
+}
 ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size", "allow_no_key", "log_dir"}
-ROUTER_KEYS |= {"placement", "short_first", "record"}
+ROUTER_KEYS |= {"placement", "short_first", "record", "tenants", "limits", "resume_streams", "stored_responses"}
 FLEET_FOLDER = "~/.warmpod/{}"
 
 

@@ -9,10 +9,12 @@ from typing import Any
 
 from msgspec import msgpack
 from redis import Redis, RedisError
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from cluster.config import Config
 from cluster.errors import WarmpodError
-from cluster.index.schema import Failure, Names
+from cluster.index.schema import REDIS_AWAY, Failure, Names
 from cluster.launch import ray_cluster
 
 Say = Callable[[str], None]
@@ -42,8 +44,9 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
     started = said_at = time.monotonic()
     said = ""
     failure_keys = [Names(config.name).key("failures", group.name) for group in config.groups]
-    with Redis.from_url(config.redis) as redis:
-        redis.delete(*failure_keys)
+    with Redis.from_url(config.redis, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 0)) as redis:
+        with suppress(RedisError):
+            redis.delete(*failure_keys)
         deploy()
         while True:
             with suppress(RedisError):
@@ -57,9 +60,14 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
             with suppress(OSError, ValueError):
                 status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
                 progress = " ".join(status["problems"]) or "Replacing what has changed."
-                whole = status["state"] == "ready" and all(each.status == "RUNNING" for each in applications)
+                running = all(each.status == "RUNNING" for each in applications)
                 serving = {pod["state"] for pod in status["pods"]} == {"ready"}
-                if whole or (short_of_devices and serving and call(f"{base_url(config)}/health", None)):
+                all_but_redis = (
+                    running and progress.startswith(REDIS_AWAY) and len(status["pods"]) >= config.wanted_pods
+                )
+                if (running and status["state"] == "ready") or (
+                    (short_of_devices or all_but_redis) and serving and call(f"{base_url(config)}/health", None)
+                ):
                     for message in status["notes"] + status["problems"]:
                         say(message)
                     return

@@ -51,12 +51,14 @@ class Holders:
         self.layout = layout
         self.bit_of: dict[str, int] = {}
         self._pod_of: dict[int, str] = {}
+        self.everyone = 0
         self.masks: list[list[dict[int, int]]] = [[{} for _ in layout.groups] for _ in TIERS]
         self.evicted = Recent(MOST_EVICTED_KEYS)  # each key XOR its group's index
 
     def add_pod(self, pod: str) -> None:
         self.bit_of[pod] = next(1 << place for place in count() if 1 << place not in self._pod_of)
         self._pod_of[self.bit_of[pod]] = pod
+        self.everyone |= self.bit_of[pod]
 
     def remove_pod(self, pod: str) -> None:
         bit = self.bit_of[pod]
@@ -64,6 +66,7 @@ class Holders:
             held = ([key for key, mask in masks.items() if mask & bit] for masks in self.masks[tier])
             self.apply(pod, [Change(group, [], keys, tier) for group, keys in enumerate(held)])
         del self.bit_of[pod], self._pod_of[bit]
+        self.everyone ^= bit
 
     def apply(self, pod: str, changes: Iterable[Change]) -> None:
         bit = self.bit_of[pod]
@@ -78,7 +81,7 @@ class Holders:
 
     def hits(self, keys: Sequence[int], prompt_tokens: int, pods: Iterable[str] | None = None) -> dict[str, int]:
         """Each pod's hit on its device, in tokens."""
-        asked = sum(map(self.bit_of.__getitem__, self.bit_of if pods is None else pods))
+        asked = self.everyone if pods is None else sum(map(self.bit_of.__getitem__, pods))
         return dict(self._by_pod(longest_hits(self.layout, self.masks[DEVICE], keys, prompt_tokens, asked)))
 
     def restored_hits(

@@ -70,8 +70,9 @@ class Decision:
     reason: str
 
 
-def choose(candidates: Sequence[Candidate], prompt_tokens: int) -> Decision:
-    fair_requests = fair_share(candidates)
+def choose(candidates: Sequence[Candidate], prompt_tokens: int, mean_requests: float | None = None) -> Decision:
+    """`mean_requests` is the fleet's, when the candidates are only some of it."""
+    fair_requests = fair_share(candidates, mean_requests)
     best = min(candidates, key=lambda pod: (cost_s(pod, prompt_tokens, fair_requests), pod.requests, pod.last_chosen))
     longest = max(candidate.hit_tokens for candidate in candidates)
     if best.hit_tokens > best.match.local_tokens:
@@ -81,8 +82,9 @@ def choose(candidates: Sequence[Candidate], prompt_tokens: int) -> Decision:
     return Decision(best.pod, best.hit_tokens, best.restores, reason)
 
 
-def fair_share(candidates: Sequence[Candidate]) -> float:
-    return CROWDED_SHARE * fmean(candidate.requests for candidate in candidates) + CROWDED_SLACK
+def fair_share(candidates: Sequence[Candidate], mean_requests: float | None = None) -> float:
+    mean = fmean([candidate.requests for candidate in candidates]) if mean_requests is None else mean_requests
+    return CROWDED_SHARE * mean + CROWDED_SLACK
 
 
 def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:

@@ -1,5 +1,6 @@
 """The order of one engine's prefills: short ones first, and a prefix that several share only once."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -26,6 +27,7 @@ class Prefill:
     placing: bool = False
     reads: bool = True
     short_first: bool = True
+    tenant: str | None = None
     done_tokens: int | None = None  # once it has its blocks
     ready: bool = True  # false while it waits for a restore or a grammar
     leader: "Prefill | None" = None
@@ -40,6 +42,8 @@ class Order(Generic[Id]):
     def __init__(self, layout: Layout) -> None:
         self.prefills: dict[Id, Prefill] = {}
         self._layout = layout
+        self._served: dict[str | None, int] = {}  # uncached tokens, for each tenant that has prefills here
+        self._queued: Counter[str | None] = Counter()
 
     def add(self, name: Id, prefill: Prefill) -> None:
         """It follows the earlier prefill that spares it most, which may get a checkpoint for that."""
@@ -52,10 +56,16 @@ class Order(Generic[Id]):
             if not (resumes_anywhere(self._layout) or position in own_checkpoints(self._layout, leader.tokens)):
                 leader.checkpoints[:] = sorted({*leader.checkpoints, position})
         self.prefills[name] = prefill
+        self._served.setdefault(prefill.tenant, min(self._served.values(), default=0))
+        self._queued[prefill.tenant] += 1
 
     def remove(self, name: Id) -> None:
         if prefill := self.prefills.pop(name, None):
             prefill.done_tokens = prefill.tokens  # its followers go on, with a hit or without
+            self._served[prefill.tenant] += prefill.tokens - prefill.hit_tokens
+            self._queued[prefill.tenant] -= 1
+            if not self._queued[prefill.tenant]:
+                del self._queued[prefill.tenant], self._served[prefill.tenant]
 
     def arrange(self, budget_tokens: int, tokens_per_s: float) -> tuple[list[Id], set[Id]]:
         """The prefills that follow none, the most urgent first, and those of them that the next step should serve.
@@ -74,6 +84,7 @@ class Order(Generic[Id]):
             due[first] = min(due.get(first, due_s), due_s)
         free = (pair for pair in earliest if not pair[1].leader)
         ordered = sorted(free, key=lambda pair: due[pair[1]])
+        ordered = self._by_tenant(ordered) if len(self._served) > 1 else ordered
         turn: set[Id] = set()
         for name, prefill in ordered:
             if prefill.ready:
@@ -82,6 +93,13 @@ class Order(Generic[Id]):
                     break
                 turn.add(name)
         return [name for name, _ in ordered], turn
+
+    def _by_tenant(self, ordered: list[tuple[Id, Prefill]]) -> list[tuple[Id, Prefill]]:
+        """Each tenant gets an equal share of the tokens, however many it has queued."""
+        served, place = dict(self._served), {}
+        for _, prefill in ordered:
+            served[prefill.tenant] = place[prefill] = served[prefill.tenant] + prefill.tokens - prefill.hit_tokens
+        return sorted(ordered, key=lambda pair: place[pair[1]])
 
     def _spared(self, prefill: Prefill, leader: Prefill) -> int:
         layout = self._layout

@@ -10,9 +10,8 @@ MOST_MARKS, MOST_SYSTEM_PROMPTS = 500_000, 20_000
 SYSTEM_TAIL_CHARACTERS = 200
 
 
-def marks_of(tokens: Sequence[int], seed: Hashable) -> list[int]:
-    """One mark for each step, the last of which may be short. Each names everything up to its end."""
-    mark = hash(seed)
+def marks_of(tokens: Sequence[int], mark: int) -> list[int]:
+    """One for each step after `mark`, the last of which may be short. Each names everything up to its end."""
     return [mark := hash((mark, *tokens[at : at + STEP_TOKENS])) for at in range(0, len(tokens), STEP_TOKENS)]
 
 

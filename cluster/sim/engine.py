@@ -148,7 +148,8 @@ class Engine:
             if victim in self._decoders:
                 self._decoders.remove(victim)
                 self._decoding[:] = sorted(each for each in self._decoding if each[2] is not victim)
-                self.order.prefills = {victim: victim.prefill} | self.order.prefills
+                victim.prefill.reads = False  # it follows none
+                self.order.add(victim, victim.prefill)
                 self._uncached_tokens += victim.prefill.tokens - victim.prefill.hit_tokens
         return run in self.running
 

@@ -112,8 +112,7 @@ class Router:
     def _attention(self, request: Request, tier: int) -> dict[str, int]:
         holders, whole = self._fleet.holders, self._layout
         layout = Layout(whole.scheme, whole.groups[:1], whole.block_tokens, whole.match_tokens)
-        everyone = sum(holders.bit_of.values())
-        splits = longest_hits(layout, [holders.masks[tier][ATTENTION]], request.keys, request.tokens, everyone)
+        splits = longest_hits(layout, [holders.masks[tier][ATTENTION]], request.keys, request.tokens, holders.everyone)
         return {pod: hit for hit, pods in splits for pod in holders.pods_in(pods)}
 
     def _candidate(self, pod: str, match: Match) -> Candidate:

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from msgspec import DecodeError, msgpack
+from msgspec import msgpack
 from redis import RedisError
 
 from cluster.index import leases
 from cluster.index.publisher import Publisher
-from cluster.index.schema import RENEW_S, STORE_LAYOUT, Card, KeeperState, Names, StoreNews
+from cluster.index.schema import RENEW_S, STORE_LAYOUT, UNREADABLE, Card, KeeperState, Names, StoreNews
 from cluster.prefix.holdings import DEVICE
 from cluster.store.backends import Backend
 from cluster.store.catalog import Catalog
@@ -47,7 +47,7 @@ class Keeper:
         while True:
             batch = await self._read_inbox()
             for record in batch:
-                with suppress(DecodeError):
+                with suppress(*UNREADABLE):
                     self._catalog.apply(msgpack.decode(record, type=StoreNews))
             try:
                 await self._check_store()

@@ -1,9 +1,12 @@
 """A workload for each reason and habit: first on a cluster where it misses, then with the dashboard's advice taken."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from cluster.routing.reasons import LABELS
 from tests.support.browser import reasons_and_advice
+from tests.support.client import wait_for
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import real_cluster
@@ -41,12 +44,11 @@ def routed_by_load(cluster, advised):
     for seed in range(3):
         prompt = tokens(769, f"busy {seed}")
         answers.append(cluster.complete(prompt))
-        body = {"prompt": tokens(6000, seed), "max_tokens": 1, "stream": True}
-        with cluster.http.stream(
-            "POST", "/v1/completions", json=body, headers={"x-warmpod-pod": answers[-1].pod}
-        ) as long:
+        cluster.settle()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(cluster.complete, tokens(6000, seed), pod=answers[-1].pod, settle=False)
+            wait_for(lambda: any(pod["in_flight"] for pod in cluster.pods()))
             answers.append(cluster.complete(prompt, settle=False))
-            long.read()
         assert answers[-1].pod != answers[-2].pod
     return answers
 

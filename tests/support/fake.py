@@ -13,7 +13,7 @@ from aiohttp import web
 
 from cluster.config import Config
 from cluster.engine.keys import Call, Prompt, probes_of, prompt_keys
-from cluster.engine.messages import HINTS_HEADER, Hints
+from cluster.engine.messages import ALIVE_PATH, CARD_PATH, HINTS_HEADER, Hints
 from cluster.engine.render.anchors import Anchors
 from cluster.engine.render.renderer import Renderer
 from cluster.engine.server.ledger import Ledger
@@ -70,7 +70,7 @@ class ByteRenderer(Renderer):
         self.anchors = Anchors(self.calls)
         return self
 
-    async def calls(self, path, raw):
+    async def calls(self, path, raw, tenant=None):
         body = json.loads(raw)
         return [Call(Prompt(list((body.get("prompt") or json.dumps(body["messages"])).encode())), True)]
 
@@ -82,6 +82,8 @@ class FakePod:
         self.id, self.received = pod_card.id, []
         self.publisher = Publisher(leases.connect(redis_url), NAMES, pod_card)
         self._ledger = Ledger(self.publisher)
+        self.thawed = asyncio.Event()
+        self.thawed.set()
 
     def hold(self, text):
         self.publisher.holdings[0].store(0, keys_of(text))
@@ -91,6 +93,9 @@ class FakePod:
         return web.json_response({"pod": self.id})
 
     async def handle(self, request):
+        await self.thawed.wait()
+        if request.path in (ALIVE_PATH, CARD_PATH):
+            return web.Response(body=msgspec.msgpack.encode(self.publisher.card))
         self.received.append((request.headers, await request.read()))
         if HINTS_HEADER not in request.headers:
             return await self.answer(request)
@@ -113,11 +118,16 @@ class FakeCluster(AsyncExitStack):
         await pod.server.setup()
         await web.SockSite(pod.server, listener).start()
         self.push_async_callback(pod.server.cleanup)
-        await self.enter_async_context(running(pod.publisher.run()))
+        pod.publishing = await self.enter_async_context(running(pod.publisher.run()))
         return pod
 
-    async def add_router(self, **settings):
-        gateway = Gateway(Config(**{"model": "fake", "redis": self.redis_url} | settings), "secret", ByteRenderer())
+    async def add_router(self, find_pods=None, **settings):
+        gateway = Gateway(
+            Config(**{"model": "fake", "redis": self.redis_url} | settings),
+            "secret",
+            ByteRenderer(),
+            find_pods=find_pods,
+        )
         self.gateways.append(gateway)
         listener = socket.create_server(("127.0.0.1", 0))
         server = uvicorn.Server(uvicorn.Config(gateway, log_level="critical", timeout_graceful_shutdown=1))

@@ -15,6 +15,7 @@ from cluster.index.schema import EngineLoad, Pool
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 
 Send = Callable[[Hello | Report], None]
+SIGN_OF_LIFE_S = 1.0
 
 
 class Reporter:
@@ -90,6 +91,7 @@ class Reporter:
         if (
             prefilled
             or prefills
+            or time.monotonic() - self._reported_at > SIGN_OF_LIFE_S
             or (self._tap and self._tap.waiting)
             or (self._tiers and self._tiers.has_news(self._load.storing))
             or self._scheduler.get_num_unfinished_requests() != self._load.requests
@@ -122,7 +124,7 @@ class Reporter:
         )
 
     def _report(self, prefills: list[Prefill]) -> None:
-        self._load.requests = self._scheduler.get_num_unfinished_requests()
+        self._load.requests, self._reported_at = self._scheduler.get_num_unfinished_requests(), time.monotonic()
         self._load.prefill_tokens_per_s, self._load.decode_step_s = self._speed.read()
         if self._sees_load:
             self._measure_load()

@@ -44,7 +44,11 @@ class Steering:
         self._placer.reorder(request, request.warmpod_checkpoints, last=True)
         if self._reorders:
             prefill = Prefill(request.block_hashes, request.num_prompt_tokens, now_s, min(wishes.hit_tokens, tail))
-            prefill.checkpoints, prefill.placing = request.warmpod_checkpoints, wishes.placing
+            prefill.checkpoints, prefill.placing, prefill.tenant = (
+                request.warmpod_checkpoints,
+                wishes.placing,
+                wishes.tenant,
+            )
             prefill.reads, prefill.short_first = not request.skip_reading_prefix_cache, wishes.short_first
             self._order.add(request.request_id, prefill)
 

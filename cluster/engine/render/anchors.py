@@ -31,16 +31,18 @@ class _Application:
 
 
 class Anchors:
-    def __init__(self, calls: Callable[[str, bytes], Awaitable[list[Call]]]) -> None:
+    def __init__(self, calls: Callable[[str, bytes, str | None], Awaitable[list[Call]]]) -> None:
         self._calls = calls
         self._applications: LRUCache[tuple[str, int], _Application] = LRUCache(MOST_APPLICATIONS)
         self._divergences: LRUCache[int, int] = LRUCache(MOST_CHATS)
         self._whole, self._but_last = Recent(MOST_CHATS), Recent(MOST_CHATS)
 
-    async def find(self, path: str, body: dict[str, Any], shape: Shape, tokens: Sequence[int]) -> list[Anchor]:
+    async def find(
+        self, path: str, body: dict[str, Any], shape: Shape, tokens: Sequence[int], tenant: str | None
+    ) -> list[Anchor]:
         async def shared_with(kept: int, *roles: str) -> int:
             messages = shape.messages[:kept] + [{"role": role, "content": STAND_IN} for role in roles]
-            calls = await self._calls(path, json.encode(body | {shape.field: messages}))
+            calls = await self._calls(path, json.encode(body | {shape.field: messages}), tenant)
             return shared_start(tokens, calls[0].prompt.tokens) if calls else 0
 
         if (application := self._applications.get((path, shape.chain[0]))) is None:

@@ -30,7 +30,7 @@ class Shape:
         return max(next(spoken, 0) + 1 - self.leading, 0)
 
 
-def shape_of(body: dict[str, Any], body_bytes: int) -> Shape | None:
+def shape_of(body: dict[str, Any], body_bytes: int, salt: str | None) -> Shape | None:
     field = "messages" if body.get("messages") else "input"
     messages = [{"role": "user", "content": body[field]}] if isinstance(body.get(field), str) else body.get(field)
     if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
@@ -39,7 +39,7 @@ def shape_of(body: dict[str, Any], body_bytes: int) -> Shape | None:
     leading = next((place for place, role in enumerate(roles) if role not in SYSTEM_ROLES), len(roles))
     parts = [body.get("system"), body.get("instructions"), *(message.get("content") for message in messages[:leading])]
     later_role = next((role for role in roles[leading:] if role in SYSTEM_ROLES), None)
-    start = hash(json.encode([*map(body.get, SETTINGS), messages[:leading]]))
+    start = hash(json.encode([salt, *map(body.get, SETTINGS), messages[:leading]]))
     texts = (_text(message.get("content")) for message in messages[leading:])
     chain = list(accumulate(texts, lambda before, text: hash((before, text)), initial=start))
     last_share = min(len(json.encode(messages[-1])) / body_bytes, 1)

@@ -5,6 +5,7 @@ So every route is converted, rendered and tokenized by the code that the pod run
 
 import asyncio
 import sys
+from array import array
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ from vllm.renderers.registry import renderer_from_config
 from cluster.engine.flags import parse_flags
 from cluster.engine.keys import Call, Prompt
 from cluster.engine.render.anchors import Anchors
+from cluster.engine.render.pieces import Pieces
+from cluster.engine.tokenizing import add_shortcut, fingerprint, plain_backend, text_digest
 
 
 @dataclass
@@ -36,6 +39,10 @@ class _Run:
     calls: list[Call] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     refusal: object = None
+    tenant: str | None = None
+    tokenized: list[tuple[list[int], "array[int]", str]] = field(
+        default_factory=list
+    )  # as given, packed, and the digest
 
 
 _run: ContextVar[_Run] = ContextVar("run")
@@ -52,6 +59,16 @@ class _NoEngine:
     def __init__(self, vllm_config: Any) -> None:
         self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
         self.renderer = renderer_from_config(vllm_config)
+        self.fingerprint = fingerprint(backend := plain_backend(self.renderer))
+        if backend:
+            self._pieces = Pieces(backend)
+            add_shortcut(self.renderer, self._tokenize)
+
+    async def _tokenize(self, text: str, add_special_tokens: bool) -> list[int] | None:
+        run = _run.get()
+        packed = await self._pieces.tokenize(text, add_special_tokens, run.tenant)
+        run.tokenized.append((ids := packed.tolist(), packed, text_digest(text, add_special_tokens)))
+        return ids
 
     def check_admission(self, *args: Any) -> None:
         pass
@@ -64,8 +81,11 @@ class _NoEngine:
 
     def generate(self, prompt: Any, params: Any, *args: Any, lora_request: Any = None, **_: Any) -> AsyncIterator[None]:
         lora = lora_request and (lora_request.lora_name, lora_request.lora_path)
-        keyed = Prompt(prompt["prompt_token_ids"], prompt.get("cache_salt"), lora)
-        _run.get().calls.append(Call(keyed, not params.skip_reading_prefix_cache))
+        run, ids = _run.get(), prompt["prompt_token_ids"]
+        ids, digest = next(((packed, digest) for given, packed, digest in run.tokenized[:1] if given == ids), (ids, ""))
+        run.calls.append(
+            Call(Prompt(ids, prompt.get("cache_salt"), lora), not params.skip_reading_prefix_cache, digest)
+        )
         return _no_result()
 
     def encode(self, prompt: Any, pooling_params: Any, **options: Any) -> AsyncIterator[None]:
@@ -93,7 +113,8 @@ def _forget_files() -> None:
 
 
 class DryRun:
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: FastAPI, tokenizer: str) -> None:
+        self.tokenizer = tokenizer  # its fingerprint
         self.merges: dict[tuple[str, str], bool] = {}  # by route and role, for the renderer
         self.anchors = Anchors(self.calls)
         self._app = app
@@ -116,17 +137,17 @@ class DryRun:
         app.state.args = args
         register_api_routers(args, app, tasks, model_config)
         await init_app_state(engine, app.state, args, tasks)
-        dry_run = cls(app)
+        dry_run = cls(app, engine.fingerprint)
         if "generate" in tasks and not (run := await dry_run._try("/v1/completions", SELF_TEST)).calls:
             raise RuntimeError(f"this vLLM's API app does not run without an engine: {run.refusal}")
         return dry_run
 
-    async def calls(self, path: str, body: bytes) -> list[Call]:
+    async def calls(self, path: str, body: bytes, tenant: str | None = None) -> list[Call]:
         """Returns none if the app refuses the request, or answers it without the engine."""
-        return (await self._try(path, body)).calls
+        return (await self._try(path, body, tenant)).calls
 
-    async def _try(self, path: str, body: bytes) -> _Run:
-        run = _Run()
+    async def _try(self, path: str, body: bytes, tenant: str | None = None) -> _Run:
+        run = _Run(tenant=tenant)
         messages: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive() -> Message:

@@ -3,19 +3,21 @@
 import asyncio
 import os
 import threading
+from array import array
 from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import json
 
-from cluster.engine.keys import probes_of, prompt_keys
+from cluster.engine.keys import probes_of, tenants_salt
 from cluster.engine.render.chat import probe_body, shape_of, shared_start
+from cluster.engine.render.hashes import Hashes
 from cluster.engine.render.media import without_media
 from cluster.index.schema import Recipe
 from cluster.prefix.layout import Scheme
 from cluster.routing.placement import Anchor
-from cluster.routing.seen import marks_of, system_marks
+from cluster.routing.seen import system_marks
 
 if TYPE_CHECKING:
     from cluster.engine.render.dry_run import DryRun
@@ -34,9 +36,19 @@ class Rendered:
 
 
 @dataclass
+class Handed:
+    """A prompt's ids, for a pod whose tokenizer has this fingerprint."""
+
+    tokenizer: str
+    text_digest: str
+    ids: bytes
+
+
+@dataclass
 class Rendering:
     prompts: list[Rendered]  # empty when the request could not be rendered
     media_hash: int | None = None  # set for a chat with media, whose keys stop before the first
+    handed: Handed | None = None
     system: tuple[int, int] | None = None  # a chat's marks of its system prompt
     merges_reminders: bool = False
     last_share: float = 1
@@ -48,6 +60,7 @@ class Renderer:
         self._placing = placing
         self.dry_runs: dict[Recipe, DryRun] = {}
         self._digest: Callable[[object], bytes]
+        self._hashes = Hashes(lambda value: self._digest(value))
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="renderer", daemon=True).start()
 
@@ -62,10 +75,12 @@ class Renderer:
         """Whether our keys are those of the engine that gave these probes."""
         return probes == probes_of(scheme, self._digest)
 
-    async def render(self, recipe: Recipe, path: str, raw: bytes, body: Body, schemes: Collection[Scheme]) -> Rendering:
+    async def render(
+        self, recipe: Recipe, path: str, raw: bytes, body: Body, schemes: Collection[Scheme], tenant: str | None = None
+    ) -> Rendering:
         if recipe not in self.dry_runs or body.get("prompt_embeds") is not None:
             return Rendering([])
-        return await self._on_thread(self._render(self.dry_runs[recipe], path, raw, body, schemes))
+        return await self._on_thread(self._render(self.dry_runs[recipe], path, raw, body, schemes, tenant))
 
     async def _on_thread(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
@@ -88,14 +103,14 @@ class Renderer:
             raise ValueError("the router's vLLM refuses one of the flags") from error
 
     async def _render(
-        self, dry_run: "DryRun", path: str, raw: bytes, body: Body, schemes: Collection[Scheme]
+        self, dry_run: "DryRun", path: str, raw: bytes, body: Body, schemes: Collection[Scheme], tenant: str | None
     ) -> Rendering:
         text_only, media_hash = without_media(body, "A")
-        calls = await dry_run.calls(path, raw if media_hash is None else json.encode(text_only))
-        prompts = [call.prompt for call in calls]
+        calls = await dry_run.calls(path, raw if media_hash is None else json.encode(text_only), tenant)
+        prompts = [replace(call.prompt, salt=tenants_salt(tenant, call.prompt.salt)) for call in calls]
         if media_hash is not None:
             # Two renderings with different stand-ins part where the first media would be.
-            others = await dry_run.calls(path, json.encode(without_media(body, "z")[0]))
+            others = await dry_run.calls(path, json.encode(without_media(body, "z")[0]), tenant)
             prompts = [
                 replace(prompt, tokens=prompt.tokens[: shared_start(prompt.tokens, other.prompt.tokens)])
                 for prompt, other in zip(prompts, others, strict=False)
@@ -103,19 +118,22 @@ class Renderer:
         rendered = [
             Rendered(
                 len(call.prompt.tokens),
-                {scheme: prompt_keys(prompt, scheme, self._digest) for scheme in schemes},
+                {scheme: self._hashes.keys(prompt, scheme) for scheme in schemes},
                 call.reads_cache,
-                marks_of(prompt.tokens, (id(dry_run), prompt.salt, prompt.lora)),
+                self._hashes.marks(prompt, id(dry_run)),
             )
             for call, prompt in zip(calls, prompts, strict=False)
         ]
-        if len(prompts) != 1 or not (shape := shape_of(text_only, len(raw))):
-            return Rendering(rendered, media_hash)
+        handed = None
+        if len(calls) == 1 and calls[0].text_digest and media_hash is None:
+            handed = Handed(dry_run.tokenizer, calls[0].text_digest, array("I", calls[0].prompt.tokens).tobytes())
+        if len(prompts) != 1 or not (shape := shape_of(text_only, len(raw), prompts[0].salt)):
+            return Rendering(rendered, media_hash, handed)
         merges = await self._merges(dry_run, path, body.get("model"), shape.later_role) if shape.later_role else False
         system = system_marks(shape.system, prompts[0].salt)
         placing = self._placing and media_hash is None and path in CHAT_ROUTES
-        anchors = await dry_run.anchors.find(path, body, shape, prompts[0].tokens) if placing else []
-        return Rendering(rendered, media_hash, system, merges, shape.last_share, anchors)
+        anchors = await dry_run.anchors.find(path, body, shape, prompts[0].tokens, tenant) if placing else []
+        return Rendering(rendered, media_hash, handed, system, merges, shape.last_share, anchors)
 
     async def _merges(self, dry_run: "DryRun", path: str, model: object, role: str) -> bool:
         """Whether vLLM moves a later message of this role to the start, found by trying it."""

@@ -1,29 +1,26 @@
 """What stands in front of vLLM's API app: it admits only routers, and applies their hints."""
 
 import hmac
+from array import array
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from msgspec import json
+from msgspec import json, msgpack
 from msgspec.structs import replace
-from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.engine.messages import (
-    DRAIN_PATH,
-    GAUGES_PATH,
-    HINTS_HEADER,
-    NO_RESTORE,
-    RESET_PATH,
-    SECRET_HEADER,
-    WISHES,
-    Hints,
-)
+from cluster.engine import messages
+from cluster.engine.keys import tenants_salt
+from cluster.engine.messages import Hints
 from cluster.engine.server.ledger import Ledger, Visit
+from cluster.engine.server.replay import replay_answer
+from cluster.engine.tokenizing import text_digest
 
-_visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
+current_visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
 
 
 class Front:
@@ -38,22 +35,20 @@ class Front:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        if not hmac.compare_digest(headers.get(SECRET_HEADER, "").encode(), self._secret):
+        if not hmac.compare_digest(headers.get(messages.SECRET_HEADER, "").encode(), self._secret):
             return await JSONResponse({"error": "This port is for warmpod's routers."}, 401)(scope, receive, send)
-        if scope["path"] in (RESET_PATH, DRAIN_PATH):
-            done = await self._engine.reset_prefix_cache() if scope["path"] == RESET_PATH else self.drain()
-            self._read_reports()
-            return await JSONResponse({"done": done, "update": self._ledger.publisher.wake()})(scope, receive, send)
-        if scope["path"] == GAUGES_PATH:
-            return await JSONResponse(self._ledger.gauges())(scope, receive, send)
-        if HINTS_HEADER not in headers:
+        if response := await self._own_answer(scope["path"]):
+            return await response(scope, receive, send)
+        if messages.HINTS_HEADER not in headers:
             return await self._app(scope, receive, send)
-        visit = self._ledger.open(json.decode(headers[HINTS_HEADER], type=Hints))
-        token = _visit.set(visit)
+        visit = self._ledger.open(json.decode(headers[messages.HINTS_HEADER], type=Hints))
+        token = current_visit.set(visit)
         try:
-            await self._app(scope, receive, send)
+            await self._app(scope, await _take_tokens(visit, scope, receive), self._unless_dead(send))
+        except ClientDisconnect:
+            pass
         finally:
-            _visit.reset(token)
+            current_visit.reset(token)
             self._read_reports()  # an answer can overtake the report of its own prefill
             self._ledger.close(visit)
 
@@ -63,14 +58,72 @@ class Front:
         publisher.wake()
         return True
 
+    async def _own_answer(self, path: str) -> Response | None:
+        match path:
+            case messages.RESET_PATH | messages.DRAIN_PATH:
+                done = await self._engine.reset_prefix_cache() if path == messages.RESET_PATH else self.drain()
+                self._read_reports()
+                return JSONResponse({"done": done, "update": self._ledger.publisher.wake()})
+            case messages.GAUGES_PATH:
+                return JSONResponse(self._ledger.gauges())
+            case messages.CARD_PATH:
+                return Response(msgpack.encode(self._ledger.publisher.card))
+            case messages.ALIVE_PATH:
+                return Response(status_code=503 if self._engine.errored else 200)
+        return None
+
+    def _unless_dead(self, send: Send) -> Send:
+        """vLLM would tell the client that its engine has died. The router has other pods to try."""
+
+        async def send_or_fail(message: Message) -> None:
+            if self._engine.errored:
+                if message["type"] != "http.response.start":
+                    raise ConnectionAbortedError("the engine is dead")
+                message = message | {"status": 503, "headers": [(messages.FAILED_HEADER.encode(), b"1")]}  # type: ignore[operator]
+            await send(message)
+
+        return send_or_fail
+
     async def _submit(self, request: Any) -> None:
-        if visit := _visit.get():
-            if visit.hints.skip_reading:
+        if visit := current_visit.get():
+            hints = visit.hints
+            request.cache_salt = tenants_salt(hints.wishes.tenant, request.cache_salt)
+            for name in messages.INTERNAL_FIELDS:  # a form's fields, unlike a JSON body's, come here unread
+                (getattr(request.params, "extra_args", None) or {}).pop(name, None)
+            if hints.skip_reading:
                 request.params.skip_reading_prefix_cache = True
-            ours = {WISHES: json.encode(visit.hints.wishes).decode()} | (
-                {} if visit.hints.restore else {NO_RESTORE: ""}
-            )
-            request.trace_headers = {**(request.trace_headers or {}), **ours}
+            request.trace_headers = {
+                **(request.trace_headers or {}),
+                messages.WISHES: json.encode(hints.wishes).decode(),
+            }
+            request.trace_headers |= {} if hints.restore else {messages.NO_RESTORE: ""}
             reads_cache = not request.params.skip_reading_prefix_cache
             self._ledger.submit(visit, request.external_req_id, request.request_id, reads_cache)
+            if visit.answered:
+                replay_answer(self._engine, request, visit.answered)
         await self._add_request(request)
+
+
+async def handed_ids(text: str, add_special_tokens: bool) -> list[int] | None:
+    visit = current_visit.get()
+    if not (visit and visit.prompt and visit.hints.text_digest == text_digest(text, add_special_tokens)):
+        return None
+    visit.took_ids = True
+    return visit.prompt
+
+
+async def _take_tokens(visit: Visit, scope: Scope, receive: Receive) -> Receive:
+    """Returns a `receive` that gives the client's own bytes."""
+    prompt_tokens, ids = visit.hints.prompt_tokens, array("I")
+    if not (size := (prompt_tokens + visit.hints.answered_tokens) * ids.itemsize):
+        return receive
+    body = await Request(scope, receive).body()
+    ids.frombytes(body[:size])
+    visit.prompt, visit.answered = ids[:prompt_tokens].tolist(), ids[prompt_tokens:].tolist()
+    MutableHeaders(scope=scope)["content-length"] = str(len(body) - size)
+    unread: list[Message] = [{"type": "http.request", "body": body[size:]}]
+
+    async def receive_rest() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_rest

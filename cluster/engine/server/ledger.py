@@ -25,6 +25,10 @@ class Visit:
     waiting: set[str] = field(default_factory=set)  # the engine's ids of the prompts not yet prefilled
     opened_at: float = field(default_factory=time.monotonic)
     counted: Counters = field(default_factory=Counters)  # over its prompts so far
+    prompt: list[int] = field(default_factory=list)  # the ids that the router handed over
+    answered: list[int] = field(default_factory=list)  # by a pod that then failed
+    took_ids: bool = False
+    closed: bool = False
 
 
 class Ledger:
@@ -33,6 +37,7 @@ class Ledger:
         self._contents = Contents(publisher.holdings) if publisher.holdings else None
         self._prefilling: dict[str, tuple[Visit, bool]] = {}  # with whether the prompt reads the cache
         self._unpriced_tokens = 0
+        self._progress_at, self._reporting = time.monotonic(), False  # an engine without our hook reports nothing
 
     def open(self, hints: Hints) -> Visit:
         share = self.publisher.shares.setdefault(hints.router, Share())
@@ -44,12 +49,15 @@ class Ledger:
 
     def submit(self, visit: Visit, prompt_id: str, request_id: str, reads_cache: bool) -> None:
         """With `n` above 1, the engine gets a prompt once for each choice. It counts once, as it does in `usage`."""
-        if prompt_id not in visit.prompts:
+        if prompt_id not in visit.prompts and not visit.closed:  # a background response outlives its request
+            if not (self._prefilling or self.publisher.engine.requests):
+                self._progress_at = time.monotonic()
             visit.prompts.add(prompt_id)
             visit.waiting.add(request_id)
             self._prefilling[request_id] = visit, reads_cache
 
     def close(self, visit: Visit) -> None:
+        visit.closed = True
         for request_id in visit.waiting:
             del self._prefilling[request_id]
         self._announce(visit)
@@ -61,7 +69,7 @@ class Ledger:
         self.publisher.wake()
 
     def apply(self, report: Report) -> None:
-        self.publisher.engine = report.load
+        self.publisher.engine, self._progress_at, self._reporting = report.load, time.monotonic(), True
         if self._contents:
             for event in report.events:
                 self._contents.apply(event)
@@ -75,13 +83,15 @@ class Ledger:
         self.publisher.wake()
 
     def gauges(self) -> dict[str, float]:
-        """For Ray: its autoscaler and its metrics."""
+        """For the pod's actor, and for Ray's autoscaler and metrics."""
         counters = self.publisher.counters
         engine, shares = self.publisher.engine, self.publisher.shares.values()
         queued_tokens = max(sum(share.queued_tokens for share in shares) - engine.prefilled_tokens, 0)
+        busy = self._prefilling or engine.requests
         return {
             "queued_s": queued_tokens / (engine.prefill_tokens_per_s or USUAL_PREFILL_TOKENS_PER_S),
             "fullness": max(engine.requests / self.publisher.card.slots, engine.held_share),
+            "stalled_s": time.monotonic() - self._progress_at if self._reporting and busy else 0,
             "hbm_hit_rate": counters.hbm_hit_tokens / max(counters.hbm_query_tokens, 1),
             "external_hit_rate": counters.external_hit_tokens / max(counters.external_query_tokens, 1),
         }
@@ -120,6 +130,7 @@ class Ledger:
         error_tokens = abs(hints.predicted_tokens - hit_tokens) if hints.exact else 0
         self.publisher.counters += Counters(
             requests=1,
+            tokenized_once=int(visit.took_ids),
             ttft_s=ttft_s,
             ttft_buckets=one_in_bucket(TTFT_BOUNDS, ttft_s),
             routing_s=hints.routing_s,

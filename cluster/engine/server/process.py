@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
+import psutil
 from msgspec import Struct, json
 from msgspec.structs import replace
 from redis import RedisError
@@ -24,6 +25,7 @@ from cluster.index import leases
 from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, Failure, Names
 
 FAILURE_KEPT_S = 600
+LOOK_EVERY_S, STOPPED_LOOKS, SILENT_LOOKS, LONGEST_STEP_S = 1, 10, 10, 600
 LOG_TAIL_BYTES = 200_000
 PYTHON_VARIABLE = "WARMPOD_PYTHON"  # on a fleet's host, the newest install, which Ray itself may not run from
 
@@ -107,9 +109,38 @@ class PodProcess:
             await asyncio.sleep(0.1)
 
     async def _watch(self) -> None:
+        frozen = asyncio.create_task(self._kill_when_frozen())
         await self._exit()
         self._kill()
-        await self._leave(f"died: {self._cause()}" if self._process.returncode else None)
+        failure = (
+            f"froze: {frozen.result()}" if frozen.done() else self._process.returncode and f"died: {self._cause()}"
+        )
+        frozen.cancel()
+        await self._leave(failure or None)
+
+    async def _kill_when_frozen(self) -> str:
+        """Looks are counted, not seconds, so that an actor that was itself held up blames no engine."""
+        looks = 0
+        while True:
+            await asyncio.sleep(LOOK_EVERY_S)
+            symptom, patience = await self._symptom()
+            looks = looks + 1 if symptom else 0
+            if looks >= patience:
+                self._kill()
+                return symptom
+
+    async def _symptom(self) -> tuple[str, int]:
+        with suppress(psutil.Error):
+            server = psutil.Process(self._process.pid)
+            if any(each.status() == psutil.STATUS_STOPPED for each in (server, *server.children(recursive=True))):
+                return "one of its processes was stopped", STOPPED_LOOKS
+        try:
+            stalled = (await self.gauges())["stalled_s"] > LONGEST_STEP_S
+        except TimeoutError:
+            return "its server no longer answers", SILENT_LOOKS
+        except aiohttp.ClientError:  # it is on its way out
+            stalled = False
+        return f"its engine took no step for {LONGEST_STEP_S} s" * stalled, 1
 
     def _kill(self) -> None:
         with suppress(ProcessLookupError):

@@ -23,9 +23,11 @@ from vllm.platforms import current_platform
 from cluster.engine.flags import add_cache_defaults, parse_flags
 from cluster.engine.messages import HOOK_ADDRESS_VARIABLE, Hello, Report
 from cluster.engine.server.connector import add_pool
-from cluster.engine.server.front import Front
+from cluster.engine.server.front import Front, handed_ids
 from cluster.engine.server.ledger import Ledger
 from cluster.engine.server.spec import PodSpec
+from cluster.engine.server.stored import STORE_VARIABLE, bound_store
+from cluster.engine.tokenizing import add_shortcut, fingerprint, plain_backend
 from cluster.index import leases
 from cluster.index.mirror import POLL_S
 from cluster.index.publisher import Publisher
@@ -42,6 +44,7 @@ class _Server(uvicorn.Server):
 
 
 async def run(spec: PodSpec) -> None:
+    os.environ[STORE_VARIABLE] = str(int(spec.stored_responses > 0))
     args, model_config = parse_flags(spec.card.model, spec.flags)
     if hasattr(logger, "configure_logging_from_args"):  # not in vLLM 0.30
         logger.configure_logging_from_args(args)
@@ -58,6 +61,11 @@ async def run(spec: PodSpec) -> None:
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)
         await init_app_state(engine, app.state, args, tasks)
+        if spec.stored_responses and "generate" in tasks:
+            bound_store(app.state.openai_serving_responses, spec.stored_responses)
+        if tokenizer := fingerprint(plain_backend(engine.renderer)):
+            card = replace(card, tokenizer=tokenizer)
+            add_shortcut(engine.renderer, handed_ids)
         publisher = Publisher(
             leases.connect(spec.redis_url), Names(spec.cluster), _ready_card(card, args, engine, tasks, hook)
         )

@@ -13,5 +13,6 @@ class PodSpec(Struct, kw_only=True):
     redis_url: str
     secret: str
     pool: PoolSettings | None
+    stored_responses: int = 0
     socket_fd: int = -1
     fine_unit: bool = True  # give a hybrid our default `prefix_match_unit`

@@ -33,6 +33,12 @@ def for_a_fleet(config: Config, nodes: int) -> tuple[Config, dict[str, str]]:
             raise WarmpodError(f"{key}: give the password before the host, as in redis://:PASSWORD@HOST")
         if url.startswith(REDIS_SCHEMES) and (password := urlsplit(url).password) and "${" not in password:
             secrets[name], changes[key] = unquote(password), url.replace(f":{password}@", f":${{{name}}}@", 1)
+    changes["tenants"] = {tenant: list(keys) for tenant, keys in config.tenants.items()}
+    places = [(keys, place) for keys in changes["tenants"].values() for place in range(len(keys))]
+    for number, (keys, place) in enumerate(places, 1):
+        if not credentials.REFERENCE.fullmatch(keys[place]):
+            name = f"WARMPOD_TENANT_KEY_{number}"
+            secrets[name], keys[place] = keys[place], f"${{{name}}}"
     defaults = {"host": "0.0.0.0", "routers": min(nodes, 2), "log_dir": "~/.local/state/warmpod/logs"}
     changes |= {key: value for key, value in defaults.items() if key not in config.model_fields_set}
     config = config.model_copy(update=changes)
@@ -56,7 +62,7 @@ def on_own_nodes(config: Config, group: Group) -> tuple[Group, dict[str, int]]:
 
 def needed_secrets(config: Config) -> list[str]:
     keys = [] if config.allow_no_key else [credentials.API_KEY, credentials.ADMIN_KEY]
-    references = credentials.REFERENCE.findall(f"{config.redis} {config.tier}")
+    references = credentials.REFERENCE.findall(f"{config.redis} {config.tier} {config.tenants}")
     return list(dict.fromkeys([credentials.CLUSTER_SECRET, *keys, *references]))
 
 

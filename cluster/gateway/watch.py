@@ -1,0 +1,97 @@
+"""Which pods to keep requests from. A pod that has our requests and has gone silent is asked whether it lives."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from cluster.engine.messages import ALIVE_PATH
+from cluster.index.mirror import Mirror
+from cluster.index.schema import Card
+
+TICK_S = 0.25  # time is counted in ticks, so that a router that was itself stopped blames no pod
+SILENT_S, DOUBTED_TICKS, LOST_TICKS = 2.0, 4, 24
+SHUN_S = 2.0  # how long others are preferred to a pod that failed
+FAILING_ANSWERS = 5  # server errors in a row
+
+
+@dataclass(eq=False)
+class _Watched:
+    card: Card
+    heard_at: float = field(default_factory=time.monotonic)
+    aborts: set[Callable[[], object]] = field(default_factory=set)
+    probe: asyncio.Task[None] | None = None
+    ticks: int = 0  # since it was asked, with no answer
+
+
+class Watch:
+    def __init__(self, mirror: Mirror, http: aiohttp.ClientSession) -> None:
+        self._mirror, self._http = mirror, http
+        self._watched: dict[str, _Watched] = {}
+        self._shunned_until: defaultdict[str, float] = defaultdict(float)
+        self._errors: Counter[str] = Counter()
+
+    @property
+    def shunned(self) -> set[str]:
+        return set(self._shunned_until)
+
+    @property
+    def lost(self) -> list[str]:
+        return [pod for pod, watched in self._watched.items() if watched.ticks >= LOST_TICKS]
+
+    def shun(self, pod: str) -> None:
+        self._shunned_until[pod] = time.monotonic() + SHUN_S
+
+    def note_status(self, pod: str, status: int) -> None:
+        errors = self._errors.pop(pod, 0)
+        if status >= 500:
+            self._errors[pod] = errors + 1
+            if errors + 1 >= FAILING_ANSWERS:
+                self.shun(pod)
+
+    @contextmanager
+    def waiting_on(self, card: Card, abort: Callable[[], object]) -> Iterator[None]:
+        """Calls `abort` if the pod is lost meanwhile."""
+        watched = self._watched.get(card.id) or self._watched.setdefault(card.id, _Watched(card))
+        watched.aborts.add(abort)
+        try:
+            yield
+        finally:
+            watched.aborts.discard(abort)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            for watched in list(self._watched.values()):
+                self._tick(watched)
+            for pod in [pod for pod, until in self._shunned_until.items() if until < time.monotonic()]:
+                del self._shunned_until[pod]
+            for pod in self._errors.keys() - self._mirror.pods.keys():
+                del self._errors[pod]
+
+    def _tick(self, watched: _Watched) -> None:
+        pod = self._mirror.pods.get(watched.card.id)
+        if not (watched.aborts or (pod and watched.ticks)):
+            del self._watched[watched.card.id]
+            return
+        if not watched.ticks and time.monotonic() - max(watched.heard_at, pod.heard_at if pod else 0) < SILENT_S:
+            return
+        if watched.probe is None or watched.probe.done():
+            watched.probe = asyncio.create_task(self._ask(watched))
+        watched.ticks += 1
+        if watched.ticks > DOUBTED_TICKS:
+            self.shun(watched.card.id)
+        while watched.ticks >= LOST_TICKS and watched.aborts:
+            watched.aborts.pop()()
+
+    async def _ask(self, watched: _Watched) -> None:
+        try:
+            async with asyncio.timeout(LOST_TICKS * TICK_S), self._http.get(watched.card.url + ALIVE_PATH) as reply:
+                if reply.ok:
+                    watched.ticks, watched.heard_at = 0, time.monotonic()
+        except (aiohttp.ClientError, TimeoutError):
+            pass
