@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import aiohttp
+import zmq
 from aiohttp import web
 from msgspec import msgpack
 from redis import Redis
@@ -46,6 +47,15 @@ def relay(url):
     return f"http://127.0.0.1:{port}"
 
 
+def on_loopback(events):
+    """vllm-router wants events over TCP, for which vLLM would listen on every interface."""
+    source, sink = (zmq.Context.instance().socket(kind) for kind in (zmq.XSUB, zmq.XPUB))
+    source.connect(events)
+    port = sink.bind_to_random_port("tcp://127.0.0.1")
+    threading.Thread(target=zmq.proxy, args=[source, sink], daemon=True).start()
+    return f"tcp://127.0.0.1:{port}"
+
+
 def main(seeds, workload):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -56,14 +66,13 @@ def main(seeds, workload):
         settings = ({"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": each} for each in events.values())
         groups = [{"name": name, "vllm_flags": ["--kv-events-config", json.dumps(next(settings))]} for name in events]
         options = {"pod_groups": groups, "redis": redis_url, "environment": {"WARMPOD_SECRET": SECRET}}
-        cluster = stack.enter_context(
-            real_cluster(folder, str(model), ["--served-model-name", str(model), "tiny"], **options)
-        )
+        cluster = stack.enter_context(real_cluster(folder, str(model), ["--enable-scale-out"], **options))
         pods, redis = cluster.pods(), Redis.from_url(redis_url)
         cards = [msgpack.decode(redis.get(Names("default").key("pods", pod["id"])), type=Card) for pod in pods]
         workers = [relay(card.url) for card in cards]
-        sources = [f"--kv-event-source={url}={events[card.group]}" for url, card in zip(workers, cards, strict=True)]
-        sources += [f"--kv-event-block-size={pods[0]['block_tokens']}", f"--kv-event-model={model}"]
+        streams = [on_loopback(events[card.group]) for card in cards]
+        sources = [f"--kv-event-source={url}={stream}" for url, stream in zip(workers, streams, strict=True)]
+        sources += [f"--kv-event-block-size={pods[0]['block_tokens']}", "--kv-event-model=tiny"]
         rivals = {
             "vllm-router, kv_aware": ("vllm-router", workers, "--policy", "kv_aware", *sources),
             "vllm-router, cache_aware": ("vllm-router", workers, "--policy", "cache_aware"),
@@ -74,14 +83,18 @@ def main(seeds, workload):
 
         def play(url, seed):
             cluster.reset()
-            return json.loads(subprocess.check_output([sys.executable, workload, url, model, "--seed", str(seed)]))
+            return json.loads(subprocess.check_output([sys.executable, workload, url, "tiny", "--seed", str(seed)]))
 
         for seed in seeds:
             results = {}
             for name, arguments in rivals.items():
                 with peer(*arguments) as process:
                     results[name] = play(process.url, seed)
-                    print(*(line for line in process.metrics() if "_kv_" in line), sep="\n", file=sys.stderr)
+                    print(
+                        *(line for line in process.metrics() if line.startswith("vllm_router_kv_")),
+                        sep="\n",
+                        file=sys.stderr,
+                    )
             best = {figure: min(each[figure] for each in results.values()) for figure in results[name]}
             for name, result in (results | {"warmpod": play(cluster.url, seed)}).items():
                 wasted, latency = (result[figure] / best[figure] for figure in ("avoidable_tokens", "latency_mean_s"))

@@ -53,8 +53,10 @@ def peer(name, workers, *flags):
         try:
             wait_for(serves, 120, 0.2)
             yield process
+        except Exception:
+            log.seek(0)
+            sys.stderr.write(log.read()[-1500:])
+            raise
         finally:
             process.kill()
             process.wait()
-            log.seek(0)
-            sys.stderr.write(log.read()[-1500:])

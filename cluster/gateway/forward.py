@@ -19,7 +19,7 @@ from cluster.gateway.router import Route, Router
 from cluster.gateway.stored import ResponseIds, not_stored
 
 NOT_FOR_PODS = HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", "x-data-parallel-rank"}
-ATTEMPTS = 3
+ATTEMPTS = 3  # pods that take a request and fail: it may be what kills them
 # Each request earns a part of a retry, so that a sick fleet does not get a multiple of its load.
 RETRY_PER_REQUEST, MOST_RETRIES = 0.2, 1000
 POD_FAULTS = (aiohttp.ClientError, TimeoutError)
@@ -41,7 +41,7 @@ class Forwarder:
                 self._fleet.watch.shun(route.card.id)
                 if resumer and resumer.finished:
                     return await relay.end(resumer.ending())
-                if (relay.started and not resumer) or len(tried) >= ATTEMPTS or self._retries < 1:
+                if (relay.started and not resumer) or job.pods_reached >= ATTEMPTS or self._retries < 1:
                     raise Refusal(502, f"{len(tried)} pod(s) failed before they answered.")
                 self._retries -= 1
                 if resumer:
@@ -60,6 +60,7 @@ class Forwarder:
     async def _attempt(self, scope: Scope, job: Job, route: Route, relay: Relay) -> bool:
         """Says whether the client has the whole answer."""
         card, watch, answered = route.card, self._fleet.watch, False
+        job.pods_reached += 1
         claim = self._fleet.claims.open(card.id, route.hints, job.prompts(card.recipe))
         try:
             async with asyncio.timeout(None) as deadline:
@@ -75,7 +76,8 @@ class Forwarder:
                     await relay.pass_on(reply, route)
             answered = reply.ok
             return True
-        except POD_FAULTS:
+        except POD_FAULTS as fault:
+            job.pods_reached -= isinstance(fault, aiohttp.ClientConnectorError)
             return False
         finally:
             self._fleet.claims.close(claim, answered)

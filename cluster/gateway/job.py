@@ -31,6 +31,7 @@ class Job:
     answer_limit: int = 0
     skip_reading: bool = False  # the client's wish; the engine adds its own reasons
     routed: bool = False
+    pods_reached: int = 0
     arrived_at: float = field(default_factory=time.monotonic)
 
     def prompts(self, recipe: Recipe) -> list[Rendered]:

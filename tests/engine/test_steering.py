@@ -141,3 +141,13 @@ def test_a_long_prefill_goes_on_when_the_short_one_has_no_room():
     engine.add(Prompt(tokens(600, 1)), wishes=wishes)
     engine.finish()
     assert list(engine.hits) == ["0", "1"]
+
+
+def test_a_tenant_with_one_prompt_does_not_wait_behind_anothers_flood():
+    engine = Engine(HYBRID)
+    for seed in range(30):
+        engine.add(Prompt(tokens(300, seed)), wishes=Wishes(short_first=True, tenant="flood"))
+    engine.step()
+    quiet = engine.add(Prompt(tokens(700, "quiet")), wishes=Wishes(short_first=True, tenant="quiet"))
+    engine.finish()
+    assert list(engine.hits).index(quiet) <= 3

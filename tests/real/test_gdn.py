@@ -192,13 +192,15 @@ def test_a_client_that_leaves_stops_the_engine(cluster, stream):
     assert [pod["in_flight"] for pod in cluster.settle()["pods"]] == [0, 0]
 
 
-def test_long_answers_to_one_warm_prefix_spread_over_the_pods(cluster):
+@pytest.mark.parametrize("path", [ROUTES[0], *(pytest.param(each, marks=pytest.mark.long) for each in ROUTES[1:])])
+def test_long_answers_to_one_warm_prefix_spread_over_the_pods(cluster, path):
     cluster.reset()
-    prefix = tokens(800, "hot")
-    cluster.complete(prefix)
+    body = bodies("hot" * 150)[path]
+    cluster.post(path, **body)
+    longer = {name: 200 for name in body if name.startswith("max_")}
 
-    def ask(seed):
-        return cluster.complete(prefix + tokens(9, seed), max_tokens=60, ignore_eos=True, settle=False).pod
+    def ask(_):
+        return cluster.post(path, **body | longer, ignore_eos=True, settle=False).pod
 
     with ThreadPoolExecutor(60) as pool:
         assert max(Counter(pool.map(ask, range(60))).values()) <= 42

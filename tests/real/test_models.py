@@ -7,16 +7,17 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.checks import send_mixed
+from tests.support.client import same_output
 from tests.support.prompts import tokens
 from tests.support.real import ROOT, Command, real_cluster
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 
-def write_adapter(folder):
+def write_adapter(folder, seed=0):
     settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "o_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
-    shapes, generator = {"lora_A": (8, 256), "lora_B": (256, 8)}, torch.Generator().manual_seed(0)
+    shapes, generator = {"lora_A": (8, 256), "lora_B": (256, 8)}, torch.Generator().manual_seed(seed)
     weights = {
         f"base_model.model.model.layers.{layer}.self_attn.{module}.{part}.weight": torch.randn(
             shape, generator=generator
@@ -33,14 +34,20 @@ def write_adapter(folder):
 def cluster(tmp_path_factory, tiny_model):
     folder, old = tmp_path_factory.mktemp("models"), {"PYTHONPATH": f"{ROOT}/.tools/vllm-0.30:{ROOT}"}
     groups = [{"name": "new"}, {"name": "old", "env": old, "vllm_flags": "--block-size 512"}]
-    adapter = f"tuned={write_adapter(tmp_path_factory.mktemp('adapter'))}"
-    other = ["--served-model-name", "other", "--enable-lora", "--lora-modules", adapter]
+    adapters = {name: write_adapter(tmp_path_factory.mktemp(name), len(name)) for name in ("tuned", "second")}
+    other = [
+        "--served-model-name",
+        "other",
+        "--enable-lora",
+        "--lora-modules",
+        *(f"{a}={b}" for a, b in adapters.items()),
+    ]
     models = [
         {"model": tiny_model("gdn"), "pod_groups": groups},
         {"model": tiny_model("attention"), "name": "other", "vllm_flags": other},
     ]
     with real_cluster(folder, None, models=models, tier=None) as client:
-        client.folder = folder
+        client.folder, client.adapters = folder, adapters
         yield client
 
 
@@ -59,6 +66,7 @@ def test_two_models_and_an_adapter_share_the_endpoint_and_no_cache(cluster):
         "alias",
         "other",
         "tuned",
+        "second",
     }
     prompt, texts = tokens(600, "models"), set()
     for model in ("tiny", "other", "tuned"):
@@ -68,6 +76,16 @@ def test_two_models_and_an_adapter_share_the_endpoint_and_no_cache(cluster):
         texts.add(cold.body["choices"][0]["text"])
     assert len(texts) == 3
     assert cluster.http.post("/v1/completions", json={"model": "none", "prompt": "a"}).status_code == 404
+
+
+def test_an_adapter_whose_file_changes_under_its_name_still_gives_a_cold_runs_output(cluster):
+    prompt = tokens(600, "stale")
+    before = cluster.greedy(prompt, model="tuned")
+    write_adapter(cluster.adapters["tuned"], seed=99)
+    cluster.complete(prompt, model="second")  # left to itself, vLLM would now drop the first and read its file again
+    warm, cold = cluster.greedy(prompt, model="tuned"), cluster.cold(prompt, model="tuned")
+    assert warm.cached >= 512 and same_output(cold, warm) and cold.body["choices"] == before.body["choices"]
+    assert cluster.http.post("/v1/load_lora_adapter", json={}).status_code == 404
 
 
 def test_verify_passes_on_every_model(cluster, tmp_path):

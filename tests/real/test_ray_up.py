@@ -1,17 +1,13 @@
 """The real `ray up` on two ssh hosts with no route out. The tests follow each other on one fleet."""
 
 import os
-import shutil
 import time
-from pathlib import Path
 
 import pytest
-import yaml
 
-from cluster.launch.processes import kill_marked
-from cluster.launch.redis_server import ensure_redis, keep_redis
 from tests.support.client import Client, wait_for
-from tests.support.hosts import HEAD, WORKER, ssh_hosts
+from tests.support.fleet import fleet_on_hosts
+from tests.support.hosts import HEAD, WORKER
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import START_S
@@ -19,45 +15,13 @@ from tests.support.traffic import traffic
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
-STORE = "redis://:hunter2@10.77.0.1:7000"
 WITHOUT_HEAD_S = int(os.environ.get("WITHOUT_HEAD_S", 90))  # left alone, Ray gives up after 60
-
-
-def write_bundle(folder):
-    """The hosts have Ray and vLLM already, so it needs only Redis."""
-    (folder / "wheels").mkdir(parents=True)
-    server = Path(ensure_redis(print))
-    if (server.parents[1] / "conda-meta").exists():
-        shutil.copytree(server.parents[1] / "lib", folder / "redis" / "lib", symlinks=True)
-    (folder / "redis" / "bin").mkdir(parents=True)
-    shutil.copy(server, folder / "redis" / "bin")
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
 def hosts(tmp_path_factory, tiny_model):
-    folder = tmp_path_factory.mktemp("hosts")
-    fleet = {"hosts": [HEAD, WORKER], "ssh_user": "root", "ssh_key": str(folder / "key"), "python": "/mnt/bin/python"}
-    fleet["bundle"] = write_bundle(folder / "bundle")
-    with ssh_hosts(folder) as hosts:
-
-        def ray_up(*flags, join_s=600):
-            settings = {"model": tiny_model("gdn"), "pods": 2, "tier": STORE, "fleet": fleet | {"join_s": join_s}}
-            settings["vllm_flags"] = ["--served-model-name", "tiny", *flags]
-            (folder / "operator" / "c.yaml").write_text(yaml.safe_dump(settings))
-            hosts.run("sh", "-c", "warmpod deploy render --config c.yaml --target ray-up > fleet.yaml")
-            return hosts.run("ray", "up", "--yes", "fleet.yaml")
-
-        def client(address):
-            key = (folder / "operator/.warmpod/default/secrets/WARMPOD_ADMIN_KEY").read_text()
-            return Client(f"http://{address}:8000", key=key)
-
-        hosts.ray_up, hosts.client = ray_up, client
-        try:
-            keep_redis(STORE, folder, os.environ | {"WARMPOD_TEST_STORE": str(folder), "SPT_NOENV": "1"}, print)
-            yield hosts
-        finally:
-            kill_marked("WARMPOD_TEST_STORE", str(folder))
+    with fleet_on_hosts(tmp_path_factory.mktemp("hosts"), tiny_model("gdn")) as hosts:
+        yield hosts
 
 
 def test_ray_up_ends_with_a_pod_serving_on_each_host(hosts):

@@ -93,6 +93,7 @@ class FakePod:
         return web.json_response({"pod": self.id})
 
     async def handle(self, request):
+        request = request.clone(client_max_size=1 << 30)
         await self.thawed.wait()
         if request.path in (ALIVE_PATH, CARD_PATH):
             return web.Response(body=msgspec.msgpack.encode(self.publisher.card))
@@ -157,3 +158,19 @@ async def settled(http, **headers):
         return answer["settled"] and answer["state"] == "ready" and answer
 
     return await eventually(check)
+
+
+def stream_of(*chunks, end="well"):
+    """An answer for a fake pod. It can also `break` or `hang` at its end."""
+
+    async def answer(request):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for chunk in chunks:
+            await response.write(chunk)
+        await (asyncio.Future() if end == "hang" else asyncio.sleep(0.05))
+        if end == "break":
+            request.transport.abort()
+        return response
+
+    return answer

@@ -90,11 +90,24 @@ class Engine:
     """`groups` holds (kind, block) or (kind, block, span). `draft` is how many tokens speculation looks ahead."""
 
     def __init__(
-        self, groups, unit=None, blocks=4000, draft=0, overlap=False, inside_pass=False, hook=True, pool=None, ranks=1
+        self,
+        groups,
+        unit=None,
+        blocks=4000,
+        draft=0,
+        overlap=False,
+        inside_pass=False,
+        hook=True,
+        pool=None,
+        ranks=1,
+        step_tokens=256,
     ):
         config = copy.deepcopy(_base_config())
         config.scheduler_config = SchedulerConfig(
-            max_model_len=CONTEXT, is_encoder_decoder=False, max_num_batched_tokens=256, async_scheduling=overlap
+            max_model_len=CONTEXT,
+            is_encoder_decoder=False,
+            max_num_batched_tokens=step_tokens,
+            async_scheduling=overlap,
         )
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
         settings = config.cache_config

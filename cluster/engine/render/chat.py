@@ -1,9 +1,9 @@
 """The parts of a chat that show a client's habits, in any of the three chat APIs. Nothing here changes a request."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress, count
-from operator import ne
+from itertools import accumulate
 from typing import Any
 
 from msgspec import json
@@ -58,7 +58,12 @@ def probe_body(path: str, model: object, role: str, reminder: str) -> bytes:
 
 def shared_start(ours: Sequence[int], theirs: Sequence[int]) -> int:
     """How many tokens two prompts begin with alike."""
-    return next(compress(count(), map(ne, ours, theirs)), min(len(ours), len(theirs)))
+    low, high = 0, min(len(ours), len(theirs))
+    ours, theirs = array("I", ours), array("I", theirs)
+    while low < high:  # halving compares in bulk
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if ours[low:middle] == theirs[low:middle] else (low, middle - 1)
+    return low
 
 
 def _is_spoken(message: dict[str, Any]) -> bool:

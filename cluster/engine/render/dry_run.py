@@ -25,6 +25,7 @@ if platforms.current_platform.is_unspecified():  # an accelerator's build on a n
 from vllm.config import DeviceConfig, VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.routers import register_api_routers
+from vllm.renderers import hf
 from vllm.renderers.registry import renderer_from_config
 
 from cluster.engine.flags import parse_flags
@@ -46,6 +47,7 @@ class _Run:
 
 
 _run: ContextVar[_Run] = ContextVar("run")
+INLINE_MESSAGES = 200
 SELF_TEST = b'{"prompt": [0], "max_tokens": 1}'
 _CACHED = type(cache(int))
 
@@ -56,13 +58,23 @@ class _NoEngine:
     errored = False
     input_processor = None
 
-    def __init__(self, vllm_config: Any) -> None:
+    def __init__(self, vllm_config: Any, trusts_templates: bool) -> None:
+        self._trusts_templates = trusts_templates
         self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
         self.renderer = renderer_from_config(vllm_config)
+        if type(self.renderer) is hf.HfRenderer:
+            self._apply_on_thread = self.renderer._apply_chat_template_async
+            self.renderer._apply_chat_template_async = self._apply_template
         self.fingerprint = fingerprint(backend := plain_backend(self.renderer))
         if backend:
             self._pieces = Pieces(backend)
             add_shortcut(self.renderer, self._tokenize)
+
+    async def _apply_template(self, config: Any, tokenizer: Any, conversation: list[Any], **options: Any) -> Any:
+        """A short chat takes less time than the change of thread would."""
+        if len(conversation) > INLINE_MESSAGES or options.get("tokenize") or self._trusts_templates:
+            return await self._apply_on_thread(config, tokenizer, conversation, **options)
+        return hf.safe_apply_chat_template(config, tokenizer, conversation, **options)
 
     async def _tokenize(self, text: str, add_special_tokens: bool) -> list[int] | None:
         run = _run.get()
@@ -132,10 +144,12 @@ class DryRun:
         model_config.allowed_media_domains, model_config.allowed_local_media_path = ["invalid"], ""
         # The platform's checks are for an engine: on a CPU, vLLM 0.35 would ask for triton-cpu.
         with patch.object(type(platforms.current_platform), "check_and_update_config"):
-            engine = _NoEngine(VllmConfig(model_config=model_config, device_config=DeviceConfig(device="cpu")))
+            config = VllmConfig(model_config=model_config, device_config=DeviceConfig(device="cpu"))
+            engine = _NoEngine(config, args.trust_request_chat_template)
         app = FastAPI()
         app.state.args = args
         register_api_routers(args, app, tasks, model_config)
+        app.user_middleware.clear()  # it only counts requests
         await init_app_state(engine, app.state, args, tasks)
         dry_run = cls(app, engine.fingerprint)
         if "generate" in tasks and not (run := await dry_run._try("/v1/completions", SELF_TEST)).calls:

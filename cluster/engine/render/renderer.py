@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import uvloop
 from msgspec import json
 
 from cluster.engine.keys import probes_of, tenants_salt
@@ -61,7 +62,7 @@ class Renderer:
         self.dry_runs: dict[Recipe, DryRun] = {}
         self._digest: Callable[[object], bytes]
         self._hashes = Hashes(lambda value: self._digest(value))
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="renderer", daemon=True).start()
 
     async def preload(self) -> None:

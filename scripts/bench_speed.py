@@ -1,0 +1,35 @@
+"""The router's speed and memory, as ratios within one run: python -m scripts.bench_speed [PART ...]"""
+
+import argparse
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+
+from cluster.engine.tiny import write_tiny_model
+from cluster.launch.ray_cluster import LOOPBACK_ONLY, NO_REPORTS
+from scripts.speed import inside, served
+
+PARTS = {
+    "render": inside.render,
+    "decide": inside.decide,
+    "events": inside.events,
+    "hook": inside.hook,
+    **dict.fromkeys(served.MEASURES),
+}
+
+
+async def main(parts):
+    os.environ |= NO_REPORTS | LOOPBACK_ONLY
+    with tempfile.TemporaryDirectory() as name:
+        write_tiny_model("gdn", Path(name, "model"), "HuggingFaceTB/SmolLM2-135M-Instruct")
+        for part in filter(PARTS.get, parts):
+            await PARTS[part](Path(name))
+        if on_a_cluster := [part for part in parts if part in served.MEASURES]:
+            await served.measure(Path(name), on_a_cluster)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"of {', '.join(PARTS)}")
+    asyncio.run(main(parser.parse_args().parts))

@@ -1,0 +1,177 @@
+"""Seeded traffic on a fleet of two hosts in namespaces, while its parts are killed, frozen and cut off, one at a time.
+
+Every answer is compared with a cold run. It exits with 1 after a wrong answer, a hang, a failure that the fault does not
+excuse, or predictions that are not exact within 10 s of a recovery.
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import cycle, islice
+from pathlib import Path
+
+import httpx
+import psutil
+
+from cluster.engine.tiny import write_tiny_model
+from cluster.launch.processes import find_marked
+from cluster.launch.ray_cluster import NO_REPORTS
+from tests.support.client import compared_tokens, wait_for
+from tests.support.fleet import fleet_on_hosts
+from tests.support.hosts import HEAD, WORKER
+from tests.support.prompts import tokens
+from tests.support.real import START_S
+
+CLIENTS, PROMPTS, HANG_S, EXACT_WITHIN_S = 4, 40, 120, 10
+FAULTS = [
+    *("kill pod", "kill engine", "kill router", "kill index", "kill store", "cut host"),
+    *("freeze pod", "freeze engine", "freeze router", "freeze index", "freeze store"),
+    *("kill router", "kill index", "cut host", "freeze pod", "freeze pod", "freeze router", "freeze index"),
+    *("freeze engine", "kill store"),
+]
+WORDS = {"pod": "cluster.engine.server", "engine": "VLLM::EngineCore", "router": ":router", "index": "redis-server"}
+
+
+class Traffic:
+    def __init__(self, cluster, rng):
+        shared = [tokens(rng.randint(100, 600), rng.random()) for _ in range(5)]
+        prompts = [rng.choice(shared) + tokens(rng.randint(1, 200), rng.random()) for _ in range(PROMPTS)]
+        self.cases = [(prompt, compared_tokens(cluster.cold(prompt))) for prompt in prompts]
+        self.cluster, self.outcomes, self.faults = cluster, Counter(), []  # each fault with its start and its end
+        self.pauses, self.ended = [threading.Lock() for _ in range(CLIENTS)], threading.Event()
+
+    def run(self, client, seed):
+        rng = random.Random(seed)
+        while not self.ended.wait(0.02):
+            with self.pauses[client]:
+                sent_at, body = time.monotonic(), {"stream": rng.random() < 0.7, "n": rng.choice([1] * 5 + [2])}
+                outcome = self._ask(*rng.choice(self.cases), body | {"max_tokens": rng.choice([4, 8, 16, 40])})
+                met = [name for name, start, end in self.faults if sent_at <= end() and start <= time.monotonic()]
+                if outcome == "broken stream" and body["n"] > 1 and met:
+                    outcome = "excused: a broken stream that cannot be resumed"
+                elif outcome.startswith("lost") and "kill router" in met:
+                    outcome = "excused: inside a killed router"
+                elif outcome != "right":
+                    print(f"  {outcome}: {body}, during {met}")
+                self.outcomes[outcome] += 1
+
+    def _ask(self, prompt, expected, body):
+        body |= {
+            "prompt": prompt,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_tokens_as_token_ids": True,
+        }
+        try:
+            reply = self.cluster.http.post("/v1/completions", json=body, timeout=HANG_S)
+        except httpx.HTTPError as error:
+            return "hang" if isinstance(error, httpx.TimeoutException) else "lost: no answer"
+        if not reply.is_success:  # only a router answers in JSON
+            return f"{'refused' if reply.text.startswith('{') else 'lost'}: status {reply.status_code} {reply.text[:120]!r}"
+        lines = [line[6:] for line in reply.text.splitlines() if line.startswith("data: {")]
+        chunks = list(map(json.loads, lines if body["stream"] else [reply.text]))
+        for index in range(body["n"]):
+            parts = (choice for chunk in chunks for choice in chunk.get("choices", ()) if choice["index"] == index)
+            answer = [token for choice in parts for token in (choice["logprobs"] or {}).get("tokens", ())]
+            if answer[: len(expected)] != expected[: len(answer)]:
+                return "wrong answer"
+            if len(answer) != body["max_tokens"]:
+                return "broken stream" if "error" in chunks[-1] else "wrong length"
+        return "right"
+
+    def seconds_until_exact(self):
+        """With the other traffic held back, since a prediction is exact only on a settled cluster."""
+        started, exact = time.monotonic(), 0
+        for pause in self.pauses:
+            pause.acquire()
+        for prompt, _ in cycle(self.cases):
+            answer = self.cluster.complete(prompt)
+            exact = (exact + 1) * (answer.predicted == answer.cached)
+            if exact == 4 or time.monotonic() - started > 3 * EXACT_WITHIN_S:
+                break
+        for pause in self.pauses:
+            pause.release()
+        return time.monotonic() - started
+
+
+def strike(hosts, fault, rng):
+    """Returns once the fault is over, if it ends by itself."""
+    action, part = fault.split()
+    if action == "cut":
+        hosts.run("ip", "link", "set", "link11", "down")
+        time.sleep(rng.uniform(9, 14))
+        return hosts.run("ip", "link", "set", "link11", "up")
+    found = find_marked("WARMPOD_TEST_STORE", str(hosts.folder)) if part == "store" else []
+    found += [] if found else hosts.processes(HEAD) + hosts.processes(WORKER)
+    victims = []
+    for process in found:
+        with suppress(psutil.Error):
+            named = WORDS.get(part, "redis-server") in " ".join(process.cmdline()) and process.name() != "sh"
+            victims += [process] * named
+    victim = rng.choice(victims)
+    if action == "kill":
+        victim.kill()
+        return time.sleep(5)
+    victim.suspend()
+    time.sleep(rng.uniform(3, 8.5))
+    with suppress(psutil.NoSuchProcess):
+        victim.resume()
+
+
+def has_recovered(cluster):
+    with suppress(httpx.HTTPError):
+        status = cluster.status()
+        return status["state"] == "ready" and not status["problems"] and len(status["routers"]) == 2
+
+
+def main(seed, requests, faults):
+    rng, slowest_s = random.Random(seed), 0
+    os.environ |= NO_REPORTS
+    with tempfile.TemporaryDirectory(prefix="chaos-") as name:
+        write_tiny_model("gdn", model := Path(name, "model"))
+        with (
+            fleet_on_hosts(Path(name), str(model), resume_streams=True) as hosts,
+            ThreadPoolExecutor(CLIENTS) as threads,
+        ):
+            hosts.ray_up()
+            traffic = Traffic(cluster := hosts.client(HEAD), rng)
+            clients = [threads.submit(traffic.run, client, rng.random()) for client in range(CLIENTS)]
+            try:
+                for number, fault in enumerate(islice(cycle(rng.sample(FAULTS, len(FAULTS))), faults), 1):
+                    time.sleep(rng.uniform(1, 3))
+                    over = [float("inf")]
+                    traffic.faults.append((fault, started := time.monotonic(), lambda over=over: over[0]))
+                    strike(hosts, fault, rng)
+                    over[0] = time.monotonic()
+                    wait_for(lambda: has_recovered(cluster), START_S, 0.5)
+                    recovery_s, exact_s = time.monotonic() - started, traffic.seconds_until_exact()
+                    slowest_s = max(slowest_s, exact_s)
+                    print(
+                        f"{number:3} {fault:<14} recovered after {recovery_s:3.0f} s, exact {exact_s:4.1f} s later;",
+                        end=" ",
+                    )
+                    print(f"{traffic.outcomes.total()} requests so far")
+                wait_for(lambda: traffic.outcomes.total() >= requests, requests, 1)
+            finally:
+                traffic.ended.set()
+            for client in clients:
+                client.result()
+    print(*(f"{count:6} {outcome}" for outcome, count in traffic.outcomes.most_common()), sep="\n")
+    return slowest_s > EXACT_WITHIN_S or not all(each.startswith(("right", "excused")) for each in traffic.outcomes)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--requests", type=int, default=2000, help="the least")
+    parser.add_argument("--faults", type=int, default=20)
+    sys.exit(main(**vars(parser.parse_args())))

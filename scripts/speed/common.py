@@ -1,0 +1,25 @@
+import random
+
+from scripts.chat_workload import VOCABULARY
+
+rng = random.Random(0)
+
+
+def message(role, words):
+    return {"role": role, "content": " ".join(rng.choices(VOCABULARY, k=words))}
+
+
+def chat(words, words_a_message=400):
+    """A word is about a token."""
+    return [
+        message(role, words_a_message) for _ in range(words // words_a_message // 2) for role in ("user", "assistant")
+    ]
+
+
+def next_turn(messages):
+    messages += [message("assistant", 10)] * (messages[-1]["role"] == "user") + [message("user", 10)]
+    return messages
+
+
+def show(name, ours, theirs, unit, goal):
+    print(f"{name:<66}{ours:9.3g} against {theirs:7.3g} {unit:<4}: {ours / theirs:5.2f}x (goal {goal})", flush=True)

@@ -1,0 +1,197 @@
+"""Parts of the router and of the hook, timed in this process."""
+
+import asyncio
+import gc
+import json
+import os
+import sys
+import time
+import tracemalloc
+from itertools import count
+from statistics import fmean, median
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import psutil
+from msgspec import msgpack
+from vllm.utils.hashing import sha256_cbor
+
+from cluster.config import Config
+from cluster.engine.keys import Prompt, prompt_keys
+from cluster.engine.messages import Wishes
+from cluster.engine.render import dry_run
+from cluster.engine.render.renderer import Rendered, Renderer, Rendering
+from cluster.gateway.fleet import Fleet
+from cluster.gateway.job import Job
+from cluster.gateway.router import Router
+from cluster.index import leases
+from cluster.index.mirror import Mirror, Pod
+from cluster.index.schema import Pool, Recipe, Update
+from cluster.launch.redis_server import ensure_redis, start_redis
+from cluster.prefix.holders import Holders
+from cluster.prefix.holdings import TIERS, Change
+from cluster.sim.setup import Setup
+from scripts.speed.common import chat, next_turn, rng, show
+from tests.support.fake import NAMES, card, eventually, running
+from tests.support.prompts import tokens
+from tests.support.scheduler import Engine
+
+LAYOUT, PATH = Setup().layout(16), "/v1/chat/completions"
+ENTRIES_A_POD = 4_000_000 // 256
+
+
+def keys(count):
+    return [rng.getrandbits(64) for _ in range(count)]
+
+
+async def render(folder):
+    os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
+    renderer, recipe = Renderer(), Recipe(str(folder / "model"))
+    await renderer.preload()
+    await renderer.load(recipe, ("generate",), 200_000)
+    with patch.object(dry_run, "plain_backend", lambda renderer: None):
+        stock = await dry_run.DryRun.load(recipe.model, [], ("generate",), 200_000)
+
+    async def ours_s(messages):
+        raw, started = json.dumps({"messages": messages, "max_tokens": 1}).encode(), time.perf_counter()
+        assert (await renderer.render(recipe, PATH, raw, json.loads(raw), [LAYOUT.scheme])).prompts
+        return time.perf_counter() - started
+
+    async def stock_s(messages):
+        raw, started = json.dumps({"messages": messages, "max_tokens": 1}).encode(), time.perf_counter()
+        prompt_keys((await stock.calls(PATH, raw))[0].prompt, LAYOUT.scheme, sha256_cbor)
+        return time.perf_counter() - started
+
+    messages = chat(126_000)
+    turns = [(await ours_s(next_turn(messages)), await stock_s(messages)) for _ in range(15)][4:]
+    show(
+        "Render, tokenize and hash the next turn of 128,000 tokens",
+        *(1000 * median(each) for each in zip(*turns, strict=True)),
+        "ms",
+        "0.2x",
+    )
+    times, peaks = [], []
+    for words in (128_000, 12_800):
+        times.append(1000 * median([await ours_s(next_turn(chat(words))) for _ in range(5)]))
+        tracemalloc.start()
+        await ours_s(next_turn(chat(words)))
+        peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
+        tracemalloc.stop()
+    show("10x the length of a cold prompt: time", *times, "ms", "12x")
+    show("10x the length of a cold prompt: Python's memory", *peaks, "MB", "12x")
+
+
+def _filled_fleet(pods):
+    """Each pod holds a shared system prompt, and conversations of its own. Also returns the cost of filling it."""
+    renderer = SimpleNamespace(knows=lambda *_: True)
+    fleet = Fleet(Config(model="fake", redis="redis://127.0.0.1:1"), renderer)  # it never connects
+    fleet._contexts[Recipe()], system, chats = 1 << 20, keys(128), []
+    holders = fleet.mirror.holders[LAYOUT] = Holders(LAYOUT)
+    snapshots = []
+    for _ in range(pods):
+        chats.append(own := system + keys(747))
+        held = [Change(0, own[31::32] + own[-1:], []), Change(1, [system[-1], own[-1]], [])]
+        shares = {(0, 0): 0.16, (1, 0): 0.04, (0, 1): 0.64, (1, 1): 0.16}
+        held += [Change(group, keys(int(share * ENTRIES_A_POD)), [], tier) for (group, tier), share in shares.items()]
+        snapshots.append(msgpack.encode(held))
+    gc.collect()
+    before_bytes, started = psutil.Process().memory_info().rss, time.perf_counter()
+    for number, snapshot in enumerate(snapshots):
+        fleet.mirror.adopt(card(str(number), layout=LAYOUT, pool=Pool(None, True, 1), context_tokens=1 << 20))
+        holders.add_pod(str(number))
+        holders.apply(str(number), msgpack.decode(snapshot, type=list[Change]))
+    return fleet, chats, time.perf_counter() - started, psutil.Process().memory_info().rss - before_bytes
+
+
+def _deciding(pods):
+    fleet, chats, load_s, grown_bytes = _filled_fleet(pods)
+    router, claims = Router(fleet), []
+    gc.freeze()
+
+    def decision_s():
+        own = rng.choice(chats) + keys(20)
+        prompt = Rendered(16 * len(own) + 5, {LAYOUT.scheme: own}, True, own)
+        job = Job(PATH, b"", {}, None, prompt.tokens, renderings={Recipe(): Rendering([prompt])})
+        started = time.perf_counter()
+        route = router.route(job)
+        elapsed = time.perf_counter() - started
+        claims.append(fleet.claims.open(route.card.id, route.hints, [prompt]))
+        fleet.claims.announce(route.hints.ticket)
+        if len(claims) > pods:
+            fleet.claims.close(claims.pop(0), True)
+        return elapsed
+
+    return decision_s, load_s, grown_bytes
+
+
+async def decide(folder):
+    async def alone(pods):
+        """In a process of its own, whose memory is fresh."""
+        script = f"from scripts.speed.inside import _filled_fleet as f; print(*f({pods})[2:])"
+        process = await asyncio.create_subprocess_exec(sys.executable, "-c", script, stdout=asyncio.subprocess.PIPE)
+        return list(map(float, (await process.communicate())[0].split()[-2:]))
+
+    (large_s, large_bytes), (small_s, small_bytes) = await alone(256), await alone(26)
+    print(f"Mirror memory at 4 million entries: {large_bytes / 256 / ENTRIES_A_POD:.0f} bytes each (goal 120)")
+    show("10x the entries: time to load", large_s, small_s, "s", "12x")
+    show("10x the entries: memory", large_bytes / 1e6, small_bytes / 1e6, "MB", "12x")
+    deciders = [_deciding(pods)[0] for pods in (256, 8)]
+    times = [[decision_s() for decision_s in deciders] for _ in range(3000)]
+    show(
+        "A decision at 256 pods and 4 million entries, against 8 pods",
+        *(1000 * fmean(each) for each in zip(*times, strict=True)),
+        "ms",
+        "2x",
+    )
+
+
+async def events(folder):
+    """A pod at 20,000 tokens/s ends ten steps a second. Each stores and evicts its blocks in two tiers and the store."""
+    url, server = start_redis(ensure_redis(print), folder)
+    redis = leases.connect(url)
+    for name, entries, seconds in (("a hybrid's pages of 512", 5, 10), ("attention blocks of 16", 125, 1)):
+        await redis.flushall()
+        mirror, pods, updates = Mirror(redis, NAMES, lambda ticket: None), list(map(str, range(256))), 10 * seconds
+        mirror.holders[LAYOUT] = Holders(LAYOUT)
+        for pod in pods:
+            mirror.pods[pod], pipe, old = Pod(card(pod, layout=LAYOUT), synced=True), redis.pipeline(), []
+            mirror.holders[LAYOUT].add_pod(pod)
+            for number in range(1, updates + 1):
+                new = keys(entries)
+                changes, old = [Change(0, new, old, tier) for tier in (*TIERS, 1)], new
+                pipe.xadd(NAMES.updates(pod), {"update": msgpack.encode(Update(number, changes))}, id=f"{number}-0")
+            await leases.renew(pipe, NAMES, "pods", pod, mirror.pods[pod].card, 600).execute()
+        started = time.perf_counter()
+        async with running(mirror.run()):
+            await eventually(
+                lambda mirror=mirror, last=updates: all(pod.latest.number == last for pod in mirror.pods.values()), 120
+            )
+        show(
+            f"Events applied, against those of 256 pods with {name}",
+            256 * updates / (time.perf_counter() - started),
+            2560,
+            "/s",
+            "2x or more",
+        )
+    server.kill()
+
+
+async def hook(folder):
+    """vLLM's real scheduler with no model: 32 requests decode, and a prompt of 2,000 tokens comes every 20 steps."""
+    groups, seeds = [("mamba", 512)] * 3 + [("full", 512)], count()
+    engines = [Engine(groups, unit=16, blocks=2048, hook=hooked, step_tokens=8192) for hooked in (True, False)]
+    engines[0].scheduler.warmpod._send = msgpack.encode
+    engines[1].scheduler.kv_cache_manager.block_pool.enable_kv_cache_events = False
+    totals = [0, 0]
+    gc.freeze()
+    for step in range(-1000, 6000):
+        prompt = Prompt(tokens(2000, next(seeds))) if step % 20 == 0 else None
+        for place, engine in enumerate(engines):
+            if prompt:
+                engine.add(prompt, 640, wishes=Wishes(0, True, True, [1008]))
+            started = time.perf_counter()
+            engine.step()
+            totals[place] += (time.perf_counter() - started) * (step >= 0)
+    print(
+        f"The hook's share of a 10 ms step, with vLLM's events: {(totals[0] - totals[1]) / 6000 / 0.01:.1%} (goal 2%)"
+    )

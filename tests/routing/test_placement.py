@@ -1,0 +1,42 @@
+import pytest
+
+from cluster.prefix.layout import Group, Layout, Scheme
+from cluster.routing.placement import BRANCH, CERTAIN, Anchor, place
+from cluster.routing.spent import Spent
+
+FULL, MAMBA = Group("full", 512, (0,)), Group("mamba", 512, (1, 2, 3))
+HYBRID = Layout(Scheme(16, b""), (FULL, MAMBA), 512, 16)
+
+
+@pytest.mark.parametrize(
+    ("hit", "anchors", "full", "placed"),
+    [
+        (0, [Anchor(2100, BRANCH)], True, [2096]),
+        (1800, [Anchor(2100, BRANCH)], False, [2096]),
+        (1800, [Anchor(2100, BRANCH)], True, []),  # not worth its pages
+        (2000, [Anchor(2100, BRANCH)], False, []),  # nor its step
+        (0, [Anchor(2100, BRANCH), Anchor(2200, BRANCH)], True, [2096]),
+        (0, [Anchor(4700, BRANCH), Anchor(5000, BRANCH)], True, []),  # vLLM's own are near
+        (3000, [Anchor(1000, BRANCH), Anchor(2100, CERTAIN)], True, [2096]),  # kept fresh
+    ],
+)
+def test_a_checkpoint_is_placed_only_where_it_is_worth_it(hit, anchors, full, placed):
+    assert place(HYBRID, 5000, hit, anchors, 100, full) == placed
+
+
+def test_a_spare_checkpoint_guards_a_prompts_last_words_only_while_memory_is_free():
+    assert [place(HYBRID, 4620, 0, [], 100, full) for full in (False, True)] == [[4096], []]
+
+
+def test_attention_alone_needs_none():
+    assert place(Layout(Scheme(512, b""), (FULL,), 512, 512), 5000, 0, [Anchor(2100, CERTAIN)], 0, False) == []
+
+
+def test_a_conversations_old_checkpoints_are_spent_and_shared_ones_are_not():
+    spent, keys = Spent(), list(range(1, 300))
+    held = dict.fromkeys([position // 16 for position in (800, 1600, 2400, 3200)], 1)
+    spent.note(HYBRID, keys, 0, [800])
+    for hit in (1600, 1600, 2400):
+        spent.note(HYBRID, keys, hit, [])
+    assert spent.find(HYBRID, keys, 3200, [], held) == [2400]
+    assert spent.find(HYBRID, keys, 3200, [2400], held) == []
