@@ -1,7 +1,7 @@
 """Seeded traffic on a fleet of two hosts in namespaces, while its parts are killed, frozen and cut off, one at a time.
 
-Every answer is compared with a cold run. It exits with 1 after a wrong answer, a hang, a failure that the fault does not
-excuse, or predictions that are not exact within 10 s of a recovery.
+Every answer is compared with a cold run. It exits with 1 after a wrong answer, a hang, a failure that the fault does
+not excuse, or predictions that are not exact within 10 s of a recovery.
 """
 
 import argparse
@@ -76,7 +76,8 @@ class Traffic:
         except httpx.HTTPError as error:
             return "hang" if isinstance(error, httpx.TimeoutException) else "lost: no answer"
         if not reply.is_success:  # only a router answers in JSON
-            return f"{'refused' if reply.text.startswith('{') else 'lost'}: status {reply.status_code} {reply.text[:120]!r}"
+            kind = "refused" if reply.text.startswith("{") else "lost"
+            return f"{kind}: status {reply.status_code} {reply.text[:120]!r}"
         lines = [line[6:] for line in reply.text.splitlines() if line.startswith("data: {")]
         chunks = list(map(json.loads, lines if body["stream"] else [reply.text]))
         for index in range(body["n"]):

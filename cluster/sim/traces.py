@@ -104,7 +104,7 @@ def _records(file: Path) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            raise WarmpodError(f"{file}, line {line}: not JSON: {getattr(error, 'msg', error)}") from error
+            raise WarmpodError(f"{file}, line {line}: not JSON: {error}") from error
         if isinstance(value, list):
             yield from ((f"{file}, item {number}", item) for number, item in enumerate(value, 1))
         else:

@@ -146,7 +146,7 @@ async def decide(folder):
 
 
 async def events(folder):
-    """A pod at 20,000 tokens/s ends ten steps a second. Each stores and evicts its blocks in two tiers and the store."""
+    """A pod at 20,000 tokens/s ends ten steps a second. Each stores and evicts its blocks in three tiers."""
     url, server = start_redis(ensure_redis(print), folder)
     redis = leases.connect(url)
     for name, entries, seconds in (("a hybrid's pages of 512", 5, 10), ("attention blocks of 16", 125, 1)):

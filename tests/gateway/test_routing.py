@@ -1,9 +1,12 @@
 import asyncio
+import gc
 import signal
+import tracemalloc
 from collections import Counter
 
 from aiohttp import web
 
+from cluster.sim.traces import read_trace
 from tests.support.fake import eventually, settled, status
 
 WARM = "a warm prefix of forty bytes in all ....."
@@ -114,3 +117,43 @@ async def test_status_goes_from_starting_to_ready_and_is_degraded_while_redis_is
     assert await ask(http, WARM) == ("a", 40, "prefix")
     redis_server.send_signal(signal.SIGCONT)
     assert (await settled(http))["problems"] == []
+
+
+async def test_conversations_stay_put_when_a_pod_joins_and_new_ones_reach_it(fleet, http, pods):
+    chats = {f"chat {number}: {WARM}": pods[number % 2] for number in range(20)}
+    for text, pod in chats.items():
+        pod.hold(text)
+    await fleet.add_pod("c")
+    await eventually(lambda: "c" in fleet.gateways[0].fleet.mirror.pods)
+    await settled(http)
+    assert [(await ask(http, f"{text} more"))[0] for text in chats] == [pod.id for pod in chats.values()]
+    assert (await ask(http, "a new one"))[0] == "c"
+
+
+async def test_the_routers_memory_levels_off_under_unique_prompts(fleet, pods, monkeypatch):
+    monkeypatch.setattr("cluster.routing.seen.MOST_MARKS", 2000)
+    monkeypatch.setattr("cluster.engine.render.hashes.Hashes.__init__.__defaults__", (50,))
+    http, sizes = await fleet.add_router(pods=2), []
+    tracemalloc.start()
+    for part in range(3):
+        for number in range(100):
+            await ask(http, f"{part} {number} is unlike any other. " * 40)
+        await settled(http)
+        gc.collect()
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/cluster/*")])
+        sizes.append(sum(trace.size for trace in ours.traces))
+    tracemalloc.stop()
+    assert sizes[0] > 100_000 and sizes[2] < 1.3 * sizes[0]
+
+
+async def test_a_recorded_trace_replays_and_a_file_that_cannot_be_written_is_reported(fleet, pods, tmp_path):
+    http = await fleet.add_router(pods=2, record=str(tmp_path / "missing" / "trace.jsonl"))
+    await settled(http)
+    await ask(http, WARM)
+    await eventually(lambda: fleet.gateways[0].fleet.recorder.problem)
+    assert "cannot record" in (await status(http))["problems"][0]
+    (tmp_path / "missing").mkdir()
+    await ask(http, WARM, max_tokens=7)
+    await eventually(lambda: not fleet.gateways[0].fleet.recorder.problem)
+    [[request]] = read_trace(tmp_path / "missing").sessions
+    assert (request.tokens, request.answer_tokens, len(request.keys)) == (len(WARM), 7, len(WARM) // 4)

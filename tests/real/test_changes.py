@@ -49,6 +49,10 @@ def test_load_takes_one_pod_to_two_and_back(cluster):
     with traffic(cluster):
         with traffic(cluster, clients=5, pause_s=0, answer_tokens=400):
             wait_for(lambda: states(cluster) == ["ready", "ready"], START_S, 0.5)
+            wait_for(lambda: all(pod["cached_tokens"] for pod in cluster.pods()), START_S, 0.5)
+            assert not any(
+                pod["computed"]["routed_by_load"] for pod in cluster.pods()
+            )  # the new pod restored the prefix
             prompts = {pod: tokens(840, pod) for pod in pod_ids(cluster)}
             for pod, prompt in prompts.items():
                 cluster.complete(prompt, pod=pod, settle=False)

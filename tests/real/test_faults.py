@@ -3,8 +3,12 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -134,14 +138,33 @@ def test_50_warm_prefixes_are_found_after_routers_restart_and_redis_and_the_stor
     cluster.redis.flushall()
 
     def has_new_router():
-        reply = cluster.http.get("/warmpod/status")
-        return reply.is_success and [each["id"] for each in reply.json()["routers"]] not in ([], [router["id"]])
+        with suppress(httpx.HTTPError):
+            return any(each["id"] != router["id"] for each in cluster.status()["routers"])
 
     wait_for(has_new_router, START_S, 0.5)
     wait_for(lambda: not cluster.status()["problems"], START_S, 0.2)
     answers = [cluster.complete(prompt) for prompt in prompts]
     assert [(each.pod, each.predicted, each.cached) for each in answers] == [(home, 96, 96) for home in homes]
     assert pod_ids(cluster) == pods
+
+
+@pytest.mark.parametrize(("backend", "path"), [("openai", "/v1/completions"), ("openai-chat", "/v1/chat/completions")])
+def test_vllm_bench_serve_works_unchanged(cluster, tiny_model, tmp_path, backend, path):
+    """The community build's `vllm` command does not start, so this calls what `vllm bench serve` does."""
+    script = (
+        "from vllm.benchmarks import serve; from vllm.utils.argparse_utils import FlexibleArgumentParser as Parser\n"
+    )
+    script += "serve.add_cli_args(parser := Parser()); serve.main(parser.parse_args())"
+    flags = (
+        f"--backend {backend} --endpoint {path} --base-url {cluster.url} --model tiny --tokenizer {tiny_model('gdn')}"
+    )
+    flags += (
+        " --num-prompts 12 --random-input-len 100 --random-output-len 8 --save-result --result-filename result.json"
+    )
+    environment = os.environ | {"OPENAI_API_KEY": KEYS["one"]}
+    subprocess.run([sys.executable, "-c", script, *flags.split()], cwd=tmp_path, env=environment, check=True)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["completed"], result["total_output_tokens"]) == (12, 96)
 
 
 def stream(cluster, path, body, strike=None):

@@ -20,12 +20,11 @@ class Steering:
     def __init__(self, scheduler: Any, layout: Layout) -> None:
         self._scheduler, self._layout, self._order = scheduler, layout, Order[str](layout)
         self._reorders = scheduler.policy.value == "fcfs"  # an operator's priorities win
-        self._wishes: dict[str, Wishes] = {}
+        self._requests: dict[str, Any] = {}
         self._resting: set[str] = set()  # the prefills that this step leaves out
         self._served = False
         self._reserve, self._free = scheduler._reserve_prefill_lookahead, scheduler._free_blocks
-        self._restored = lambda: scheduler.finished_recving_kv_req_ids
-        self._restored()
+        self._restored = scheduler.finished_recving_kv_req_ids
         self._placer = Placer(scheduler.kv_cache_manager, layout)
         # The last call that sets a chunk's length, for running and waiting requests alike.
         scheduler._reserve_prefill_lookahead, scheduler._free_blocks = self._chunk_tokens, self._end
@@ -37,16 +36,18 @@ class Steering:
     def add(self, request: Any, now_s: float) -> None:
         if not (text := (request.trace_headers or {}).get(WISHES)):
             return
-        wishes = self._wishes[request.request_id] = json.decode(text, type=Wishes)
+        wishes, self._requests[request.request_id] = json.decode(text, type=Wishes), request
+        request.warmpod_placing = wishes.placing and not request.has_encoder_inputs  # a chunk must not end inside media
         tail, match = own_checkpoints(self._layout, request.num_prompt_tokens)[1], self._layout.match_tokens
-        request.warmpod_checkpoints = sorted({at for at in wishes.checkpoints if 0 < at < tail and at % match == 0})
+        end = min([tail, *(media.mm_position.offset for media in request.mm_features or ())])
+        request.warmpod_checkpoints = sorted({at for at in wishes.checkpoints if 0 < at < end and at % match == 0})
         request.warmpod_spent = [at for at in wishes.spent if 0 < at < tail]
         self._placer.reorder(request, request.warmpod_checkpoints, last=True)
         if self._reorders:
             prefill = Prefill(request.block_hashes, request.num_prompt_tokens, now_s, min(wishes.hit_tokens, tail))
             prefill.checkpoints, prefill.placing, prefill.tenant = (
                 request.warmpod_checkpoints,
-                wishes.placing,
+                request.warmpod_placing,
                 wishes.tenant,
             )
             prefill.reads, prefill.short_first = not request.skip_reading_prefix_cache, wishes.short_first
@@ -57,9 +58,9 @@ class Steering:
         """Followers stay out of the queue while the scheduler reads it."""
         scheduler, prefills = self._scheduler, self._order.prefills
         for name, prefill in list(prefills.items()):
-            request = scheduler.requests[name]
+            request = self._requests[name]
             prefill.done_tokens = request.num_computed_tokens or None
-            prefill.ready = request.status in RUNNABLE or name in self._restored()
+            prefill.ready = request.status in RUNNABLE or name in self._restored
             if request.num_computed_tokens >= prefill.tokens:
                 self._order.remove(name)
         if len(prefills) < 2:
@@ -70,16 +71,17 @@ class Steering:
         waiting = {request.request_id: request for request in scheduler.waiting if request.request_id in prefills}
         # Those whose turn it was may lack blocks or a slot. Then every other step is open to all.
         in_vain, self._served = bool(self._resting) and not self._served, False
-        resting = (name for name in ordered if name in waiting or scheduler.requests[name].status == RUNNABLE[1])
+        resting = (name for name in ordered if name in waiting or self._requests[name].status == RequestStatus.RUNNING)
         self._resting = set() if in_vain else set(resting) - turn
         scheduler.waiting.remove_requests(list(waiting.values()))
         for request in filter(None, [waiting.pop(name, None) for name in ordered]):
             scheduler.waiting.add_request(request)
-        before = sum(scheduler.requests[name].num_computed_tokens for name in turn)
+        in_turn = [self._requests[name] for name in turn]
+        before = sum(request.num_computed_tokens for request in in_turn)
         try:
             yield
         finally:
-            self._served = sum(scheduler.requests[name].num_computed_tokens for name in turn) > before
+            self._served = sum(request.num_computed_tokens for request in in_turn) > before
             for follower in waiting.values():
                 scheduler.waiting.add_request(follower)
 
@@ -90,7 +92,7 @@ class Steering:
 
     def _end(self, request: Any) -> None:
         self._free(request)
-        if (wishes := self._wishes.pop(request.request_id, None)) and wishes.placing:
+        if self._requests.pop(request.request_id, None) and request.warmpod_placing:
             # vLLM frees a checkpoint once the request is past it, and so would evict it long before its attention.
             own = own_checkpoints(self._layout, request.num_prompt_tokens)
             self._placer.reorder(request, [*own, *request.warmpod_checkpoints], last=True)
