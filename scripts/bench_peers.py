@@ -90,11 +90,8 @@ def main(seeds, workload):
             for name, arguments in rivals.items():
                 with peer(*arguments) as process:
                     results[name] = play(process.url, seed)
-                    print(
-                        *(line for line in process.metrics() if line.startswith("vllm_router_kv_")),
-                        sep="\n",
-                        file=sys.stderr,
-                    )
+                    found = (line for line in process.metrics() if 'kv_placement_lookups_total{result="hit"}' in line)
+                    assert "kv_aware" not in name or any(found), "it got no tokens or no events"
             best = {figure: min(each[figure] for each in results.values()) for figure in results[name]}
             for name, result in (results | {"warmpod": play(cluster.url, seed)}).items():
                 wasted, latency = (result[figure] / best[figure] for figure in ("avoidable_tokens", "latency_mean_s"))

@@ -13,7 +13,7 @@ from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import TIERS
 
 WHOLE_FLEET_PODS = 16  # up to this many, all are costed
-LONGEST_HITS, PODS_FOR_A_HIT, IDLE_PODS = 2, 3, 3
+LONGEST_HITS, PODS_FOR_A_HIT, IDLE_PODS = 2, 2, 3
 
 
 def shortlist(fleet: Fleet, roster: Roster, job: Job) -> list[Pod]:

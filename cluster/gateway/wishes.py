@@ -7,7 +7,6 @@ from cluster.index.mirror import Pod
 from cluster.index.schema import Card
 from cluster.routing.cost import Speed
 from cluster.routing.placement import BRANCH, Anchor, place
-from cluster.routing.reasons import CHANGING_SYSTEM
 from cluster.routing.spent import Spent
 from cluster.store.names import shelves
 
@@ -27,8 +26,7 @@ class Wisher:
         [outlook], hit_tokens = hints.outlooks, hints.predicted_tokens
         wishes.hit_tokens = hit_tokens
         if config.placement:
-            anchors = [Anchor(max(outlook.seen, outlook.attention), BRANCH)]
-            anchors += [] if outlook.habit == CHANGING_SYSTEM else job.renderings[card.recipe].anchors
+            anchors = [Anchor(max(outlook.seen, outlook.attention), BRANCH), *job.renderings[card.recipe].anchors]
             step_tokens, full = speed.step_s * speed.prefill_tokens_per_s, pod.latest.engine.cached_share >= FULL_SHARE
             wishes.checkpoints = place(layout, outlook.prompt_tokens, hit_tokens, anchors, step_tokens, full)
             kinds, holders = [group.kind for group in layout.groups], self._fleet.mirror.holders.get(layout)

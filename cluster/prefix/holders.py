@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, repeat
 
 from msgspec.structs import replace
 
@@ -72,12 +72,17 @@ class Holders:
         bit = self.bit_of[pod]
         for change in changes:
             masks = self.masks[change.tier][change.group]
-            for key in change.added:
-                masks[key] = masks[key] | bit if key in masks else bit
-            self.evicted.add(key ^ change.group for key in change.removed)
-            for key in change.removed:
-                if others := masks.pop(key, 0) & ~bit:
-                    masks[key] = others
+            # In bulk, and then one by one for the few keys that other pods hold too.
+            added = dict.fromkeys(change.added, bit)
+            for key in added.keys() & masks.keys():
+                added[key] |= masks[key]
+            masks.update(added)
+            self.evicted.add(map(change.group.__xor__, change.removed) if change.group else change.removed)
+            before = list(map(masks.pop, change.removed, repeat(bit)))
+            if before.count(bit) < len(before):
+                masks.update(
+                    (key, mask & ~bit) for key, mask in zip(change.removed, before, strict=True) if mask != bit
+                )
 
     def hits(self, keys: Sequence[int], prompt_tokens: int, pods: Iterable[str] | None = None) -> dict[str, int]:
         """Each pod's hit on its device, in tokens."""

@@ -22,4 +22,4 @@ def next_turn(messages):
 
 
 def show(name, ours, theirs, unit, goal):
-    print(f"{name:<66}{ours:9.3g} against {theirs:7.3g} {unit:<4}: {ours / theirs:5.2f}x (goal {goal})", flush=True)
+    print(f"{name:<66}{ours:9.2f} against {theirs:8.2f} {unit:<4}: {ours / theirs:5.2f}x (goal {goal})", flush=True)

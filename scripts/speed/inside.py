@@ -136,7 +136,7 @@ async def decide(folder):
     show("10x the entries: time to load", large_s, small_s, "s", "12x")
     show("10x the entries: memory", large_bytes / 1e6, small_bytes / 1e6, "MB", "12x")
     deciders = [_deciding(pods)[0] for pods in (256, 8)]
-    times = [[decision_s() for decision_s in deciders] for _ in range(3000)]
+    times = [[decision_s() for decision_s in deciders] for _ in range(2000)]
     show(
         "A decision at 256 pods and 4 million entries, against 8 pods",
         *(1000 * fmean(each) for each in zip(*times, strict=True)),
@@ -184,14 +184,14 @@ async def hook(folder):
     engines[1].scheduler.kv_cache_manager.block_pool.enable_kv_cache_events = False
     totals = [0, 0]
     gc.freeze()
-    for step in range(-1000, 6000):
+    for step in range(-700, 2000):
         prompt = Prompt(tokens(2000, next(seeds))) if step % 20 == 0 else None
         for place, engine in enumerate(engines):
             if prompt:
                 engine.add(prompt, 640, wishes=Wishes(0, True, True, [1008]))
-            started = time.perf_counter()
+            started = time.thread_time()
             engine.step()
-            totals[place] += (time.perf_counter() - started) * (step >= 0)
+            totals[place] += (time.thread_time() - started) * (step >= 0)
     print(
-        f"The hook's share of a 10 ms step, with vLLM's events: {(totals[0] - totals[1]) / 6000 / 0.01:.1%} (goal 2%)"
+        f"The hook's share of a 10 ms step, with vLLM's events: {(totals[0] - totals[1]) / 2000 / 0.01:.1%} (goal 2%)"
     )

@@ -84,7 +84,9 @@ class Hybrid(Exactness):
         (x, y), block = (pod["id"] for pod in cluster.pods()), cluster.pods()[0]["block_tokens"]
         prompt = tokens(9 * block, "checkpoints")
         cluster.complete(prompt[: 2 * block + 1], pod=x)
-        cluster.complete(prompt[: 8 * block] + tokens(block + 1, "elsewhere"), pod=x)  # its checkpoint is off our path
+        cluster.complete(
+            prompt[: 8 * block] + tokens(block + 99, "elsewhere"), pod=x
+        )  # its checkpoints are off our path
         cluster.complete(prompt[: 5 * block + 1], pod=y)
         answer = cluster.complete(prompt)
         assert (answer.pod, answer.reason, answer.predicted, answer.cached) == (y, "prefix", 5 * block, 5 * block)

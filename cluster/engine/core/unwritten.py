@@ -17,6 +17,8 @@ class UnwrittenPages:
         manager.allocate_slots = self._allocate_unless_unwritten
 
     def _allocate_unless_unwritten(self, request: Any, num_new_tokens: int, *args: Any, **options: Any) -> Any:
+        if request.num_computed_tokens >= request.num_prompt_tokens:
+            return self._allocate(request, num_new_tokens, *args, **options)
         hit_tokens = options.get("num_new_computed_tokens", 0)
         if hit_tokens and self._is_unwritten(options["new_computed_blocks"].blocks, hit_tokens):
             return None
