@@ -23,7 +23,8 @@ async def main(port, slots):
                 {"object": "list", "data": [{"id": "fake", "object": "model", "owned_by": "vllm"}]}
             )
         async with free_slots:
-            response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+            hints = request.headers.get("x-warmpod-hints", "")
+            response = web.StreamResponse(headers={"content-type": "text/event-stream", "x-hints": hints})
             await response.prepare(request)
             for number in range(int(request.headers.get("x-chunks", 1))):
                 if number:

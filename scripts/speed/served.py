@@ -10,11 +10,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from statistics import median
 
 import aiohttp
+import msgspec
 import psutil
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from cluster.engine.messages import SECRET_HEADER
+from cluster.engine.messages import SECRET_HEADER, Hints
 from cluster.index import leases
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Card, Recipe
@@ -34,7 +35,7 @@ class Bench:
         ours = (
             each for each in cluster.command.processes() if each.name() == "haproxy" or ":router" in each.cmdline()[0]
         )
-        self.ours = list(ours)
+        self.ours, self.hints = list(ours), None  # those of the last request that had any
 
     async def ask(self, url, messages, model="fake", chunks=1, **headers):
         """Returns the status, and the seconds until the first chunk."""
@@ -44,6 +45,7 @@ class Bench:
             await reply.content.readany()
             first_s = time.perf_counter() - started
             await reply.read()
+            self.hints = reply.headers.get("x-hints") or self.hints
             return reply.status, first_s
 
     async def first_s(self, *arguments, **options):
@@ -69,6 +71,10 @@ class Bench:
             publisher.card = replace(card, state="gone")
             await publisher.flush()
         engine.kill()
+
+
+def family(process):
+    return [process, *process.children(recursive=True)]
 
 
 def cpu_s(processes):
@@ -103,8 +109,9 @@ async def path(bench):
             for name in ("vllm-router", "smg")
         }
         urls = {"direct": engine, "warmpod": bench.cluster.url} | {name: each.url for name, each in rivals.items()}
-        processes = {"warmpod": bench.ours} | {name: [psutil.Process(each.pid)] for name, each in rivals.items()}
-        times = {name: [] for name in urls}
+        processes = {"warmpod": bench.ours} | {name: family(psutil.Process(each.pid)) for name, each in rivals.items()}
+        processes["proxy"] = [each for each in bench.ours if each.name() == "haproxy"]
+        times, routing, serving = {name: [] for name in urls}, [], []
         for _ in range(20):
             messages = chat(6400)
             for number in range(14):
@@ -112,12 +119,15 @@ async def path(bench):
                 for name, url in urls.items():
                     times[name] += [1000 * await bench.first_s(url, messages)][: number >= 4]
                     await asyncio.sleep(0.01)
-        added = {name: median(times[name]) - median(times["direct"]) for name in processes}
+                routing.append(1000 * msgspec.json.decode(bench.hints, type=Hints).routing_s)
+                serving.append(1000 * (await bench.ask(urls["warmpod"] + "/nowhere", messages))[1])
+                await asyncio.sleep(0.01)
+        added = {name: median(times[name]) - median(times["direct"]) for name in urls}
 
         async def streams(name, count, chunks):
             async def one():
                 await asyncio.sleep(rng.random() * 0.02 * count / 8)  # so that their chunks do not come in step
-                await bench.first_s(urls[name], [message("user", 5)], chunks=chunks)
+                await bench.first_s(urls.get(name, urls["warmpod"]), [message("user", 5)], chunks=chunks)
 
             before = cpu_s(processes[name])
             await asyncio.gather(*(one() for _ in range(count)))
@@ -129,6 +139,10 @@ async def path(bench):
                 f"Delay added to a 40 KB chat's first chunk, against {name}", added["warmpod"], added[name], "ms", "3x"
             )
             show(f"CPU for each streamed chunk, against {name}", chunk_us["warmpod"], chunk_us[name], "us", "1.5x")
+        print(
+            f"  Of our delay, rendering and choosing is {median(routing):.1f} ms. A 404 takes {median(serving):.1f} ms."
+        )
+        print(f"  Of our CPU for a chunk, {chunk_us['proxy']:.0f} us is HAProxy's.")
         few = await streams("warmpod", 32, 200), memory_mb(bench.ours)
         show("10x the streams: CPU", await streams("warmpod", 320, 200), few[0], "s", "12x")
         show("10x the streams: the routers' memory", memory_mb(bench.ours), few[1], "MB", "12x")

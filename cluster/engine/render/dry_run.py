@@ -48,6 +48,7 @@ class _Run:
 
 _run: ContextVar[_Run] = ContextVar("run")
 INLINE_MESSAGES = 200
+UNWIND_AFTER_S = 0.005  # by then the request is on its way, and no longer needs the interpreter
 SELF_TEST = b'{"prompt": [0], "max_tokens": 1}'
 _CACHED = type(cache(int))
 
@@ -168,6 +169,7 @@ class DryRun:
             if messages:
                 return messages.pop()
             await run.ended.wait()
+            await asyncio.sleep(UNWIND_AFTER_S)
             return {"type": "http.disconnect"}  # vLLM then cancels the request, as for any client that leaves
 
         async def send(message: Message) -> None:
