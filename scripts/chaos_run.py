@@ -22,6 +22,7 @@ import httpx
 import psutil
 
 from cluster.engine.tiny import write_tiny_model
+from cluster.index.schema import LEASE_S
 from cluster.launch.processes import find_marked
 from cluster.launch.ray_cluster import NO_REPORTS
 from tests.support.client import compared_tokens, wait_for
@@ -66,7 +67,7 @@ class Traffic:
     def _ask(self, prompt, expected, body):
         body |= {
             "prompt": prompt,
-            "temperature": 0,
+            "top_k": 1,  # greedy, but for two choices too
             "ignore_eos": True,
             "logprobs": 0,
             "return_tokens_as_token_ids": True,
@@ -121,7 +122,7 @@ def strike(hosts, fault, rng):
     victim = rng.choice(victims)
     if action == "kill":
         victim.kill()
-        return time.sleep(5)
+        return time.sleep(LEASE_S + 1 if part == "router" else 5)  # until the status can know
     victim.suspend()
     time.sleep(rng.uniform(3, 8.5))
     with suppress(psutil.NoSuchProcess):

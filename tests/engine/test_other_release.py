@@ -16,9 +16,9 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
 @pytest.mark.parametrize(
     ("release", "modules"),
     [
-        (OTHER, "scheduler render profiles"),
+        (OTHER, "scheduler steering render profiles"),
         ("0.30.0", "scheduler profiles"),
-        pytest.param(OTHER, "pool steering tokenizing", marks=pytest.mark.long),
+        pytest.param(OTHER, "pool tokenizing", marks=pytest.mark.long),
         pytest.param("0.30.0", "pool render steering tokenizing", marks=pytest.mark.long),
     ],
 )

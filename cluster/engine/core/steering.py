@@ -50,7 +50,8 @@ class Steering:
                 request.warmpod_placing,
                 wishes.tenant,
             )
-            prefill.reads, prefill.short_first = not request.skip_reading_prefix_cache, wishes.short_first
+            params = request.sampling_params or request.pooling_params
+            prefill.reads, prefill.short_first = not params.skip_reading_prefix_cache, wishes.short_first
             self._order.add(request.request_id, prefill)
 
     @contextmanager
