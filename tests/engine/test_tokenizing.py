@@ -57,7 +57,9 @@ def text_of(rng, specials):
     return "".join(rng.choices(scraps, k=rng.randint(0, 12)))
 
 
-@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * ("bert" in name or "gpt2" in name)) for name in TOKENIZERS]
+)
 async def test_the_ids_of_every_turn_equal_vllms_own(name, tiny_model, tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model("attention") if name == "bytes" else name)
     tokenizer.chat_template, tokenizer.model_max_length = TOKENIZERS[name] or tokenizer.chat_template, 16384
