@@ -14,7 +14,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -31,7 +31,7 @@ from tests.support.hosts import HEAD, WORKER
 from tests.support.prompts import tokens
 from tests.support.real import START_S
 
-CLIENTS, PROMPTS, HANG_S, EXACT_WITHIN_S = 4, 40, 120, 10
+CLIENTS, PROMPTS, HANG_S, EXACT_WITHIN_S = 6, 30, 120, 10
 FAULTS = [
     *("kill pod", "kill engine", "kill router", "kill index", "kill store", "cut host"),
     *("freeze pod", "freeze engine", "freeze router", "freeze index", "freeze store"),
@@ -54,7 +54,7 @@ class Traffic:
         while not self.ended.wait(0.02):
             with self.pauses[client]:
                 sent_at, body = time.monotonic(), {"stream": rng.random() < 0.7, "n": rng.choice([1] * 5 + [2])}
-                outcome = self._ask(*rng.choice(self.cases), body | {"max_tokens": rng.choice([4, 8, 16, 40])})
+                outcome = self._ask(*rng.choice(self.cases), body | {"max_tokens": rng.choice([3, 4, 8, 24])})
                 met = [name for name, start, end in self.faults if sent_at <= end() and start <= time.monotonic()]
                 if outcome == "broken stream" and body["n"] > 1 and met:
                     outcome = "excused: a broken stream that cannot be resumed"
@@ -93,15 +93,14 @@ class Traffic:
     def seconds_until_exact(self):
         """With the other traffic held back, since a prediction is exact only on a settled cluster."""
         started, exact = time.monotonic(), 0
-        for pause in self.pauses:
-            pause.acquire()
-        for prompt, _ in cycle(self.cases):
-            answer = self.cluster.complete(prompt)
-            exact = (exact + 1) * (answer.predicted == answer.cached)
-            if exact == 4 or time.monotonic() - started > 3 * EXACT_WITHIN_S:
-                break
-        for pause in self.pauses:
-            pause.release()
+        with ExitStack() as paused:
+            for pause in self.pauses:
+                paused.enter_context(pause)
+            for prompt, _ in cycle(self.cases):
+                answer = self.cluster.complete(prompt)
+                exact = (exact + 1) * (answer.predicted == answer.cached)
+                if exact == 4 or time.monotonic() - started > 3 * EXACT_WITHIN_S:
+                    break
         return time.monotonic() - started
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 
 from msgspec import json
 
@@ -24,4 +25,12 @@ if __name__ == "__main__":
 
     from cluster.engine.server.run import run
 
-    uvloop.run(run(spec))
+    async def run_or_exit() -> None:
+        """A failed pod must go at once. The loop's own ending waits for every task, and some outlive a cancellation."""
+        try:
+            await run(spec)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+    uvloop.run(run_or_exit())

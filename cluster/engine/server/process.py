@@ -25,7 +25,7 @@ from cluster.index import leases
 from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, Failure, Names
 
 FAILURE_KEPT_S = 600
-LOOK_EVERY_S, STOPPED_LOOKS, SILENT_LOOKS, LONGEST_STEP_S = 1, 10, 10, 600
+LOOK_EVERY_S, STOPPED_LOOKS, SILENT_LOOKS, CLOSED_LOOKS, LONGEST_STEP_S = 1, 10, 10, 60, 600
 LOG_TAIL_BYTES = 200_000
 PYTHON_VARIABLE = "WARMPOD_PYTHON"  # on a fleet's host, the newest install, which Ray itself may not run from
 
@@ -138,8 +138,8 @@ class PodProcess:
             stalled = (await self.gauges())["stalled_s"] > LONGEST_STEP_S
         except TimeoutError:
             return "its server no longer answers", SILENT_LOOKS
-        except aiohttp.ClientError:  # it is on its way out
-            stalled = False
+        except aiohttp.ClientError:
+            return "its server has closed its port, but does not end", CLOSED_LOOKS
         return f"its engine took no step for {LONGEST_STEP_S} s" * stalled, 1
 
     def _kill(self) -> None:
