@@ -199,7 +199,7 @@ class Fleet:
 
     async def _keep_lease(self) -> None:
         written, written_at = None, 0.0
-        while True:
+        while leases.not_cancelled():
             state = self.state()
             # While we are busy the cluster is not settled, whatever we have applied.
             stale = state != written and not (written and state.busy and written.busy)

@@ -12,6 +12,7 @@ from redis import RedisError
 from cluster.gateway.figures import advice_for, figures
 from cluster.gateway.fleet import Fleet
 from cluster.gateway.status import Status
+from cluster.index import leases
 from cluster.index.counters import Counters
 from cluster.index.history import History
 from cluster.index.schema import SAMPLE_S
@@ -26,7 +27,7 @@ class Overview:
         self._fleet, self._status, self._history = fleet, status, History(fleet.redis, fleet.names)
 
     async def keep_history(self) -> None:
-        while True:
+        while leases.not_cancelled():
             with suppress(RedisError, OSError):
                 await self._status.read()
                 await self._history.add_totals(self._status.counters())

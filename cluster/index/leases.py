@@ -1,5 +1,6 @@
 """Membership: a set of ids, and for each a record that expires unless it is renewed."""
 
+import asyncio
 from typing import Any, Literal
 
 from msgspec import Struct, msgpack
@@ -20,6 +21,13 @@ def connect(url: str) -> Client:
     return Redis.from_url(
         url, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 0), protocol=2
     )
+
+
+def not_cancelled() -> bool:
+    """The condition of a loop that calls Redis: on Python 3.11, redis-py's `wait_for` can swallow a cancellation."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+    return True
 
 
 def renew(pipe: Pipeline, names: Names, kind: Kind, member: str, record: Struct, lease_s: int = LEASE_S) -> Pipeline:

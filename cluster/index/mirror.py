@@ -41,7 +41,7 @@ class Mirror:
         self._polled_at = 0.0
 
     async def run(self) -> None:
-        while True:
+        while leases.not_cancelled():
             try:
                 if time.monotonic() - self._polled_at >= POLL_S:
                     await self._read_cards()

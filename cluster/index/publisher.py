@@ -71,7 +71,7 @@ class Publisher:
 
     async def run(self) -> None:
         away = False
-        while True:
+        while leases.not_cancelled():
             try:
                 if away:
                     await self._redis.delete(self._names.updates(self.card.id))  # it may be what Redis objects to

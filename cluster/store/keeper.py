@@ -44,7 +44,7 @@ class Keeper:
                 group.create_task(work)
 
     async def _keep(self) -> None:
-        while True:
+        while leases.not_cancelled():
             batch = await self._read_inbox()
             for record in batch:
                 with suppress(*UNREADABLE):
@@ -100,7 +100,7 @@ class Keeper:
             await self._renew(self._redis.pipeline().ltrim(self._names.store_inbox, read_items, -1))
 
     async def _keep_lease(self) -> None:
-        while True:
+        while leases.not_cancelled():
             if self._scanned:
                 with suppress(RedisError, OSError):
                     await self._renew(self._redis.pipeline())

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 from msgspec import msgpack
@@ -134,3 +134,18 @@ async def test_every_key_expires_and_belongs_to_one_cluster_and_schema_version(i
     assert all(key.startswith(b"warmpod:v1:default:") for key in keys)
     assert min([await index.redis.ttl(key) for key in keys]) > 0
     assert not other_cluster.pods
+
+
+async def test_a_publisher_ends_although_its_client_swallowed_the_cancellation(redis_server):
+    publisher, writing = Publisher(leases.connect(redis_server.url), NAMES, card("a")), asyncio.Event()
+
+    async def swallowing():
+        writing.set()
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(1)
+
+    publisher._write = swallowing
+    task = asyncio.create_task(publisher.run())
+    await writing.wait()
+    task.cancel()
+    await eventually(task.cancelled, 5)

@@ -26,7 +26,7 @@ if __name__ == "__main__":
     from cluster.engine.server.run import run
 
     async def run_or_exit() -> None:
-        """A failed pod must go at once. The loop's own ending waits for every task, and some outlive a cancellation."""
+        """A failed pod must go at once. The loop's own ending would wait for every task, vLLM's included."""
         try:
             await run(spec)
         except Exception:
