@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 import aiohttp
@@ -56,7 +57,7 @@ def on_loopback(events):
     return f"tcp://127.0.0.1:{port}"
 
 
-def main(seeds, workload):
+def main(seeds, workloads):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_tiny_model("gdn", model := folder / "model", TOKENIZER)
@@ -81,26 +82,28 @@ def main(seeds, workload):
         for pod in pods:
             cluster.complete(tokens(3000, 0), pod=pod["id"])
 
-        def play(url, seed):
+        def play(url, seed, workload):
             cluster.reset()
             return json.loads(subprocess.check_output([sys.executable, workload, url, "tiny", "--seed", str(seed)]))
 
-        for seed in seeds:
+        for seed, workload in product(seeds, workloads):
             results = {}
             for name, arguments in rivals.items():
                 with peer(*arguments) as process:
-                    results[name] = play(process.url, seed)
+                    results[name] = play(process.url, seed, workload)
                     found = (line for line in process.metrics() if 'kv_placement_lookups_total{result="hit"}' in line)
                     assert "kv_aware" not in name or any(found), "it got no tokens or no events"
             best = {figure: min(each[figure] for each in results.values()) for figure in results[name]}
-            for name, result in (results | {"warmpod": play(cluster.url, seed)}).items():
+            for name, result in (results | {"warmpod": play(cluster.url, seed, workload)}).items():
                 wasted, latency = (result[figure] / best[figure] for figure in ("avoidable_tokens", "latency_mean_s"))
-                print(f"Seed {seed}  {name:<26}{result['avoidable_tokens']:6} avoidable tokens,", end=" ")
+                print(
+                    f"{Path(workload).stem} {seed}  {name:<26}{result['avoidable_tokens']:6} avoidable tokens,", end=" "
+                )
                 print(f"{wasted:.2f}x the best peer's; mean latency {latency:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--workload", default=str(Path(__file__).with_name("chat_workload.py")))
+    parser.add_argument("--workloads", nargs="+", default=[str(Path(__file__).with_name("chat_workload.py"))])
     main(**vars(parser.parse_args()))

@@ -67,6 +67,12 @@ class Hybrid(Exactness):
         assert [pod["match_tokens"] for pod in cluster.pods()] == [16, 16]
         assert [cluster.complete(tokens(840, "unit")).cached for _ in range(2)] == [0, 832]
 
+    def test_the_state_at_a_prompts_last_block_edge_is_kept(self, cluster):
+        block = cluster.pods()[0]["block_tokens"]
+        prompt = tokens(3 * block - 20, "edge")
+        cluster.complete(prompt)
+        assert cluster.complete(prompt[: 2 * block + 9] + tokens(30, "other")).cached == 2 * block
+
     def test_a_prompt_of_one_token_is_answered(self, cluster):
         assert cluster.complete([5]).body["usage"]["completion_tokens"] == 1
 

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import zmq
@@ -28,6 +29,7 @@ def hooked(scheduler_cls: type, open_channel: Callable[[], Send]) -> type:
             problems = []
             self.warmpod_pages = UnwrittenPages(self.kv_cache_manager)
             try:
+                _split_at_true_block_edges(self)
                 _keep_block_edge_checkpoints(self)
             except AttributeError as error:
                 problems.append(f"may drop the checkpoint at a prompt's last block edge ({error})")
@@ -61,6 +63,17 @@ def hooked(scheduler_cls: type, open_channel: Callable[[], Send]) -> type:
             return done
 
     return Hooked
+
+
+def _split_at_true_block_edges(scheduler: Any) -> None:
+    """The scheduler ends a hybrid's chunks by `cache_config.block_size`, which on a CPU can be the platform's default.
+
+    Chunks that end between the true edges leave no state at a prompt's last edge, or leave an earlier one there.
+    """
+    if scheduler.need_mamba_block_aligned_split:
+        scheduler.cache_config = copy(scheduler.cache_config)
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        scheduler.cache_config.block_size = min(each.block_size for each in managers if "Mamba" in type(each).__name__)
 
 
 def _keep_block_edge_checkpoints(scheduler: Any) -> None:
