@@ -20,7 +20,15 @@ OBJECT_STORE_BYTES = 100 << 20  # nothing large passes through Ray
 # Left alone, Ray and vLLM send usage reports, and find their address by a route to a public resolver.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "", "VLLM_NO_USAGE_STATS": "1"}
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-HAPROXY = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+HAPROXY = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    # Once it has spliced a body that came after its headers, HAProxy 2.8 no longer sees that client leave. Serve has no
+    # setting for splicing, but writes this one into its `defaults` just after the line that turns it on.
+    "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure\nno option splice-request",
+    # Each change of routers reloads HAProxy, and answers in progress are cut this long after. Serve's default is 120.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "900",
+}
 # Workers go on serving for this long without the head.
 WITHOUT_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": "660"}
 FLEET_ENVIRONMENT = NO_REPORTS | HAPROXY | WITHOUT_HEAD | {"RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor"}

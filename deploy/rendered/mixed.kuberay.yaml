@@ -204,6 +204,12 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_HAPROXY_RETRY_ON
+              value: |-
+                conn-failure
+                no option splice-request
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '900'
             - name: RAY_gcs_rpc_server_reconnect_timeout_s
               value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
@@ -258,6 +264,12 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_HAPROXY_RETRY_ON
+              value: |-
+                conn-failure
+                no option splice-request
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '900'
             - name: RAY_gcs_rpc_server_reconnect_timeout_s
               value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
@@ -312,6 +324,12 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_HAPROXY_RETRY_ON
+              value: |-
+                conn-failure
+                no option splice-request
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '900'
             - name: RAY_gcs_rpc_server_reconnect_timeout_s
               value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
@@ -391,6 +409,12 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_HAPROXY_RETRY_ON
+              value: |-
+                conn-failure
+                no option splice-request
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '900'
             - name: RAY_gcs_rpc_server_reconnect_timeout_s
               value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
@@ -471,6 +495,12 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_HAPROXY_RETRY_ON
+              value: |-
+                conn-failure
+                no option splice-request
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '900'
             - name: RAY_gcs_rpc_server_reconnect_timeout_s
               value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL

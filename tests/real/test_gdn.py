@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -187,8 +188,16 @@ def test_a_client_that_leaves_stops_the_engine(cluster, stream):
             assert next(lines).startswith("data: ")
             assert not cluster.status()["settled"]
     else:
+        raw = json.dumps(body).encode()
+
+        def late_body():
+            """It comes in a packet of its own, which is when a proxy splices it."""
+            time.sleep(0.2)
+            yield raw
+
+        headers = {"content-type": "application/json", "content-length": str(len(raw))}
         with pytest.raises(httpx.ReadTimeout):
-            cluster.http.post("/v1/completions", json=body, timeout=2)
+            cluster.http.post("/v1/completions", content=late_body(), headers=headers, timeout=2)
     assert [pod["in_flight"] for pod in cluster.settle()["pods"]] == [0, 0]
 
 

@@ -34,7 +34,7 @@ def store(cluster):
             settings = dict(line.split(" ", 1) for line in config.read_text().splitlines())
             if "maxmemory" in settings:
                 client = Redis(host="127.0.0.1", port=int(settings["port"]), password=settings["requirepass"])
-                client.pid = client.info()["process_id"]
+                client.pid, client.config_file = client.info()["process_id"], config
                 return client
     raise AssertionError("no store was started")
 
@@ -99,6 +99,7 @@ def test_a_store_killed_in_the_middle_of_a_load_costs_no_answer(cluster, store):
     (a, b), [(prompt, cold), (other, other_cold)] = pod_ids(cluster), islice(decisive_prompts(cluster, 840, "dead"), 2)
     cluster.complete(prompt, pod=a)
     before = faults(cluster)
+    hidden = store.config_file.rename(store.config_file.with_suffix(".hidden"))  # so that `serve` cannot restart it
     answer = cluster.greedy(prompt, pod=b, headers={"x-tamper": f"kill-store {store.pid}"})
     assert (answer.predicted, answer.cached) == (832, 0) and same_output(cold, answer)
     assert faults(cluster)["failed_restores"] == before["failed_restores"] + 1
@@ -107,6 +108,8 @@ def test_a_store_killed_in_the_middle_of_a_load_costs_no_answer(cluster, store):
     assert all(same_output(other_cold, each) and each.predicted == each.cached == 0 for each in answers)
     cluster.reset()
     assert cluster.complete(other).cached == 832  # from host memory
+    hidden.rename(store.config_file)
+    wait_for(lambda: not cluster.status()["problems"])
 
 
 def shared_memory():
