@@ -38,6 +38,12 @@ class Job:
         return self.renderings[recipe].prompts if recipe in self.renderings else []
 
     @property
+    def context_tokens(self) -> int:
+        """What a pod's context must hold: its longest prompt, and the answer."""
+        lengths = (prompt.tokens for rendering in self.renderings.values() for prompt in rendering.prompts)
+        return max(lengths, default=self.prompt_tokens) + max(self.answer_limit, 1)
+
+    @property
     def media_hash(self) -> int | None:
         return next((rendering.media_hash for rendering in self.renderings.values()), None)
 

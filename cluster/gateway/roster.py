@@ -1,7 +1,7 @@
 """One model's ready pods, with what a request needs to know of them all. Requests share it for a moment."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from statistics import fmean
 
@@ -21,6 +21,11 @@ class Roster:
         self.schemes: defaultdict[Recipe, set[Scheme]] = defaultdict(set)
         for pod in pods:
             self.schemes[pod.card.recipe] |= {pod.card.layout.scheme} if pod.card.layout else set()
+
+    def fitting(self, pods: list[Pod], tokens: int, avoid: Collection[str]) -> list[Pod]:
+        """What fits nowhere goes to a pod with the largest context, whose engine says what is wrong."""
+        needed = min(tokens, self.context_tokens)
+        return [pod for pod in pods if pod.card.context_tokens >= needed and pod.card.id not in avoid]
 
     @cached_property
     def loads(self) -> dict[str, Share]:

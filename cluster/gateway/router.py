@@ -37,10 +37,7 @@ class Router:
 
     def route(self, job: Job, avoid: Collection[str] = ()) -> Route:
         roster = self._fleet.roster(job.model)
-        few = shortlist(self._fleet, roster, job)
-        if job.pinned or not _fitting(job, few, roster.context_tokens, avoid):
-            few = roster.pods
-        route = self.plan(job, roster, few, avoid)
+        route = self.plan(job, roster, shortlist(self._fleet, roster, job, avoid), avoid)
         if len(self._last_chosen) > 2 * len(self._fleet.mirror.pods):
             self._last_chosen = {pod: turn for pod, turn in self._last_chosen.items() if pod in self._fleet.mirror.pods}
         self._last_chosen[route.card.id] = ticket = next(self._tickets)
@@ -62,7 +59,7 @@ class Router:
         best_tokens = max((match.hit_tokens for match in matches.values()), default=0)
         if job.pinned:
             roster = self._pinned(job)
-        if not (pods := _fitting(job, roster.pods if job.pinned else pods, roster.context_tokens, avoid)):
+        if not (pods := roster.fitting(roster.pods if job.pinned else pods, job.context_tokens, avoid)):
             raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
         # The index cannot follow a chat past its first image, so such a chat keeps to one pod, taken to hold it all.
         home = _home(pods, job.media_hash) if matches else None
@@ -83,13 +80,7 @@ class Router:
             compute_tokens=job.prompt_tokens - hit_tokens,
             answer_tokens=min(job.answer_limit or USUAL_ANSWER_TOKENS, USUAL_ANSWER_TOKENS),
             restore=decision.restore,
-            reason="stored"
-            if job.stored_id
-            else "pinned"
-            if job.pinned
-            else "media"
-            if chosen is home
-            else decision.reason,
+            reason=_pin_reason(job) or ("media" if chosen is home else decision.reason),
             outlooks=self._outlooks.find(job, chosen.card, match.local_tokens, hit_tokens, best_tokens),
         )
         hints.wishes = self._wisher.find(job, chosen, speeds[decision.pod], hints)
@@ -117,11 +108,8 @@ class Router:
         )
 
 
-def _fitting(job: Job, pods: list[Pod], largest_tokens: int, avoid: Collection[str]) -> list[Pod]:
-    lengths = (prompt.tokens for recipe in job.renderings for prompt in job.prompts(recipe))
-    # What fits nowhere goes to a pod with the largest context, whose engine says what is wrong.
-    needed = min(max(lengths, default=job.prompt_tokens) + max(job.answer_limit, 1), largest_tokens)
-    return [pod for pod in pods if pod.card.context_tokens >= needed and pod.card.id not in avoid]
+def _pin_reason(job: Job) -> str | None:
+    return "stored" if job.stored_id else "pinned" if job.pinned else None
 
 
 def _home(pods: list[Pod], media_hash: int | None) -> Pod | None:
