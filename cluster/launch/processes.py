@@ -51,5 +51,7 @@ def _kill(processes: list[psutil.Process]) -> None:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """It is left in TIME_WAIT: for a minute a server can ask for it by number, and the kernel gives it to no other."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return int(listener.getsockname()[1])
