@@ -7,6 +7,8 @@ import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http.client import HTTPConnection
 
 import anthropic
 import httpx
@@ -199,6 +201,23 @@ def test_a_client_that_leaves_stops_the_engine(cluster, stream):
         with pytest.raises(httpx.ReadTimeout):
             cluster.http.post("/v1/completions", content=late_body(), headers=headers, timeout=2)
     assert [pod["in_flight"] for pod in cluster.settle()["pods"]] == [0, 0]
+
+
+def test_200_abandoned_requests_leave_no_load(cluster):
+    """The caches hold only a few of them, so most wait in an engine's queue."""
+    with ExitStack() as connections:
+        for number in range(200):
+            body = {"prompt": tokens(20, number), "max_tokens": 8000, "ignore_eos": True, "stream": number % 2 == 0}
+            connection = HTTPConnection(httpx.URL(cluster.url).netloc.decode())
+            connections.callback(connection.close)
+            connection.request("POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"})
+        wait_for(lambda: sum(pod["in_flight"] for pod in cluster.pods()) == 200, 120, 0.2)
+    assert [pod["in_flight"] for pod in cluster.settle()["pods"]] == [0, 0]
+
+
+def test_a_refusal_passes_the_proxy_although_the_body_was_not_read(cluster):
+    reply = cluster.http.post("/v1/completions", content=b" " * (65 << 20))
+    assert reply.status_code == 413 and "64.0MiB" in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("path", [ROUTES[0], *(pytest.param(each, marks=pytest.mark.long) for each in ROUTES[1:])])
