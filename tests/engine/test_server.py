@@ -3,7 +3,12 @@ import signal
 import pytest
 
 from cluster.engine.core.speed import Speedometer
+from cluster.engine.messages import Hints, Prefill, Report
 from cluster.engine.server.cause import find_cause
+from cluster.engine.server.ledger import Ledger
+from cluster.index.publisher import Publisher
+from cluster.index.schema import EngineLoad
+from tests.support.fake import NAMES, card
 
 CORE = "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:1] "
 DEATH = f"""\
@@ -36,3 +41,21 @@ def test_one_slow_step_does_not_change_the_measured_speed():
         speed.begin_step(now := now + 100)
         speed.end_step(now + step_s, tokens, requests=1)
     assert speed.read() == (2000, 0.25)
+
+
+@pytest.mark.parametrize("reports_in_time", range(3))
+def test_a_hit_counts_once_although_its_answer_overtakes_the_engines_report(reports_in_time):
+    ledger = Ledger(publisher := Publisher(None, NAMES, card("pod")))
+    visit = ledger.open(Hints("router", "ticket", predicted_tokens=64, exact=True, compute_tokens=16))
+    reports = [Report([], [Prefill(name, 40, 32, 0)], EngineLoad()) for name in "ab"]
+    for name in "ab":
+        ledger.submit(visit, name, name, reads_cache=True)
+    for report in reports[:reports_in_time]:
+        ledger.apply(report)
+    ledger.close(visit)
+    assert publisher.shares == {} and ledger.gauges()["stalled_s"] == 0
+    for report in reports:
+        ledger.apply(report)
+    counters = publisher.counters
+    assert (counters.hbm_hit_tokens, counters.hbm_query_tokens) == (64, 80)
+    assert (counters.requests, counters.exact_predictions, publisher.announced) == (1, 1, ["ticket"])

@@ -49,7 +49,7 @@ class Front:
             pass
         finally:
             current_visit.reset(token)
-            self._read_reports()  # an answer can overtake the report of its own prefill
+            self._read_reports()  # so that routers hear of its blocks no later than of its end
             self._ledger.close(visit)
 
     def drain(self) -> bool:

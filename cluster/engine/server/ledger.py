@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from cachetools import FIFOCache
 from msgspec import convert
 from msgspec.structs import replace
 
@@ -14,6 +15,8 @@ from cluster.index.schema import Served, Share, StoreNews
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 from cluster.routing.reasons import Outlook, habit_tokens, split_computed
 
+MOST_UNREPORTED = 256
+
 
 @dataclass
 class Visit:
@@ -21,6 +24,7 @@ class Visit:
 
     hints: Hints
     announced: bool = False
+    scored: bool = False
     prompts: set[str] = field(default_factory=set)
     waiting: set[str] = field(default_factory=set)  # the engine's ids of the prompts not yet prefilled
     opened_at: float = field(default_factory=time.monotonic)
@@ -36,6 +40,8 @@ class Ledger:
         self.publisher = publisher
         self._contents = Contents(publisher.holdings) if publisher.holdings else None
         self._prefilling: dict[str, tuple[Visit, bool]] = {}  # with whether the prompt reads the cache
+        # Those of closed requests. An answer can overtake the report of its prefill, and an abandoned one has none.
+        self._unreported: FIFOCache[str, tuple[Visit, bool]] = FIFOCache(MOST_UNREPORTED)
         self._unpriced_tokens = 0
         self._progress_at, self._reporting = time.monotonic(), False  # an engine without our hook reports nothing
 
@@ -57,9 +63,9 @@ class Ledger:
             self._prefilling[request_id] = visit, reads_cache
 
     def close(self, visit: Visit) -> None:
-        visit.closed = True
+        visit.closed, visit.prompt, visit.answered = True, [], []
         for request_id in visit.waiting:
-            del self._prefilling[request_id]
+            self._unreported[request_id] = self._prefilling.pop(request_id)
         self._announce(visit)
         share = self.publisher.shares[visit.hints.router]
         share.requests -= 1
@@ -74,8 +80,9 @@ class Ledger:
             for event in report.events:
                 self._contents.apply(event)
         for prefill in report.prefills:
-            if prefill.request_id in self._prefilling:
-                self._count(prefill, *self._prefilling.pop(prefill.request_id))
+            prompts = self._prefilling if prefill.request_id in self._prefilling else self._unreported
+            if prefill.request_id in prompts:
+                self._count(prefill, *prompts.pop(prefill.request_id))
         if report.faults:
             self.publisher.counters += convert(report.faults, Counters)
         if report.store_news != StoreNews():
@@ -111,7 +118,8 @@ class Ledger:
         visit.counted += counted
         self.publisher.counters += counted
         visit.waiting.remove(prefill.request_id)
-        if not (visit.waiting or visit.announced):
+        if not (visit.waiting or visit.scored):
+            visit.scored = True
             self._announce(visit)
             self._count_request(visit)
 
