@@ -66,8 +66,8 @@ class Placed:
         messages, options = [message("user", "task", 900)], {"chat_template": FORGETFUL, "pod": pod}
         chat(cluster, *messages, **options)
         for turn in range(20):
-            messages.append(message("assistant", turn, 20) | {"reasoning": "Let me see."})
-            messages.append(message("tool", -turn, 40) | {"tool_call_id": "call"})
+            messages.append(message("assistant", turn, 10) | {"reasoning": "Let me see."})
+            messages.append(message("tool", -turn, 30) | {"tool_call_id": "call"})
             chat(cluster, *messages, **options)
             cluster.complete(tokens(300, f"evict {turn}"), pod=pod)
         assert chat(cluster, *messages, message("user", "next", 30), **options).cached > 900 - match
