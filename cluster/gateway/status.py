@@ -154,6 +154,8 @@ class Status:
             "hardware": card.hardware,
             "in_flight": self._fleet.load(pod).requests,
             "queued_tokens": max(self._fleet.load(pod).queued_tokens - pod.latest.engine.prefilled_tokens, 0),
+            "prefill_tokens_per_s": pod.latest.engine.prefill_tokens_per_s,
+            "step_s": pod.latest.engine.decode_step_s,
             "cache_fill": round(max(pod.latest.engine.cached_share, pod.latest.engine.held_share), 4),
             "cache_groups": _cache_groups(card, progress),
             "pool": card.pool
