@@ -38,6 +38,8 @@ class Status:
     async def read(self) -> dict[str, Any]:
         fleet, reading = self._fleet, await self._read_index()
         routers = reading.routers.values()
+        for failure in reading.failures.values():
+            fleet.mirror.drop(failure.pod)  # it may not have polled since the pod's death
         pods = dict(fleet.mirror.pods)
         # A pod's `starting` lease outlasts its start by a moment.
         known = self._progress.keys() | pods

@@ -7,8 +7,8 @@ from aiohttp import web
 from redis import Redis
 
 from cluster.gateway import forward, watch
-from cluster.index import schema
-from tests.support.fake import eventually, settled, status, stream_of
+from cluster.index import leases, schema
+from tests.support.fake import NAMES, eventually, settled, status, stream_of
 
 ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"]
 
@@ -103,6 +103,15 @@ async def test_a_pod_that_only_gives_server_errors_is_passed_over_and_its_errors
     pods[0].answer = broken
     replies = [await ask(http, prompt=f"{n}") for n in range(20)]
     assert [reply.text for reply in replies if reply.status_code != 200] == ["the engine's"] * watch.FAILING_ANSWERS
+
+
+async def test_a_status_that_tells_of_a_pods_death_no_longer_counts_it_as_ready(http, pods, redis_server):
+    """The pod's card is left as a router would have it between two polls."""
+    async with leases.connect(redis_server.url) as redis:
+        await leases.renew(redis.pipeline(), NAMES, "failures", "pod", schema.Failure("a", "Pod a died")).execute()
+    answer = await status(http)
+    assert answer["state"] == "degraded" and answer["problems"] == ["1 of 2 pods are ready.", "Pod a died"]
+    assert [pod["id"] for pod in answer["pods"]] == ["b"]
 
 
 async def test_requests_succeed_before_redis_has_started(fleet, redis_server):
