@@ -48,6 +48,7 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_DIR else "/tmp"
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="warmpod-", dir=parent)))
         processes.adopt_orphans()
+        stack.callback(ray_cluster.leave_ray)
         stack.callback(processes.kill_descendants)
         if config.ray:
             ray_cluster.join_ray(config.ray)

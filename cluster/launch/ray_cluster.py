@@ -124,6 +124,13 @@ def join_ray(address: str) -> None:
         raise WarmpodError(f"Cannot join Ray at {address}: {error}") from error
 
 
+def leave_ray() -> None:
+    """While it is connected, Ray sends an uncaught error to the head before printing it, and dies if there is none."""
+    import ray
+
+    ray.shutdown()
+
+
 def deploy(config: Config) -> None:
     """Returns once Serve has the application, before its replicas have started."""
     from ray import serve

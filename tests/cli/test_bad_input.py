@@ -3,6 +3,8 @@
 import shutil
 import signal
 import socket
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -111,3 +113,15 @@ def test_stopping_during_start_up_leaves_no_process(tmp_path, tiny_model, moment
     wait_for(lambda: moment in command.output and len(command.processes()) > 3, START_S)
     assert command.finish(signal.SIGTERM) != 0
     assert "Traceback" not in command.output
+
+
+@pytest.mark.engine
+def test_an_unforeseen_error_during_start_up_is_printed_and_leaves_no_file(tmp_path, tiny_model):
+    script = "from cluster.cli import main; from cluster.launch import ray_cluster as r; r.deploy = lambda _: 1 / 0"
+    arguments = ["-c", f"{script}; main.main()", "serve", tiny_model("gdn"), "--port", free_port()]
+    with tempfile.TemporaryDirectory(dir="/tmp") as short_folder:
+        environment = {"XDG_STATE_HOME": str(tmp_path), "TMPDIR": short_folder}
+        command = Command(tmp_path, *arguments, program=sys.executable, environment=environment)
+        assert command.finish() == 1
+        assert "ZeroDivisionError" in command.output
+        assert list(Path(short_folder).glob("warmpod-*")) == []
