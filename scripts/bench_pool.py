@@ -44,10 +44,8 @@ def ttft_s(cluster, prompt, pod=0, cached=None):
     return elapsed
 
 
-def show(name, ours_s, theirs_s, goal):
-    print(
-        f"{name:<50}{ours_s * 1000:8.0f} ms against {theirs_s * 1000:6.0f} ms: {ours_s / theirs_s:.3f}x (goal {goal})"
-    )
+def show(name, ours_s, theirs_s):
+    print(f"{name:<50}{ours_s * 1000:8.0f} ms against {theirs_s * 1000:6.0f} ms: {ours_s / theirs_s:.3f}x")
 
 
 def restore(plain, pooled, cached):
@@ -59,8 +57,8 @@ def restore(plain, pooled, cached):
         pooled.reset()
         on_other_pod.append(ttft_s(pooled, prompt, pod=1, cached=cached))
         on_same_pod.append(ttft_s(pooled, prompt, cached=cached))
-    show(f"{cached:,} of 8,001 tokens restored on another pod", median(on_other_pod), median(computed), "0.1x")
-    show(f"{cached:,} of 8,001 tokens restored on the same pod", median(on_same_pod), median(computed), "0.1x")
+    show(f"{cached:,} of 8,001 tokens restored on another pod", median(on_other_pod), median(computed))
+    show(f"{cached:,} of 8,001 tokens restored on the same pod", median(on_same_pod), median(computed))
 
 
 def working_set(plain, pooled):
@@ -70,7 +68,7 @@ def working_set(plain, pooled):
     prefixes = [tokens(4 * block + 1, f"set {seed}") for seed in range(round(4 * DEVICE_BLOCKS / 7))]
     order = random.Random(0).choices(prefixes, k=6 * len(prefixes))
     times = [[ttft_s(each, prefix + tokens(14, turn)) for each in (pooled, plain)] for turn, prefix in enumerate(order)]
-    show("Mean TTFT, working set 4x the device cache", *map(fmean, zip(*times, strict=True)), "0.4x")
+    show("Mean TTFT, working set 4x the device cache", *map(fmean, zip(*times, strict=True)))
 
 
 def no_reuse(plain, pooled):
@@ -80,7 +78,7 @@ def no_reuse(plain, pooled):
         for cluster in list(times)[:: 1 if run % 2 else -1]:
             times[cluster] += [ttft_s(cluster, tokens(1200, f"{run} {turn}"), cached=0) for turn in range(4)]
             cluster.settle()
-    show("Mean TTFT, nothing reused", *map(fmean, times.values()), "1.05x")
+    show("Mean TTFT, nothing reused", *map(fmean, times.values()))
 
 
 def look_up(folder, keys=37_000):
@@ -110,9 +108,7 @@ def look_up(folder, keys=37_000):
     server.kill()
     assert sought.shared_prefix_boundary == sought.num_prompt_tokens - 1 and not engine.faults, engine.faults
     delay_ms = (max(steps_s) - usual_s) * 1000
-    print(
-        f"A look-up of {keys:,} keys, over {len(steps_s)} steps, delayed none by more than {delay_ms:.1f} ms (goal 5)"
-    )
+    print(f"A look-up of {keys:,} keys, over {len(steps_s)} steps, delayed none by more than {delay_ms:.1f} ms")
 
 
 @contextmanager

@@ -121,13 +121,13 @@ class _GroupWalk:
 
     def _last_entry(self, low: int, high: int, pods: int) -> Splits:
         """Each pod's highest entry above `low` and not above `high`, or else `low`."""
-        match = self.layout.match_tokens
-        for position in range(floor_to(high, match), low, -match):
-            if found := pods & self._holding(position):
+        match, unit, holding = self.layout.match_tokens, self.layout.scheme.unit_tokens, self.holders.get
+        for position in range(floor_to(high, match), max(low, self.start), -match):
+            if found := pods & holding(self.keys[position // unit - 1], 0):
                 yield position, found
                 if not (pods := pods & ~found):
                     return
-        yield low, pods
+        yield max(low, floor_to(min(self.start, high), match)), pods
 
     def _last_window(self, bound: int, pods: int, drop: bool) -> Splits:
         """Each pod's highest position with a whole window of blocks before it."""

@@ -53,19 +53,22 @@ class _HostOrStore:
 class _AnyTier:
     device: dict[int, int]
     behind: Masks
-    evicted: Container[int] = ()
-    group: int = 0
 
     def get(self, key: int, default: int, /) -> int:
-        return ALL_PODS if key ^ self.group in self.evicted else self.device.get(key, 0) | self.behind.get(key, 0)
+        return self.device.get(key, 0) | self.behind.get(key, 0)
 
 
 @dataclass(slots=True)
-class _AnyPod:
-    masks: Masks
+class _HeldOrEvicted:
+    """The whole fleet as one pod that never evicts."""
+
+    device: dict[int, int]
+    behind: Masks
+    evicted: Container[int]
+    group: int
 
     def get(self, key: int, default: int, /) -> int:
-        return 1 if self.masks.get(key, 0) else 0
+        return int(key in self.device or self.behind.get(key, 0) != 0 or key ^ self.group in self.evicted)
 
 
 @dataclass(slots=True)
@@ -207,7 +210,8 @@ class Holders:
     def hits(self, keys: Sequence[int], prompt_tokens: int, pods: Iterable[str] | None = None) -> dict[str, int]:
         """Each pod's hit on its device, in tokens."""
         asked = self.everyone if pods is None else sum(map(self.bit_of.__getitem__, pods))
-        return dict(self._by_pod(longest_hits(self.layout, self.masks[DEVICE], keys, prompt_tokens, asked)))
+        splits = longest_hits(self.layout, self.masks[DEVICE], keys, prompt_tokens, asked)
+        return {pod: hit for hit, reached in splits for pod in self.pods_in(reached)}
 
     def restored_hits(
         self,
@@ -228,11 +232,12 @@ class Holders:
         by_start: defaultdict[int, int] = defaultdict(int)
         for pod, hit in local_hits.items():
             by_start[floor_to(hit, layout.block_tokens)] |= self.bit_of[pod]
-        return {
-            pod: max(hit, local_hits[pod])
-            for start, pods in by_start.items()
-            for pod, hit in self._by_pod(longest_hits(layout, held, keys, prompt_tokens, pods, start))
-        }
+        hits = dict(local_hits)
+        for start, pods in by_start.items():
+            for hit, reached in longest_hits(layout, held, keys, prompt_tokens, pods, start):
+                if hit > start:
+                    hits |= {pod: max(hit, hits[pod]) for pod in self.pods_in(reached)}
+        return hits
 
     def reach_by_group(
         self,
@@ -245,22 +250,33 @@ class Holders:
     ) -> list[int]:
         """How far one pod's tiers reach for the first group alone, then for the first two, and so on."""
         held = list(map(_AnyTier, self.masks[DEVICE], self.behind(store, namespaces, peers)))
-        return self._reaches(held, keys, prompt_tokens, self.bit_of[pod], 0)
+        bit = self.bit_of[pod]
+        return [self._reach(held[: last + 1], keys, prompt_tokens, bit, 0) for last in range(len(held))]
 
     def reach_with_no_eviction(
-        self, keys: Sequence[int], prompt_tokens: int, start: int, store: Container[int], namespaces: Sequence[int]
-    ) -> list[int]:
-        """The same for one pod that holds all that any does, and all that was evicted of late."""
+        self, keys: Sequence[int], prompt_tokens: int, hit_tokens: int, store: Container[int], namespaces: Sequence[int]
+    ) -> tuple[int, int]:
+        """How far the first group would reach, and all groups, on a pod that held all that any has held of late."""
         tiers = enumerate(zip(self.masks[DEVICE], self.behind(store, namespaces), strict=True))
-        held = [_AnyPod(_AnyTier(device, behind, self.evicted, group)) for group, (device, behind) in tiers]
-        return self._reaches(held, keys, prompt_tokens, 1, floor_to(start, self.layout.block_tokens))
+        held = [_HeldOrEvicted(device, behind, self.evicted, group) for group, (device, behind) in tiers]
+        start = floor_to(hit_tokens, self.layout.block_tokens)
+        first_reach = self._reach(held[:1], keys, prompt_tokens, 1, start)
+        if first_reach <= hit_tokens or len(held) == 1:
+            return first_reach, first_reach
+        return first_reach, self._reach(held, keys, prompt_tokens, 1, start)
 
-    def anywhere(self, group: int, store: Container[int], namespaces: Sequence[int]) -> Masks:
-        return _AnyTier(self.masks[DEVICE][group], self.behind(store, namespaces)[group])
+    def held_among(self, keys: Sequence[int], group: int, store: Container[int], namespaces: Sequence[int]) -> set[int]:
+        """The keys that any pod holds in any tier, or the store does."""
+        held = self.masks[DEVICE][group].keys() & keys | self.masks[HOST][group].keys() & keys
+        if namespaces:
+            held.update(key for key in keys if key ^ namespaces[group] in store)
+        return held
 
-    def _reaches(self, held: Sequence[Masks], keys: Sequence[int], tokens: int, bit: int, start: int) -> list[int]:
-        layouts = (replace(self.layout, groups=self.layout.groups[: last + 1]) for last in range(len(held)))
-        return [longest_hits(each, held[: len(each.groups)], keys, tokens, bit, start)[0][0] for each in layouts]
+    def _reach(self, held: Sequence[Masks], keys: Sequence[int], tokens: int, bit: int, start: int) -> int:
+        """One pod's hit, counting only the first groups: as many as `held` has."""
+        layout = replace(self.layout, groups=self.layout.groups[: len(held)])
+        [(hit_tokens, _)] = longest_hits(layout, held, keys, tokens, bit, start)
+        return hit_tokens
 
     def behind(self, store: Container[int], namespaces: Sequence[int], peers: int = 0) -> Sequence[Masks]:
         """Each pod's own host memory, that of the mask `peers` and, given its `namespaces`, the store."""
@@ -270,9 +286,6 @@ class Holders:
         if namespaces:
             held = [_HostOrStore(host, store, namespace) for host, namespace in zip(held, namespaces, strict=True)]
         return held
-
-    def _by_pod(self, splits: list[tuple[int, int]]) -> Iterator[tuple[str, int]]:
-        return ((pod, hit) for hit, pods in splits for pod in self.pods_in(pods))
 
     def pods_in(self, mask: int) -> Iterator[str]:
         while mask:

@@ -17,6 +17,10 @@ class Recent:
     def __len__(self) -> int:
         return len(self._new) + len(self._old)
 
+    def is_new(self, key: int) -> bool:
+        """Adding it again would change nothing."""
+        return key in self._new
+
     def add(self, keys: Iterable[int]) -> None:
         self._new.update(keys)
         if len(self._new) >= self._generation_keys:

@@ -1,8 +1,7 @@
 """Which pod gets a request: the longest prefix, unless waiting there costs more than computing elsewhere."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # A computed token delays this request and those that queue behind it, so it weighs more than a token waited for.
@@ -71,19 +70,16 @@ class Candidate:
     slots: int
     free_tokens: int | None  # room in the cache that running requests do not hold
     last_chosen: int  # grows with time, so that cold prompts spread over idle pods
+    restore_s: float = field(init=False)
+    restores: bool = field(init=False)
+    hit_tokens: int = field(init=False)
 
-    @property
-    def restore_s(self) -> float:
-        return self.match.restore_s(self.speed)
-
-    @property
-    def restores(self) -> bool:
-        copied_tokens = self.match.host_tokens + self.match.store_tokens + self.match.peer_tokens
-        return self.restore_s <= SLOWEST_RESTORE * copied_tokens / self.speed.prefill_tokens_per_s
-
-    @property
-    def hit_tokens(self) -> int:
-        return self.match.hit_tokens if self.restores else self.match.local_tokens
+    def __post_init__(self) -> None:
+        match = self.match
+        copied_tokens = match.host_tokens + match.store_tokens + match.peer_tokens
+        self.restore_s = match.restore_s(self.speed)
+        self.restores = self.restore_s <= SLOWEST_RESTORE * copied_tokens / self.speed.prefill_tokens_per_s
+        self.hit_tokens = match.hit_tokens if self.restores else match.local_tokens
 
 
 @dataclass(slots=True)
@@ -107,8 +103,9 @@ def choose(candidates: Sequence[Candidate], prompt_tokens: int, mean_requests: f
 
 
 def fair_share(candidates: Sequence[Candidate], mean_requests: float | None = None) -> float:
-    mean = fmean([candidate.requests for candidate in candidates]) if mean_requests is None else mean_requests
-    return CROWDED_SHARE * mean + CROWDED_SLACK
+    if mean_requests is None:
+        mean_requests = sum(candidate.requests for candidate in candidates) / len(candidates)
+    return CROWDED_SHARE * mean_requests + CROWDED_SLACK
 
 
 def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:

@@ -34,8 +34,7 @@ class LayoutView:
 def match_prompt(view: LayoutView, keys: Sequence[int], tokens: int) -> dict[str, Matches]:
     local = view.holders.hits(keys, tokens, view.pods)
     for pod, earlier in view.sent.items():
-        if earlier:
-            local[pod] = max(local[pod], expected_hit(view.holders.layout, (keys, tokens), earlier, view.placing))
+        local[pod] = max(local[pod], expected_hit(view.holders.layout, (keys, tokens), earlier, view.placing))
     matches = {}
     alike: defaultdict[RestoreOptions, dict[str, int]] = defaultdict(dict)
     for pod, hit in local.items():
@@ -53,22 +52,21 @@ def match_restores(
 ) -> dict[str, Matches]:
     """A pod reads each entry from its own host memory, or else from a peer's, or else from the store."""
 
-    def hits(namespaces: tuple[int, ...], peers: int) -> dict[str, int]:
-        return view.holders.restored_hits(*prompt, local_hits, tiers.partial_hits, view.store, namespaces, peers)
+    def hits(pods: Mapping[str, int], namespaces: tuple[int, ...], peers: int) -> dict[str, int]:
+        return view.holders.restored_hits(*prompt, pods, tiers.partial_hits, view.store, namespaces, peers)
 
-    own = hits((), 0)
-    with_store = hits(tiers.namespaces, 0) if tiers.namespaces else own
-    with_peers = hits((), tiers.peers) if tiers.peers else own
+    with_all = hits(local_hits, tiers.namespaces, tiers.peers)
+    matches = {pod: _device_only(local) for pod, local in local_hits.items() if with_all[pod] <= local}
+    gaining = {pod: local for pod, local in local_hits.items() if pod not in matches}
+    own = hits(gaining, (), 0) if tiers.namespaces or tiers.peers else with_all
     if tiers.namespaces and tiers.peers:
-        with_all = hits(tiers.namespaces, tiers.peers)
+        with_store, with_peers = hits(gaining, tiers.namespaces, 0), hits(gaining, (), tiers.peers)
+    elif tiers.namespaces:
+        with_store, with_peers = with_all, own
     else:
-        with_all = with_peers if tiers.peers else with_store
+        with_store, with_peers = own, with_all
 
-    matches = {}
-    for pod, local in local_hits.items():
-        if with_all[pod] <= local:
-            matches[pod] = _device_only(local)
-            continue
+    for pod, local in gaining.items():
         start = floor_to(local, view.holders.layout.block_tokens)
         own_end = own[pod] if own[pod] > local else start
         alone = Match(local, local)

@@ -3,11 +3,9 @@
 A checkpoint is a Mamba state, or a window of blocks, that a later prompt can resume from.
 """
 
-from collections.abc import Collection, Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from cluster.prefix.hit import Masks
 from cluster.prefix.layout import CacheGroup, Layout, floor_to
 from cluster.prefix.recent import Recent
 
@@ -23,6 +21,7 @@ LARGEST_STRIDE_SHARE = 0.25  # a checkpoint's size, over that of a stride's atte
 QUESTION_TOKENS, LONG_TEXT_TOKENS = 192, 2048  # a question that may change, and the least text before it worth keeping
 MOST_KEYS = 100_000
 MOST_SUPERSEDED, SEARCHED_UNITS = 3, 1024
+HeldAmong = Callable[[Sequence[int]], set[int]]  # from some keys to those that the fleet holds
 
 
 class Anchor(NamedTuple):
@@ -121,19 +120,18 @@ class SupersededCheckpoints:
         self._resumed, self._shared = Recent(MOST_KEYS), Recent(MOST_KEYS)
 
     def find(
-        self, layout: Layout, keys: Sequence[int], hit_tokens: int, kept: Collection[int], held: Masks
+        self, layout: Layout, keys: Sequence[int], hit_tokens: int, kept: Collection[int], held_among: HeldAmong
     ) -> list[int]:
         """The last few below the hit. The hit's own stays, for a prompt whose last message is edited."""
         unit, match = layout.scheme.unit_tokens, layout.match_tokens
         if not 0 < hit_tokens <= len(keys) * unit or keys[hit_tokens // unit - 1] in self._shared:
             return []
         below = range(hit_tokens - match, 0, -match)[:SEARCHED_UNITS]
-        found = (
-            at
-            for at in below
-            if held.get(key := keys[at // unit - 1], 0) and key not in self._shared and at not in kept
-        )
-        return list(islice(found, MOST_SUPERSEDED))
+        if not below:
+            return []
+        keys_below = list(keys[below[0] // unit - 1 :: -(match // unit)][: len(below)])
+        held = sorted(below[keys_below.index(key)] for key in held_among(keys_below) if key not in self._shared)
+        return [position for position in reversed(held) if position not in kept][:MOST_SUPERSEDED]
 
     def note(self, layout: Layout, keys: Sequence[int], hit_tokens: int, kept: Collection[int]) -> None:
         unit = layout.scheme.unit_tokens

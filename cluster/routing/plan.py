@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -142,8 +143,9 @@ class Planner:
         if pod.layout and pod.layout in fleet.holders:
             holders, keys = fleet.holders[pod.layout], prompt.keys.get(pod.layout.scheme, [])
             namespaces = fleet.namespaces(pod)
-            reaches = holders.reach_with_no_eviction(keys, prompt.tokens, hit_tokens, fleet.stored_keys, namespaces)
-            bounds.attention, bounds.once = reaches[0], reaches[-1]
+            bounds.attention, bounds.once = holders.reach_with_no_eviction(
+                keys, prompt.tokens, hit_tokens, fleet.stored_keys, namespaces
+            )
         return bounds
 
     def _scheduler_hints(
@@ -168,10 +170,15 @@ class Planner:
             )
         kinds = [group.kind for group in layout.groups]
         if layout in fleet.holders and "mamba" in kinds:
-            held = fleet.holders[layout].anywhere(kinds.index("mamba"), fleet.stored_keys, fleet.namespaces(pod))
+            held_among = partial(
+                fleet.holders[layout].held_among,
+                group=kinds.index("mamba"),
+                store=fleet.stored_keys,
+                namespaces=fleet.namespaces(pod),
+            )
             keys = prompts[0].keys.get(layout.scheme, [])
             scheduler_hints.superseded = self._superseded.find(
-                layout, keys, hit_tokens, scheduler_hints.checkpoints, held
+                layout, keys, hit_tokens, scheduler_hints.checkpoints, held_among
             )
         return scheduler_hints
 

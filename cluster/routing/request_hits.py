@@ -41,11 +41,12 @@ class RequestHits:
 
     def of(self, pod: str) -> Matches:
         """Summed over the request's prompts."""
-        by_prompt = [matches for _, matches in self._matches.get(pod, ())]
+        by_prompt = self._matches.get(pod, ())
         if len(by_prompt) == 1:
-            return by_prompt[0]
-        alone = sum((matches.alone for matches in by_prompt), Match())
-        with_peers = sum((matches.with_peers for matches in by_prompt), Match())
+            [(_, matches)] = by_prompt
+            return matches
+        alone = sum((matches.alone for _, matches in by_prompt), Match())
+        with_peers = sum((matches.with_peers for _, matches in by_prompt), Match())
         return Matches(alone, with_peers)
 
     def name_sources(self, pod: str, rng: Random) -> tuple[list[str], Match]:
@@ -72,8 +73,8 @@ class RequestHits:
         no_sources = holders.mask_of(self._no_sources)
         view = LayoutView(holders, [info.id for info in infos], fleet.stored_keys, self._placing)
         for info in infos:
-            sent = fleet.unannounced.on_pod(info.id)
-            view.sent[info.id] = [(prompt.keys.get(scheme, []), prompt.tokens) for prompt in sent]
+            if sent := fleet.unannounced.on_pod(info.id):
+                view.sent[info.id] = [(prompt.keys.get(scheme, []), prompt.tokens) for prompt in sent]
             if info.pool:
                 peers = fleet.peers(holders, info) & ~no_sources
                 view.tiers[info.id] = RestoreOptions(info.pool.partial_hits, fleet.namespaces(info), peers)

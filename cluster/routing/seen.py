@@ -35,5 +35,6 @@ class SeenPrompts:
         return system is not None and system[0] in self._systems and system[1] not in self._systems
 
     def add(self, marks: Sequence[int], system: tuple[int, int] | None) -> None:
-        self._marks.add(marks)
+        first_to_add = bisect_left(marks, True, key=lambda mark: not self._marks.is_new(mark))
+        self._marks.add(marks[first_to_add:])
         self._systems.add(system or ())

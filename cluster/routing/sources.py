@@ -6,7 +6,7 @@ system prompt, is kept by every pod that uses it.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, repeat
 from random import Random
@@ -117,13 +117,15 @@ def find_copies(holders: Holders, keys: Sequence[int], hit_tokens: int, pod: str
     return Copies(hot_tokens, named[:MOST_HOLDERS])
 
 
-def _holding(holders: Holders, tier: int, keys: Sequence[int], hit_tokens: int) -> Iterator[tuple[int, int]]:
+def _holding(holders: Holders, tier: int, keys: Sequence[int], hit_tokens: int) -> list[tuple[int, int]]:
     """Each set of pods that holds an entry at a block edge or at the hit, with the last position at which it does."""
     unit = holders.layout.scheme.unit_tokens
+    found: list[tuple[int, int]] = []
     for group, masks in zip(holders.layout.groups, holders.masks[tier], strict=True):
         block, step = group.block_tokens, group.block_tokens // unit
         # A long prompt has thousands of blocks and few sets of holders, so this loop is left to C.
         last_ends = dict(zip(map(masks.get, keys[step - 1 :: step], repeat(0)), count(block, block), strict=False))
-        yield from ((end, pods) for pods, end in last_ends.items())
+        found += zip(last_ends.values(), last_ends, strict=True)
         if 0 < hit_tokens <= len(keys) * unit:
-            yield hit_tokens, masks.get(keys[hit_tokens // unit - 1], 0)
+            found.append((hit_tokens, masks.get(keys[hit_tokens // unit - 1], 0)))
+    return found

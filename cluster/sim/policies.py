@@ -114,9 +114,9 @@ class SimulatedRouter:
 
     def _superseded_by_vllm(self, request: Request, hit_tokens: int) -> list[int]:
         """Without placement, old checkpoints still go first, but only on the device, as vLLM 0.35 does by itself."""
-        if self._fleet.checkpoints is None:
+        if not self._fleet.setup.mamba_groups:
             return []
-        superseded = self._superseded.find(self._layout, request.keys, hit_tokens, (), self._fleet.checkpoints)
+        superseded = self._superseded.find(self._layout, request.keys, hit_tokens, (), self._fleet.held_checkpoints)
         self._superseded.note(self._layout, request.keys, hit_tokens, ())
         return superseded
 

@@ -21,5 +21,5 @@ def next_turn(messages):
     return messages
 
 
-def show(name, ours, theirs, unit, goal):
-    print(f"{name:<66}{ours:9.2f} against {theirs:8.2f} {unit:<4}: {ours / theirs:5.2f}x (goal {goal})", flush=True)
+def show(name, ours, theirs, unit):
+    print(f"{name:<66}{ours:9.2f} against {theirs:8.2f} {unit:<4}: {ours / theirs:5.2f}x", flush=True)

@@ -70,7 +70,6 @@ async def render(folder):
         "Render, tokenize and hash the next turn of 128,000 tokens",
         *(1000 * median(each) for each in zip(*turns, strict=True)),
         "ms",
-        "0.2x",
     )
     times, peaks = [], []
     for words in (128_000, 12_800):
@@ -79,8 +78,8 @@ async def render(folder):
         await ours_s(next_turn(chat(words)))
         peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
         tracemalloc.stop()
-    show("10x the length of a cold prompt: time", *times, "ms", "12x")
-    show("10x the length of a cold prompt: Python's memory", *peaks, "MB", "12x")
+    show("10x the length of a cold prompt: time", *times, "ms")
+    show("10x the length of a cold prompt: Python's memory", *peaks, "MB")
 
 
 def _filled_fleet(pods):
@@ -138,16 +137,15 @@ async def decide(folder):
         return list(map(float, (await process.communicate())[0].split()[-2:]))
 
     (large_s, large_bytes), (small_s, small_bytes) = await alone(256), await alone(26)
-    print(f"Mirror memory at 4 million entries: {large_bytes / 256 / ENTRIES_A_POD:.0f} bytes each (goal 120)")
-    show("10x the entries: time to load", large_s, small_s, "s", "12x")
-    show("10x the entries: memory", large_bytes / 1e6, small_bytes / 1e6, "MB", "12x")
+    print(f"Mirror memory at 4 million entries: {large_bytes / 256 / ENTRIES_A_POD:.0f} bytes each")
+    show("10x the entries: time to load", large_s, small_s, "s")
+    show("10x the entries: memory", large_bytes / 1e6, small_bytes / 1e6, "MB")
     deciders = [_deciding(pods)[0] for pods in (256, 8)]
     times = [[decision_s() for decision_s in deciders] for _ in range(2000)]
     show(
         "A decision at 256 pods and 4 million entries, against 8 pods",
         *(1000 * fmean(each) for each in zip(*times, strict=True)),
         "ms",
-        "2x",
     )
 
 
@@ -177,7 +175,6 @@ async def events(folder):
             256 * updates / (time.perf_counter() - started),
             2560,
             "/s",
-            "2x or more",
         )
     server.kill()
 
@@ -198,6 +195,4 @@ async def hook(folder):
             started = time.thread_time()
             engine.step()
             totals[place] += (time.thread_time() - started) * (step >= 0)
-    print(
-        f"The hook's share of a 10 ms step, with vLLM's events: {(totals[0] - totals[1]) / 2000 / 0.01:.1%} (goal 2%)"
-    )
+    print(f"The hook's share of a 10 ms step, with vLLM's events: {(totals[0] - totals[1]) / 2000 / 0.01:.1%}")

@@ -43,8 +43,8 @@ class Timing(NamedTuple):
     slowest_health_ms: float
 
 
-def _show(name, timing, first, goal):
-    show(f"  {name}", timing.wall_s, first.wall_s, "s", goal)
+def _show(name, timing, first):
+    show(f"  {name}", timing.wall_s, first.wall_s, "s")
     print(
         f"    CPU time {timing.cpu_s / first.cpu_s:.2f}x, slowest health {timing.slowest_health_ms:.0f} ms", flush=True
     )
@@ -62,7 +62,7 @@ def _snapshot(pod, entries, number, new_share):
     return msgpack.encode(Update(number, changes))
 
 
-async def _measure(url, pod_count, goal):
+async def _measure(url, pod_count):
     redis, pods = leases.connect(url), [f"pod{number}" for number in range(pod_count)]
     await redis.flushall()
     async with FakeCluster(url) as cluster:
@@ -92,15 +92,15 @@ async def _measure(url, pod_count, goal):
             return await timed(pipe, lambda: sum(p.latest.number == number for p in mirror.pods.values()) == pod_count)
 
         first = await load(2, 0)
-        print(f"{pod_count} pods with {ENTRIES:,} entries in all. Health must answer within 200 ms.")
+        print(f"{pod_count} pods with {ENTRIES:,} entries in all.")
         print(f"  First load: {first.wall_s:.2f} s")
         print(f"    CPU time {first.cpu_s:.2f} s, slowest health {first.slowest_health_ms:.0f} ms")
-        _show("Reload with a tenth of the keys replaced", await load(4, 0.1), first, goal)
-        _show("Reload with all keys replaced", await load(6, 1), first, "none")
+        _show("Reload with a tenth of the keys replaced", await load(4, 0.1), first)
+        _show("Reload with all keys replaced", await load(6, 1), first)
         masks, pipe = mirror.holders[LAYOUT].masks, redis.pipeline()
         for pod in pods:
             leases.renew(pipe, NAMES, "pods", pod, info(pod, state="gone"))
-        _show("Removal", await timed(pipe, lambda: not any(map(any, masks))), first, "none")
+        _show("Removal", await timed(pipe, lambda: not any(map(any, masks))), first)
         asker.stdin.close()
         await asker.wait()
 
@@ -108,7 +108,7 @@ async def _measure(url, pod_count, goal):
 async def reload(folder):
     url, server = start_redis(ensure_redis(print), folder)
     try:
-        await _measure(url, 256, "2x")
-        await _measure(url, 1, "none")
+        await _measure(url, 256)
+        await _measure(url, 1)
     finally:
         server.kill()

@@ -102,7 +102,6 @@ async def turn(bench):
         "TTFT of a cached turn of 14,000 tokens, against the engine alone",
         *map(median, zip(*times[4:], strict=True)),
         "ms",
-        "1.0x",
     )
 
 
@@ -140,17 +139,15 @@ async def path(bench):
 
         chunk_us = {name: 1e6 * median([await streams(name, 32, 200) for _ in range(3)]) / 6400 for name in processes}
         for name in rivals:
-            show(
-                f"Delay added to a 40 KB chat's first chunk, against {name}", added["warmpod"], added[name], "ms", "3x"
-            )
-            show(f"CPU for each streamed chunk, against {name}", chunk_us["warmpod"], chunk_us[name], "us", "1.5x")
+            show(f"Delay added to a 40 KB chat's first chunk, against {name}", added["warmpod"], added[name], "ms")
+            show(f"CPU for each streamed chunk, against {name}", chunk_us["warmpod"], chunk_us[name], "us")
         print(
             f"  Of our delay, rendering and choosing is {median(routing):.1f} ms. A 404 takes {median(serving):.1f} ms."
         )
         print(f"  Of our CPU for a chunk, {chunk_us['proxy']:.0f} us is HAProxy's.")
         few = await streams("warmpod", 32, 200), memory_mb(bench.ours)
-        show("10x the streams: CPU", await streams("warmpod", 320, 200), few[0], "s", "12x")
-        show("10x the streams: the routers' memory", memory_mb(bench.ours), few[1], "MB", "12x")
+        show("10x the streams: CPU", await streams("warmpod", 320, 200), few[0], "s")
+        show("10x the streams: the routers' memory", memory_mb(bench.ours), few[1], "MB")
 
 
 async def overload(bench, slots=16, chunks=26, seconds=20):
@@ -177,13 +174,7 @@ async def overload(bench, slots=16, chunks=26, seconds=20):
     async with bench.fake_pod(slots):
         capacity = slots / 0.5
         peak = max([await completed_per_s(share * capacity) for share in (1, 1.2)])
-        show(
-            "Completed at 3x capacity, against the peak",
-            await completed_per_s(3 * capacity),
-            peak,
-            "/s",
-            "0.9x or more",
-        )
+        show("Completed at 3x capacity, against the peak", await completed_per_s(3 * capacity), peak, "/s")
 
 
 async def memory(bench, prompts=20_000):

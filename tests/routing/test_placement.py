@@ -64,7 +64,7 @@ def test_attention_alone_needs_none():
 
 def test_a_conversations_old_checkpoints_are_superseded_and_shared_ones_are_not():
     superseded, keys = SupersededCheckpoints(), list(range(1, 300))
-    held = dict.fromkeys([position // 16 for position in (800, 1600, 2400, 3200)], 1)
+    held = {position // 16 for position in (800, 1600, 2400, 3200)}.intersection
     superseded.note(HYBRID, keys, 0, [800])
     for hit in (1600, 1600, 2400):
         superseded.note(HYBRID, keys, hit, [])

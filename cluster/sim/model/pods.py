@@ -1,6 +1,6 @@
 """The modelled pods, with an index that is always current."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from heapq import heapify, heappop, heapreplace
 from typing import Literal
 
@@ -28,9 +28,6 @@ class SimulatedFleet:
         self._store = Store(setup, store_pages) if store_pages else None
         self.store_keys: Container[int] = self._store or ()
         self.namespaces = NAMESPACES[: len(layout.groups)] if self._store else ()
-        self.checkpoints = (
-            self.holders.anywhere(MAMBA, self.store_keys, self.namespaces) if setup.mamba_groups else None
-        )
         self.engines: dict[str, Engine] = {}
         self.pools: dict[str, PodMemory] = {}
         for pod in map(str, range(setup.pods)):
@@ -42,6 +39,9 @@ class SimulatedFleet:
             pages = BlockPool(setup.pages, layout, masks[DEVICE], bit)
             cache = Cache(layout, pages, masks[DEVICE], self.pools.get(pod), bit)
             self.engines[pod] = Engine(setup, Endless(layout) if memory == "endless" else cache)
+
+    def held_checkpoints(self, keys: Sequence[int]) -> set[int]:
+        return self.holders.held_among(keys, MAMBA, self.store_keys, self.namespaces)
 
     def run_until(self, time_s: float) -> None:
         """The engines take their steps in the order of time, since they share links and read each other's memory."""
