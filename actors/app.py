@@ -10,6 +10,7 @@ from actors.pod_actor import DRAIN_S, PodActor
 from actors.router_actor import RouterActor
 from cluster.config import credentials, devices
 from cluster.config.config_file import load_config
+from cluster.config.roles import check_roles
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.serve_file import container_of, pods_deployment, scaling
@@ -31,6 +32,8 @@ def build(args: dict[str, Any]) -> Any:
     if part == "pods":
         return _pods(config, config.groups[0], node_pods or 1, secret, token)
     config.check_exposure()
+    if not part:
+        check_roles(config)
     node_pods = sum(group.most_pods for group in config.groups)
     others = [] if part else [_pods(config, group, node_pods, secret, token) for group in config.groups]
     if config.store:

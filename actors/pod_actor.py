@@ -41,6 +41,7 @@ class PodActor:
                 group.model, tuple(without_flag(group.model_flags, "--hf-token")), group.revision
             ),
             group=group.name,
+            role=group.role,
             device=group.device,
             node=ray.util.get_node_ip_address(),
             url="",

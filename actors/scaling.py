@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from cluster.config.settings import Role
 from cluster.routing.scale import pods_needed
 
 
 class Policy:
-    def __init__(self, queue_s: float) -> None:
-        self._queue_s = queue_s
+    def __init__(self, queue_s: float, role: Role | None = None) -> None:
+        self._queue_s, self._role = queue_s, role
 
     def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
         queued, fullness = ((context.aggregated_metrics or {}).get(name, {}) for name in ("queued_s", "fullness"))
         if not fullness:
             return context.target_num_replicas, {}
-        return pods_needed([(queued.get(pod, 0), full) for pod, full in fullness.items()], self._queue_s), {}
+        demands = [(queued.get(pod, 0), full) for pod, full in fullness.items()]
+        return pods_needed(demands, self._queue_s, self._role), {}

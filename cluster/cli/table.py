@@ -47,6 +47,7 @@ def status_view(status: dict[str, Any]) -> Group:
         alone = f"{members[0]} restores from no other pod"
         lines.append(alone if len(members) == 1 else f"Restore from each other: {', '.join(members)}")
     lines += _restore_speeds(status["pods"])
+    lines += _splits(status)
     lines += status["notes"]
     for advice in status["advice"]:
         lines.append(f"{advice['title']} ({advice['tokens']:,} tokens). {advice['action']} {advice['setting'] or ''}")
@@ -62,6 +63,8 @@ def print_explanation(answer: dict[str, Any]) -> None:
         table.add_row(pod["id"], pod["limiting_group"] or "none", *tokens, f"{pod['cost_s']:.3f} s")
     hit = f"{answer['predicted_tokens']} of {answer['prompt_tokens']} tokens hit"
     console.print(f"It would go to {answer['pod']} ({answer['reason']}), with {hit}.", table, sep="\n")
+    if answer.get("prefill_pod"):
+        console.print(f"{answer['prefill_pod']} would compute the prompt first.")
     left_out = [f"Context too short: {', '.join(answer['left_out'])}"] if answer["left_out"] else []
     console.print(*_restore(answer), *_computed(answer["computed"]), *left_out, sep="\n")
 
@@ -75,6 +78,17 @@ def _restore_speeds(pods: list[dict[str, Any]]) -> list[str]:
         if speeds:
             parts.append(f"{median(speeds):,.0f} from {name}")
     return [f"Restores, in tokens/s: {'; '.join(parts)}"] if parts else []
+
+
+def _splits(status: dict[str, Any]) -> list[str]:
+    lines = []
+    for role in ("prefill", "decode"):
+        if pods := [pod["id"] for pod in status["pods"] if pod.get("role") == role]:
+            lines.append(f"{role.capitalize()} pods: {', '.join(pods)}")
+    if lines:
+        split = status["totals"]["split"]
+        lines.append(f"Requests split: {split['requests']:,}, and {split['failed']:,} more whose prefill pod failed")
+    return lines
 
 
 def _restore(answer: dict[str, Any]) -> list[str]:

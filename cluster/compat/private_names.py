@@ -192,6 +192,8 @@ _TABLE: dict[str, list[Row]] = {
         (REQUEST, "request_id trace_headers num_computed_tokens num_prompt_tokens num_tokens shared_prefix_boundary"),
         (REQUEST, "skip_reading_prefix_cache", (V30, V32)),
         (REQUEST, "skip_reading_external_kv", (V35,)),
+        ("vllm.v1.metrics.stats:PrefillStats", "num_cached_tokens num_cache_creation_tokens"),
+        ("vllm.sampling_params:SamplingParams", "max_tokens min_tokens"),
     ],
     "flow": [
         (ENGINE, "output_processor"),

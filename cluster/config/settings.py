@@ -15,7 +15,10 @@ from cluster.config.flags import REFUSED_FLAGS, SHARED_FLAGS, flag_names, flag_v
 from cluster.config.store_urls import REDIS_SCHEMES, check_servers, store_urls
 from cluster.errors import WarmpodError
 
+SPLIT_TOKENS = 1024  # on an accelerator, a shorter prefill holds the running answers up for about one step
+
 DeviceName = Literal["cpu", "cuda", "rocm", "910b", "310p"]
+Role = Literal["prefill", "decode"]
 Flags = Annotated[list[str], BeforeValidator(flag_words)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=40)]
 Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9.-]*$")]
@@ -69,6 +72,7 @@ class PodGroup(_Pods):
     """Pods with the same device and flags."""
 
     name: Name
+    role: Annotated[Role, BeforeValidator(lambda name: str(name).lower())] | None = None  # without one it does both
 
     @field_validator("vllm_flags")
     @classmethod
@@ -168,6 +172,7 @@ class Config(_Pods):
     enable_partial_hash_hits: bool | None = None
     placement: bool = True
     short_first: bool = True
+    split_tokens: Count = SPLIT_TOKENS  # a prompt with fewer to compute uses no prefill pod
     record: Text | None = None
     api_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.API_KEY), repr=False)
     admin_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.ADMIN_KEY), repr=False)
@@ -290,7 +295,8 @@ def _inherit(cluster: Config, model: Model, group: PodGroup) -> Group:
         for key in _Pods.model_fields:
             if (value := getattr(level, key)) is not None:
                 keys[key] = keys.get(key, {}) | value if isinstance(value, dict) else value
-    return Group(**keys, name=group.name, model=model.model, model_flags=cluster.vllm_flags + model.vllm_flags)
+    model_flags = cluster.vllm_flags + model.vllm_flags
+    return Group(**keys, name=group.name, role=group.role, model=model.model, model_flags=model_flags)
 
 
 def _short_name(model: str) -> str:

@@ -116,14 +116,18 @@ class Reporter:
     def end_step(self, step: Any, outputs: dict[int, Any]) -> None:
         tokens, requests = step.total_num_scheduled_tokens, len(step.num_scheduled_tokens)
         prefilled = self._speed.end_step(time.monotonic(), tokens, requests)
-        prefills = [
-            EndedPrefill(
-                out.request_id, stats.num_prompt_tokens, stats.num_local_cached_tokens, stats.num_external_cached_tokens
-            )
+        stats_by_request = {
+            out.request_id: stats
             for batch in outputs.values()
             for out in batch.outputs
             if (stats := getattr(out, "prefill_stats", None))
+        }
+        prefills = [
+            EndedPrefill(name, stats.num_prompt_tokens, stats.num_local_cached_tokens, stats.num_external_cached_tokens)
+            for name, stats in stats_by_request.items()
         ]
+        if self._tiers:
+            self._tiers.limit_cached_tokens(stats_by_request)
         if (
             prefilled
             or prefills

@@ -44,6 +44,15 @@ class Counters(Struct, omit_defaults=True):
     taken_over_bytes: int = 0  # from draining pods
     peer_errors: int = 0
     reused_slots: int = 0
+    # A decode pod counts these. The prefill pod counts the prompt's hit and its computed tokens.
+    split_requests: int = 0
+    failed_splits: int = 0  # the prefill pod failed
+    split_tail_tokens: int = 0  # computed after the restore from the prefill pod
+    read_ahead_bytes: int = 0  # while the prefill pod was still computing
+
+    @property
+    def hit_tokens(self) -> int:
+        return self.hbm_hit_tokens + self.external_hit_tokens
 
     def __add__(self, other: Self) -> Self:
         return self._combine(operator.add, other)

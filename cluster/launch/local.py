@@ -13,6 +13,7 @@ from pydantic import ByteSize
 
 from cluster.config.devices import node_memory_bytes
 from cluster.config.flags import flag_names
+from cluster.config.roles import check_roles
 from cluster.config.settings import Config, DeviceName
 from cluster.errors import WarmpodError
 from cluster.launch import counts, preflight, processes, ray_cluster, redis_server
@@ -30,6 +31,7 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
     """Yields once every pod is ready. On the way out, by a signal too, it ends every process that it started."""
     config = config.with_secrets()
     config.check_exposure()
+    check_roles(config)
     preflight.check_vllm()
     for group in config.groups:
         preflight.check_model(group.model, group.flags)

@@ -6,6 +6,7 @@ from typing import Any
 
 from cluster.config import devices
 from cluster.config.flags import map_files
+from cluster.config.roles import check_roles
 from cluster.config.settings import Config, Group
 
 APPLICATION = "actors.app:build"
@@ -23,6 +24,7 @@ POD_KEYS = {
 }
 ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size", "allow_no_key", "log_dir"}
 ROUTER_KEYS |= {"placement", "short_first", "record", "tenants", "limits", "resume_streams", "stored_responses"}
+ROUTER_KEYS |= {"split_tokens"}
 FLEET_FOLDER = "~/.warmpod/{}"
 
 
@@ -40,6 +42,7 @@ def scaling(config: Config, group: Group) -> dict[str, Any]:
     options: dict[str, Any] = {"max_surge_percent": int(spare)}  # rounded up to one pod
     if group.most_pods == group.least_pods:
         return options | {"num_replicas": group.least_pods}
+    signals = {"role": group.role} if group.role else {}
     autoscaling = {
         "min_replicas": group.least_pods,
         "max_replicas": group.most_pods,
@@ -48,7 +51,7 @@ def scaling(config: Config, group: Group) -> dict[str, Any]:
         "look_back_period_s": 15,
         "policy": {
             "policy_function": "actors.scaling:Policy",
-            "policy_kwargs": {"queue_s": config.autoscaling.queue_s},
+            "policy_kwargs": {"queue_s": config.autoscaling.queue_s, **signals},
         },
     }
     return options | {"autoscaling_config": autoscaling}
@@ -74,6 +77,7 @@ def container_of(config: Config, group: Group) -> dict[str, Any]:
 
 def serve_config(config: Config, nodes: int = 1, routers_revision: str | None = None) -> dict[str, Any]:
     """Each application gets only the settings that it reads, so a change restarts only what it touches."""
+    check_roles(config)
     groups = config.groups
     outlines = [
         Group(**group.model_dump(include={"name", "model", "pods", "device"}), model_flags=[]) for group in groups

@@ -4,8 +4,10 @@ import hmac
 from array import array
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
+from functools import cached_property, partial
 from typing import Any
 
+import aiohttp
 from msgspec import json, msgpack
 from msgspec.structs import replace
 from starlette.datastructures import Headers, MutableHeaders
@@ -18,6 +20,7 @@ from cluster.compat.tokenizing import text_digest
 from cluster.pod.crashes import Crashes
 from cluster.pod.flow import Flow
 from cluster.pod.hand_over import take_over
+from cluster.pod.prefill_leg import PrefillLeg, stop_after_prompt
 from cluster.pod.tracker import RequestTracker, TrackedRequest
 from cluster.prefix.keys import tenants_salt
 from cluster.protocol import pod_api
@@ -65,8 +68,11 @@ class Front:
             return await Response(status_code=503, headers={FAILED_HEADER: "1"})(scope, receive, send)
         tracked = self._tracker.open(hints)
         token = current_request.set(tracked)
+        app = self._app
+        if hints.decode_url:
+            app = partial(PrefillLeg(self._engine, tracked, self._to_pods).run, self._app)
         try:
-            await self._app(scope, await _take_tokens(tracked, scope, receive), self._unless_dead(send, tracked))
+            await app(scope, await _take_tokens(tracked, scope, receive), self._unless_dead(send, tracked))
         except ClientDisconnect:
             pass
         finally:
@@ -75,6 +81,11 @@ class Front:
                 self._flow.forget(tracked)
             self._read_reports()  # so that routers hear of its blocks no later than of its end
             self._tracker.close(tracked)
+
+    @cached_property
+    def _to_pods(self) -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(limit=0)
+        return aiohttp.ClientSession(connector=connector, headers={SECRET_HEADER: self._secret.decode()})
 
     def drain(self) -> bool:
         publisher = self._tracker.publisher
@@ -126,6 +137,8 @@ class Front:
                 (getattr(request.params, "extra_args", None) or {}).pop(name, None)
             if hints.skip_reading:
                 request.params.skip_reading_prefix_cache = True
+            if hints.decode_url:
+                stop_after_prompt(request.params)
             request.trace_headers = {
                 **(request.trace_headers or {}),
                 SCHEDULER_HINTS: json.encode(hints.scheduler_hints).decode(),

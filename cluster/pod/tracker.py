@@ -1,6 +1,7 @@
 """A pod's records: the requests that it is serving, and what its engine reports, kept ready for the publisher."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from cachetools import FIFOCache
@@ -13,7 +14,7 @@ from cluster.index.schema import Served
 from cluster.pod.contents import Contents
 from cluster.protocol.hints import Hints, MissBounds
 from cluster.protocol.pod_info import RouterLoad
-from cluster.protocol.reports import EndedPrefill, Report, StoreNews
+from cluster.protocol.reports import EndedPrefill, LegProgress, Report, StoreNews
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 from cluster.routing.reasons import habit_tokens, split_computed
 
@@ -35,6 +36,7 @@ class TrackedRequest:
     answered: list[int] = field(default_factory=list)  # by a pod that then failed
     took_ids: bool = False
     closed: bool = False
+    on_progress: Callable[[LegProgress], None] | None = None  # set if its prompt is computed for a decode pod
 
 
 class RequestTracker:
@@ -44,6 +46,7 @@ class RequestTracker:
         self._prefilling: dict[str, tuple[TrackedRequest, bool]] = {}  # with whether the prompt reads the cache
         # Those of closed requests. An answer can overtake the report of its prefill, and an abandoned one has none.
         self._unreported: FIFOCache[str, tuple[TrackedRequest, bool]] = FIFOCache(MOST_UNREPORTED)
+        self._legs: dict[str, Callable[[LegProgress], None]] = {}  # by the engine's id
         self._unpriced_tokens = 0
         self._progress_at, self._reporting = time.monotonic(), False  # an engine without our hook reports nothing
 
@@ -64,11 +67,15 @@ class RequestTracker:
             tracked.prompts.add(prompt_id)
             tracked.waiting.add(request_id)
             self._prefilling[request_id] = tracked, reads_cache
+            if tracked.on_progress:
+                self._legs[request_id] = tracked.on_progress
 
     def close(self, tracked: TrackedRequest) -> None:
         tracked.closed, tracked.prompt, tracked.answered = True, [], []
         for request_id in tracked.waiting:
             self._unreported[request_id] = self._prefilling.pop(request_id)
+        if tracked.on_progress:
+            self._legs = {name: follow for name, follow in self._legs.items() if follow is not tracked.on_progress}
         self._announce(tracked)
         share = self.publisher.shares[tracked.hints.router]
         share.requests -= 1
@@ -87,6 +94,9 @@ class RequestTracker:
             prompts = self._prefilling if prefill.request_id in self._prefilling else self._unreported
             if prefill.request_id in prompts:
                 self._count(prefill, *prompts.pop(prefill.request_id))
+        for progress in report.legs:
+            if follow := self._legs.get(progress.request_id):
+                follow(progress)
         if report.counts:
             self.publisher.counters += convert(report.counts, Counters)
         if report.store_news != StoreNews():
@@ -108,10 +118,28 @@ class RequestTracker:
         }
 
     def _count(self, prefill: EndedPrefill, tracked: TrackedRequest, reads_cache: bool) -> None:
+        hints = tracked.hints
+        counted = self._prompt_counters(_before_prefill_pod(prefill, hints), hints, reads_cache)
+        tracked.counted += counted
+        if hints.prefilled:
+            tail_tokens = prefill.prompt_tokens - prefill.local_tokens - prefill.external_tokens
+            self.publisher.counters += Counters(split_requests=1, split_tail_tokens=tail_tokens)
+        else:
+            counted.saved_s = self._saved_s(counted.hit_tokens)
+            counted.failed_splits = int(hints.scheduler_hints.most_cached_tokens is not None)
+            self.publisher.counters += counted
+        tracked.waiting.remove(prefill.request_id)
+        if not (tracked.waiting or tracked.scored):
+            tracked.scored = True
+            self._announce(tracked)
+            if not hints.decode_url:
+                self._count_request(tracked)
+
+    def _prompt_counters(self, prefill: EndedPrefill, hints: Hints, reads_cache: bool) -> Counters:
         info, hit_tokens = self.publisher.info, prefill.local_tokens + prefill.external_tokens
-        bounds = _take_bounds(tracked.hints.miss_bounds, prefill.prompt_tokens)
+        bounds = _take_bounds(hints.miss_bounds, prefill.prompt_tokens)
         computed = split_computed(bounds, info.layout, hit_tokens, reads_cache)
-        counted = Counters(computed=computed, saved_s=self._saved_s(hit_tokens))
+        counted = Counters(computed=computed)
         if bounds.habit:
             counted.habits = {bounds.habit: habit_tokens(bounds, computed)}
         if reads_cache:
@@ -119,13 +147,7 @@ class RequestTracker:
         if reads_cache and info.pool:
             counted.external_hit_tokens = prefill.external_tokens
             counted.external_query_tokens = prefill.prompt_tokens - prefill.local_tokens
-        tracked.counted += counted
-        self.publisher.counters += counted
-        tracked.waiting.remove(prefill.request_id)
-        if not (tracked.waiting or tracked.scored):
-            tracked.scored = True
-            self._announce(tracked)
-            self._count_request(tracked)
+        return counted
 
     def _saved_s(self, hit_tokens: int) -> float:
         """Hits that come before the engine's speed is known are priced with the first that comes after."""
@@ -137,7 +159,7 @@ class RequestTracker:
 
     def _count_request(self, tracked: TrackedRequest) -> None:
         hints, computed = tracked.hints, tracked.counted.computed
-        hit_tokens = tracked.counted.hbm_hit_tokens + tracked.counted.external_hit_tokens
+        hit_tokens = tracked.counted.hit_tokens
         ttft_s = hints.routing_s + time.monotonic() - tracked.opened_at
         error_tokens = abs(hints.predicted_tokens - hit_tokens) if hints.exact else 0
         self.publisher.counters += Counters(
@@ -160,6 +182,16 @@ class RequestTracker:
             tracked.announced = True
             self.publisher.shares[tracked.hints.router].queued_tokens -= tracked.hints.compute_tokens
             self.publisher.announced.append(tracked.hints.ticket)
+
+
+def _before_prefill_pod(prefill: EndedPrefill, hints: Hints) -> EndedPrefill:
+    """The hit, less what a prefill pod computed for this very request."""
+    most_tokens = hints.scheduler_hints.most_cached_tokens
+    if most_tokens is None:
+        return prefill
+    local_tokens = min(prefill.local_tokens, most_tokens)
+    external_tokens = min(prefill.external_tokens, most_tokens - local_tokens)
+    return replace(prefill, local_tokens=local_tokens, external_tokens=external_tokens)
 
 
 def _take_bounds(miss_bounds: list[MissBounds], prompt_tokens: int) -> MissBounds:

@@ -22,6 +22,7 @@ MEASURED_FROM_TOKENS = 512  # a shorter restore mostly measures overhead
 class _RunningLoad:
     load: Load
     ended: Callable[[bool], None] | None = None
+    counter: str = ""  # of `Counters`, for the bytes of an offer
     answers: list[Loaded] = field(default_factory=list)  # from each rank
     releases: int = 0
 
@@ -72,9 +73,12 @@ class Loads:
     def take_over(self, offer: Offer) -> Future[int]:
         """Gives how many of the offer's entries, from the first, this pod then holds."""
         host = self._host
-        for offered in offer.entries:
-            if offered.entry in host.entries:
-                host.keep_as_last_copy(offered.entry, offered.used_ns)
+        held = [each for each in offer.entries if each.entry in host.entries]
+        if offer.ahead:
+            host.use(each.entry for each in held)
+        else:
+            for each in held:
+                host.keep_as_last_copy(each.entry, each.used_ns)
         lacking = [each for each in offer.entries if each.entry not in host.entries and each.entry not in host.arriving]
         ages = [each.used_ns if offer.displacing else 0 for each in lacking]
         room = host.allocate([len(each.slots) for each in lacking], ages)
@@ -87,7 +91,7 @@ class Loads:
 
         def end(succeeded: bool) -> None:
             self._taking_over -= 1
-            if succeeded:
+            if succeeded and not offer.ahead:
                 for each in lacking[: len(room)]:
                     host.inherit(each.entry, each.used_ns)
             taken.set_result(fitting if succeeded else 0)
@@ -95,7 +99,8 @@ class Loads:
         self._taking_over += 1
         if copies:
             host.arriving.update(copy.entry for copy in copies)
-            self._send(_RunningLoad(Load(next(self._numbers), from_peers=[(offer.source, copies)]), end))
+            load = Load(next(self._numbers), from_peers=[(offer.source, copies)])
+            self._send(_RunningLoad(load, end, "read_ahead_bytes" if offer.ahead else "taken_over_bytes"))
         else:
             end(succeeded=True)
         return taken
@@ -138,14 +143,15 @@ class Loads:
         for copy in reversed(load.from_host):
             self._host.unpin(copy.entry)
         if succeeded:
-            self._count(load, flight.answers)
+            self._count(flight)
         if flight.ended:
             flight.ended(succeeded)
 
-    def _count(self, load: Load, answers: list[Loaded]) -> None:
+    def _count(self, flight: _RunningLoad) -> None:
+        load, answers = flight.load, flight.answers
         peer_bytes = sum(answer.peer_bytes for answer in answers)
-        if load.request_id is None:
-            self._counts["taken_over_bytes"] += peer_bytes
+        if flight.counter:
+            self._counts[flight.counter] += peer_bytes
         elif peer_bytes:
             self._counts.update(peer_restores=1, peer_restored_bytes=peer_bytes)
         if load.tokens >= MEASURED_FROM_TOKENS:

@@ -24,7 +24,7 @@ class Copy(Struct, gc=False):  # a long prompt has thousands, made on the schedu
 
 @dataclass
 class Load:
-    """A restore, or a part of a draining pod's hand-over."""
+    """A restore, or a part of what another pod offers."""
 
     number: int
     request_id: str | None = None

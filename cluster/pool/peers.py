@@ -74,11 +74,12 @@ class Offered(Struct, array_like=True):
 
 
 class Offer(Struct):
-    """Entries of a draining pod, from the most recently used."""
+    """Entries of a draining pod, from the most recently used, or of a prefill pod, from the prompt's start."""
 
     source: Source
     entries: list[Offered]
     displacing: bool = False  # they may evict entries that were used before them
+    ahead: bool = False  # of a request that the other pod is about to get
 
 
 def peer_key(secret: str) -> bytes:

@@ -33,6 +33,9 @@ class SchedulerHints(Struct):
     sources: list[str] = field(default_factory=list)  # to restore from, the most useful first
     holders: list[str] = field(default_factory=list)  # to tell that their copies are spare, once this pod has its own
     hot_tokens: int = 0  # many prompts begin this way, so up to here no copy is spare
+    # For the two legs of a split request.
+    for_decode_pod: bool = False  # report the prompt's pages as they are saved
+    most_cached_tokens: int | None = None  # what was cached before the prefill pod began
 
 
 class Hints(Struct):
@@ -53,3 +56,5 @@ class Hints(Struct):
     text_digest: str = ""  # of the text that the prompt's ids stand for
     answered_tokens: int = 0
     weight: int = 1  # what it costs, in plain requests
+    decode_url: str = ""  # this pod only computes the prompt, and that one will answer
+    prefilled: bool = False  # another pod has computed the prompt, and has counted its tokens

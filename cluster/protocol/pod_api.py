@@ -3,6 +3,7 @@
 SECRET_HEADER = "x-warmpod-secret"
 HINTS_HEADER = "x-warmpod-hints"
 FAILED_HEADER = "x-warmpod-failed"  # on an answer that says only that the engine is dead
+PREFILLED_HEADER = "x-warmpod-prefilled"  # from a prefill pod that has saved the prompt: how much of it was a hit
 SUSPECT = "suspect"  # the value of `FAILED_HEADER` for a request that the engine was starting when it raised
 ALIVE_PATH = "/warmpod/alive"
 INFO_PATH = "/warmpod/card"

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from cluster.config.settings import Role
 from cluster.prefix.layout import Layout
 
 
@@ -34,6 +35,7 @@ class PodInfo(Struct, kw_only=True):
     names: tuple[str, ...] = ()  # those that a request may give as its `model`, adapters included
     render_settings: RenderSettings = field(default=RenderSettings(), name="recipe")
     group: str
+    role: Role | None = None  # without one it does both
     state: Literal["starting", "ready", "draining", "gone"] = "starting"
     device: str
     hardware: str = ""
@@ -54,6 +56,10 @@ class PodInfo(Struct, kw_only=True):
     @property
     def space(self) -> str | None:
         return self.pool.space if self.pool else None
+
+    @property
+    def peer_space(self) -> str | None:
+        return self.pool.peer_space if self.pool else None
 
 
 class EngineLoad(Struct):

@@ -57,9 +57,18 @@ class StoreNews(Struct):
     superseded: list[str] = field(default_factory=list, name="spent")  # the names of whole entries, to evict first
 
 
+class LegProgress(Struct):
+    """News of a prompt that is computed for a decode pod."""
+
+    request_id: str
+    offer: bytes = b""  # an encoded `Offer` of the pages that have reached host memory since the last
+    saved: bool = False  # all of it has, and nothing more will come
+
+
 class Report(Struct, tag=True):
     events: list[Event]
     prefills: list[EndedPrefill]
     load: EngineLoad
     counts: dict[str, int] = field(default_factory=dict)  # to add, by the field of `Counters`
     store_news: StoreNews = field(default_factory=StoreNews)
+    legs: list[LegProgress] = field(default_factory=list)

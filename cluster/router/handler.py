@@ -12,12 +12,13 @@ from cluster.router.checks.reader import RequestReader
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.recorder import Recorder
 from cluster.router.refusal import Refusal
-from cluster.router.relay import Relay
+from cluster.router.relay import PrefillReceipt, Relay
 from cluster.router.response_ids import not_stored
 from cluster.router.retries import Failures, Retries
 from cluster.router.sender import Sender
 from cluster.routing.plan import Plan, Planner
-from cluster.routing.request import RoutedRequest
+from cluster.routing.request import Prefilled, RoutedRequest
+from cluster.routing.split import tell_decode_pod
 
 
 @dataclass
@@ -67,6 +68,10 @@ class Handler:
         failures = self.retries.begin(request)
         while True:
             plan = self._plan(request, failures)
+            if plan.prefill:
+                request.prefilled = await self._prefill(scope, request, plan, failures)
+            if request.prefilled:
+                tell_decode_pod(plan.hints, plan.pod, request.prefilled, request.prompt_tokens)
             outcome = await self.sender.send(scope, request, plan, relay)
             if outcome == "answered":
                 return
@@ -75,6 +80,19 @@ class Handler:
                 return await relay.complete()
             self.retries.allow_another(request, failures, relay.can_move)
             relay.restart()
+
+    async def _prefill(self, scope: Scope, request: RoutedRequest, plan: Plan, failures: Failures) -> Prefilled:
+        """If the prefill pod fails, the pod that answers computes the prompt."""
+        assert plan.prefill
+        pod, hints, receipt = plan.prefill.pod, plan.prefill.hints, PrefillReceipt()
+        with self.sender.reserving(plan):
+            outcome = await self.sender.send(scope, request, plan.prefill, receipt)
+        if outcome != "answered":
+            self.retries.note_failure(request, failures, pod.id, outcome)
+            self.retries.allow_another(request, failures, can_move=True)
+        if receipt.succeeded:
+            return Prefilled(pod, hints, saved=True, cached_tokens=receipt.hit_tokens)
+        return Prefilled(pod, hints, saved=False, cached_tokens=plan.hints.predicted_tokens)
 
     def _plan(self, request: RoutedRequest, failures: Failures) -> Plan:
         if request.pinned:

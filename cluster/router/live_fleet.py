@@ -56,10 +56,11 @@ class LiveFleet:
         return self._ready[model]
 
     def slots(self, model: str) -> int:
-        """Of the ready pods of one of the config's models."""
+        """Of the ready pods that answer for one of the config's models."""
         if len(self.models) == 1:
-            return self.ready_for(None).slots
-        return sum(pod.info.slots for pod in self.ready_pods() if pod.info.model == model)
+            return self.ready_for(None).answering.slots
+        infos = [pod.info for pod in self.ready_pods() if pod.info.model == model]
+        return ReadyPods(infos, {}, self.load).answering.slots
 
     def model_of(self, name: str | None) -> str:
         """The config's model that serves a request with this `model`, or else the first."""

@@ -3,6 +3,7 @@
 import aiohttp
 from starlette.types import Send
 
+from cluster.protocol.pod_api import PREFILLED_HEADER
 from cluster.router.refusal import Refusal
 from cluster.router.resume import Resumer, can_resume
 from cluster.routing.plan import Plan
@@ -12,6 +13,20 @@ HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", 
 NOT_FOR_CLIENTS = {name.encode() for name in HOP_BY_HOP | {"date", "server"}}
 
 
+class PrefillReceipt:
+    """It takes a relay's place for a prefill pod, whose answer is for the router alone."""
+
+    started, resumer = False, None
+
+    def __init__(self) -> None:
+        self.succeeded = False  # the pod has saved the prompt
+        self.hit_tokens = 0
+
+    async def pass_on(self, reply: aiohttp.ClientResponse, plan: Plan) -> None:
+        self.succeeded = PREFILLED_HEADER in reply.headers
+        self.hit_tokens = int(reply.headers.get(PREFILLED_HEADER, 0))
+
+
 class Relay:
     def __init__(self, send: Send, request: RoutedRequest, resume_streams: bool) -> None:
         self.started = False  # the client has the status and headers
@@ -19,7 +34,7 @@ class Relay:
         self.resumer: Resumer | None = None
         if resume_streams and request.body and can_resume(request.path, request.body):
             self.resumer = Resumer(request.body)
-        self._send, self._events = send, False
+        self._send, self._request, self._events = send, request, False
 
     @property
     def can_move(self) -> bool:
@@ -77,6 +92,8 @@ class Relay:
             (b"x-warmpod-predicted-tokens", b"%d" % plan.hints.predicted_tokens),
             (b"x-warmpod-reason", plan.hints.reason.encode()),
         ]
+        if plan.hints.prefilled and self._request.prefilled:
+            headers.append((b"x-warmpod-prefill-pod", self._request.prefilled.pod.id.encode()))
         self.started, self.succeeded = True, reply.ok
         self._events = reply.content_type == "text/event-stream"
         await self._send({"type": "http.response.start", "status": reply.status, "headers": headers})

@@ -3,17 +3,20 @@
 import asyncio
 import time
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import aiohttp
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from cluster.protocol.hints import Hints
 from cluster.protocol.pod_api import FAILED_HEADER, HINTS_HEADER, SUSPECT
 from cluster.protocol.versions import encode_hints
 from cluster.router.checks.body import encode_body
 from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
-from cluster.router.relay import HOP_BY_HOP, Relay
+from cluster.router.relay import HOP_BY_HOP, PrefillReceipt, Relay
 from cluster.router.response_ids import ResponseIds, not_stored
 from cluster.router.retries import Outcome
 from cluster.routing.plan import Plan
@@ -28,7 +31,7 @@ class Sender:
     ) -> None:
         self._http, self._inflight, self._watch, self._response_ids = http, inflight, watch, response_ids
 
-    async def send(self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay) -> Outcome:
+    async def send(self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt) -> Outcome:
         """The pod's answer goes to the relay."""
         plan.hints.routing_s = time.monotonic() - request.arrived_at
         inflight = self._inflight.open(plan.pod.id, plan.hints, request.prompts(plan.pod.render_settings))
@@ -45,7 +48,19 @@ class Sender:
             self._watch.avoid(plan.pod.id)
         return outcome
 
-    async def _exchange(self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay) -> Outcome:
+    @contextmanager
+    def reserving(self, plan: Plan) -> Iterator[None]:
+        """Counts the answer as its pod's load already, lest all the prompts now in prefill choose the same pod."""
+        hints = Hints("", "", answer_tokens=plan.hints.answer_tokens, weight=plan.hints.weight)
+        inflight = self._inflight.open(plan.pod.id, hints, prompts=[])
+        try:
+            yield
+        finally:
+            self._inflight.close(inflight, served=False)
+
+    async def _exchange(
+        self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt
+    ) -> Outcome:
         body = self._body(request, plan, relay)
         query = scope["query_string"].decode("latin-1")
         url = plan.pod.url + request.path + (f"?{query}" if query else "")
@@ -66,7 +81,7 @@ class Sender:
                 await relay.pass_on(reply, plan)
         return "answered"
 
-    def _body(self, request: RoutedRequest, plan: Plan, relay: Relay) -> bytes:
+    def _body(self, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt) -> bytes:
         """The client's bytes, after any token ids. It notes in the hints what those are."""
         body, hints, resumer = request.raw, plan.hints, relay.resumer
         our_fields: dict[str, object] = {}
@@ -74,6 +89,8 @@ class Sender:
             our_fields["return_token_ids"] = True
         if self._response_ids.enabled and request.path == "/v1/responses":
             our_fields["request_id"] = self._response_ids.new(plan.pod.id, request.tenant)
+        if hints.decode_url and request.path == "/v1/responses":
+            our_fields |= {"store": False, "background": False}
         if our_fields and request.body is not None:
             body = encode_body(request.body | our_fields)
         if resumer and resumer.tokens:

@@ -126,7 +126,7 @@ class RouterApp:
             config.limits, access, Uploads(config.limits), response_ids, renderer, self.fleet.ready_for
         )
         queues = AdmissionQueues(config, self.fleet)
-        planner = Planner(self.fleet, config.placement, config.short_first, Random())
+        planner = Planner(self.fleet, config.placement, config.short_first, Random(), split_tokens=config.split_tokens)
         sender = Sender(self._http, self._inflight, self.watch, response_ids)
         retries = Retries(self.fleet.count_healthy)
         recorder = Recorder(config.record) if config.record else None

@@ -72,6 +72,8 @@ class ReadyPods:
     def __init__(self, infos: list[PodInfo], speeds: Mapping[str, Speed], load: Callable[[str], PodLoad]) -> None:
         self.infos, self.speeds, self._load = infos, speeds, load
         self.by_id = {info.id: info for info in infos}
+        self._prefilling: dict[tuple[str | None, str | None], ReadyPods] = {}  # by the other pod's role and space
+        self._masks: dict[tuple[Holders, int], int] = {}
         self.slots = sum(info.slots for info in infos)
         self.pod_slots = max((info.slots for info in infos), default=0)
         self.context_tokens = max((info.context_tokens for info in infos), default=0)
@@ -83,6 +85,29 @@ class ReadyPods:
         """What fits nowhere goes to a pod with the largest context, whose engine says what is wrong."""
         needed_tokens = min(tokens, self.context_tokens)
         return [info for info in infos if info.context_tokens >= needed_tokens and info.id not in avoid]
+
+    @cached_property
+    def answering(self) -> "ReadyPods":
+        """Prefill pods answer only while no other pod is ready."""
+        infos = [info for info in self.infos if info.role != "prefill"]
+        return self._subset(infos) if 0 < len(infos) < len(self.infos) else self
+
+    def prefilling_for(self, pod: PodInfo) -> "ReadyPods":
+        """The pods that may compute a prompt for this one. Those with no role do so if there is no prefill pod."""
+        name = pod.role, pod.peer_space
+        if name not in self._prefilling:
+            peers = [info for info in self.infos if pod.peer_space and info.peer_space == pod.peer_space]
+            others = [info for info in peers if info.role not in (pod.role, "decode") and pod.role != "prefill"]
+            self._prefilling[name] = self._subset([info for info in others if info.role] or others)
+        return self._prefilling[name]
+
+    def mask(self, holders: Holders) -> int:
+        if (holders, holders.version) not in self._masks:
+            self._masks[holders, holders.version] = holders.mask_of(self.by_id)
+        return self._masks[holders, holders.version]
+
+    def _subset(self, infos: list[PodInfo]) -> "ReadyPods":
+        return ReadyPods(infos, self.speeds, self._load)
 
     @cached_property
     def mean_weight(self) -> float:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 from random import Random
 
+from cluster.config.settings import SPLIT_TOKENS
 from cluster.protocol.hints import Hints, MissBounds, SchedulerHints
 from cluster.protocol.pod_info import PodInfo
 from cluster.routing.cost import USUAL_ANSWER_TOKENS, Candidate, Match, Speed, choose
@@ -17,6 +18,7 @@ from cluster.routing.request import HashedPrompt, RoutedRequest
 from cluster.routing.request_hits import RequestHits
 from cluster.routing.seen import STEP_TOKENS, SeenPrompts
 from cluster.routing.shortlist import shortlist
+from cluster.routing.split import can_split, is_worth_splitting, tell_prefill_pod
 
 MOST_EXPLAINED_PROMPTS = 64  # of one request: their bounds travel in a header
 MOST_REMEMBERED_PODS = 4096
@@ -28,14 +30,26 @@ class Plan:
     hints: Hints  # what the pod is told
     sources: list[str]  # the pods that it is told to restore from
     candidates: list[Candidate]  # every pod that was costed
+    prefill: "Plan | None" = None  # for the pod that computes the prompt first
+
+    @property
+    def chosen(self) -> Candidate:
+        return next(candidate for candidate in self.candidates if candidate.pod == self.pod.id)
 
 
 class Planner:
     """`plan` changes nothing. Call `remember` for each plan that is carried out."""
 
     def __init__(
-        self, fleet: FleetView, placing: bool, short_first: bool, rng: Random, mark_tokens: int = STEP_TOKENS
+        self,
+        fleet: FleetView,
+        placing: bool,
+        short_first: bool,
+        rng: Random,
+        mark_tokens: int = STEP_TOKENS,
+        split_tokens: int = SPLIT_TOKENS,
     ) -> None:
+        self._split_tokens = split_tokens
         self._fleet, self._placing, self._short_first, self._rng = fleet, placing, short_first, rng
         self._seen, self._superseded = SeenPrompts(mark_tokens), SupersededCheckpoints()
         self._turns = count(1)
@@ -43,11 +57,32 @@ class Planner:
 
     def plan(self, request: RoutedRequest, ready: ReadyPods, failed: Collection[str] = ()) -> Plan | None:
         """Chooses among the pods that have not `failed` with this request. There is no plan if none can take it."""
-        few = shortlist(request, ready, self._fleet, self._rng)
         for avoid in ({*failed, *self._fleet.avoided}, failed):
-            for infos in (few, ready.infos):
-                if eligible := ready.fitting(infos, request.context_tokens, avoid):
-                    return self.plan_among(request, ready, eligible, compared=infos, failed=failed)
+            for pods in (ready.answering, ready):
+                if plan := self._plan_avoiding(request, pods, avoid, failed):
+                    plan.prefill = None if failed else self.plan_prefill(request, ready, plan)
+                    return plan
+        return None
+
+    def plan_prefill(self, request: RoutedRequest, ready: ReadyPods, answer: Plan) -> Plan | None:
+        """There is none if the pod that answers should compute the prompt itself."""
+        if answer.hints.compute_tokens < self._split_tokens or not can_split(request, answer.pod):
+            return None
+        pods = ready.prefilling_for(answer.pod)
+        if pods.context_tokens < request.context_tokens:
+            return None
+        plan = self._plan_avoiding(request, pods, self._fleet.avoided, failed=())
+        if not (plan and is_worth_splitting(request.prompt_tokens, answer.chosen, plan.chosen)):
+            return None
+        tell_prefill_pod(plan.hints, answer.pod)
+        return plan
+
+    def _plan_avoiding(
+        self, request: RoutedRequest, pods: ReadyPods, avoid: Collection[str], failed: Collection[str]
+    ) -> Plan | None:
+        for infos in (shortlist(request, pods, self._fleet, self._rng), pods.infos):
+            if eligible := pods.fitting(infos, request.context_tokens, avoid):
+                return self.plan_among(request, pods, eligible, compared=infos, failed=failed)
         return None
 
     def plan_among(
@@ -104,6 +139,8 @@ class Planner:
         return Plan(pod, hints, sources, candidates)
 
     def remember(self, request: RoutedRequest, plan: Plan) -> None:
+        if plan.prefill:
+            self.remember(request, plan.prefill)
         pod, scheduler_hints = plan.pod, plan.hints.scheduler_hints
         self._last_chosen.pop(pod.id, None)
         self._last_chosen[pod.id] = next(self._turns)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cluster.prefix.layout import Scheme
-from cluster.protocol.pod_info import RenderSettings
+from cluster.protocol.hints import Hints
+from cluster.protocol.pod_info import PodInfo, RenderSettings
 from cluster.routing.placement import Anchor
 
 
@@ -40,6 +41,16 @@ class Rendering:
 
 
 @dataclass
+class Prefilled:
+    """What came of sending a request to a prefill pod."""
+
+    pod: PodInfo
+    hints: Hints  # what that pod was told
+    saved: bool  # it holds the whole prompt
+    cached_tokens: int  # before the request came
+
+
+@dataclass
 class RoutedRequest:
     path: str = ""
     raw: bytes = b""
@@ -53,6 +64,8 @@ class RoutedRequest:
     answer_limit: int = 0
     weight: int = 1  # what it costs a pod, in plain requests
     skip_reading: bool = False  # as the client asks; the engine adds its own reasons
+    generates: bool = False  # the engine gets its prompt once, and goes on from there
+    prefilled: Prefilled | None = None
     arrived_at: float = field(default_factory=time.monotonic)
 
     def prompts(self, render_settings: RenderSettings) -> list[HashedPrompt]:

@@ -3,12 +3,18 @@
 from collections.abc import Iterable
 from math import ceil
 
+from cluster.config.settings import Role
+
 FULL = 0.9  # of a pod's sequence slots, or of its cache in the hands of running requests
 
 
-def pods_needed(demands: Iterable[tuple[float, float]], queue_s: float) -> int:
+def pods_needed(demands: Iterable[tuple[float, float]], queue_s: float, role: Role | None = None) -> int:
     """Each pod gives the seconds of uncached prefill that wait there, and how full it is.
 
     Hits count for nothing, so a busy pod that serves from its cache asks for no company.
     """
+    if role == "prefill":
+        return ceil(sum(queued_s / queue_s for queued_s, _ in demands))
+    if role == "decode":
+        return ceil(sum(fullness / FULL for _, fullness in demands))
     return ceil(sum(max(queued_s / queue_s, fullness / FULL) for queued_s, fullness in demands))

@@ -24,14 +24,16 @@ def shortlist(request: RoutedRequest, ready: ReadyPods, fleet: FleetView, rng: R
         if pod := fleet.unannounced.nearest_pod(prompt):
             pods.append(pod)
         for holders in fleet.holders.values():
-            pods += _with_longest_hits(holders, prompt, rng)
+            pods += _with_longest_hits(holders, ready.mask(holders), prompt, rng)
     return [ready.by_id[pod] for pod in dict.fromkeys(pods) if pod in ready.by_id]
 
 
-def _with_longest_hits(holders: Holders, prompt: HashedPrompt, rng: Random) -> Iterator[str]:
+def _with_longest_hits(holders: Holders, among: int, prompt: HashedPrompt, rng: Random) -> Iterator[str]:
+    if not among:
+        return
     keys = prompt.keys.get(holders.layout.scheme, [])
     for tier in TIERS:
-        hits = longest_hits(holders.layout, holders.masks[tier], keys, prompt.tokens, holders.everyone)
+        hits = longest_hits(holders.layout, holders.masks[tier], keys, prompt.tokens, among)
         for hit_tokens, pods in sorted(hits, reverse=True)[:LONGEST_HITS]:
             if hit_tokens == 0:
                 continue

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
 from cluster.prefix.recent import Recent
 from cluster.protocol.hints import MissBounds
-from cluster.routing.advice import CacheSetup, advise
+from cluster.router.admin.advice import CacheSetup, advise
 from cluster.routing.reasons import LABELS, split_computed
 from cluster.routing.seen import SeenPrompts, marks_of
 

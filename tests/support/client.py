@@ -24,6 +24,7 @@ class Answer:
     pod: str
     predicted: int
     reason: str
+    prefill_pod: str | None = None
 
     @property
     def cached(self):
@@ -59,7 +60,7 @@ class Client:
         reply = self.http.post(path, json={"model": self.model} | body, headers=headers)
         assert reply.status_code == 200, reply.text
         pod, predicted, reason = (reply.headers[f"x-warmpod-{name}"] for name in ("pod", "predicted-tokens", "reason"))
-        return Answer(reply.json(), pod, int(predicted), reason)
+        return Answer(reply.json(), pod, int(predicted), reason, reply.headers.get("x-warmpod-prefill-pod"))
 
     def complete(self, prompt, **options):
         return self.post("/v1/completions", **{"prompt": prompt, "max_tokens": 1, "temperature": 0} | options)

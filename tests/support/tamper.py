@@ -10,6 +10,8 @@ from starlette.datastructures import Headers
 
 from cluster.pool.peer_reader import PeerReader
 from cluster.pool.store.backends import RedisBackend
+from cluster.protocol.pod_api import HINTS_HEADER
+from cluster.protocol.versions import decode_hints
 
 
 class Middleware:
@@ -33,6 +35,8 @@ class Middleware:
             await engine.collective_rpc("kill_store_at_third_read", args=(int(tamper.split()[1]),))
         elif tamper.startswith("hold-peer-read "):
             await engine.collective_rpc("hold_next_peer_read", args=(tamper.partition(" ")[2],))
+        elif tamper.startswith("hold-prefill ") and decode_hints(Headers(scope=scope)[HINTS_HEADER]).decode_url:
+            await engine.collective_rpc("hold_after_tokens", args=(tamper.partition(" ")[2], 2000))
         elif tamper == "read-cache":
             engine.engine_core.add_request_async = submit_reading
         try:
@@ -64,6 +68,22 @@ class WorkerExtension:
             return read(*args)
 
         PeerReader.read = read_when_let
+
+    def hold_after_tokens(self, gate, tokens):
+        """Makes the file `gate` when this many more tokens have been computed, and goes on when that is gone."""
+        runner, steps = self.model_runner, []
+        execute = runner.execute_model
+
+        def execute_when_let(step, *args, **kwargs):
+            if sum(steps) >= tokens:
+                del runner.execute_model
+                Path(gate).touch()
+                while Path(gate).exists():
+                    time.sleep(0.01)
+            steps.append(step.total_num_scheduled_tokens)
+            return execute(step, *args, **kwargs)
+
+        runner.execute_model = execute_when_let
 
     def zero_next_resumed_state(self):
         """Zeroes the Mamba checkpoints that the next request resumes from, and no attention block."""

@@ -1,6 +1,6 @@
 """The connector's scheduler side for writing: what goes to host memory and the store, and which copies become spare."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ class _RunningSave:
     copies: list[Copy] = field(default_factory=list)
     pinned: list[Any] = field(default_factory=list)
     paths: list[_Shared] = field(default_factory=list)
+    ended_legs: list[str] = field(default_factory=list)  # requests for a decode pod that have nothing more to save
     answers: list[bool] = field(default_factory=list)  # from each rank
 
 
@@ -55,6 +56,8 @@ class Saver:
         has_store: bool,
     ) -> None:
         self.superseded: list[str] = []  # for the store's evictor
+        self.saved_legs: list[str] = []  # requests for a decode pod, whose prompts it can now restore
+        self._ahead: dict[str, deque[str]] = {}  # of those still running: the attention pages not yet offered
         self._layout, self._space, self._manager, self._host, self._peers = layout, space, manager, host, peers
         self._ranks, self._has_store = ranks, has_store
         self._paths: dict[str, _Path] = {}
@@ -69,9 +72,8 @@ class Saver:
 
     @property
     def busy(self) -> bool:
-        return bool(
-            self._next.copies or self._next.paths or self._flights or self._unanswered_writes or self._hand_over_s
-        )
+        unsent = self._next.copies or self._next.paths or self._next.ended_legs
+        return bool(unsent or self._flights or self._unanswered_writes or self._hand_over_s)
 
     def send(self, work: Work) -> None:
         """Adds what was noted up to the step before. By now that step's forward pass, and its drafter's, are queued."""
@@ -83,9 +85,10 @@ class Saver:
             copy.slots = slots
         if flight.copies:
             self._flights[work.number] = flight
-        elif self._flights and flight.paths:  # their entries may be among those on their way
+        elif self._flights and (flight.paths or flight.ended_legs):  # their entries may be among those on their way
             last = next(reversed(self._flights.values()))
             last.paths += flight.paths
+            last.ended_legs += flight.ended_legs
             last.pinned += flight.pinned
         else:
             self._land(flight)
@@ -129,7 +132,20 @@ class Saver:
             if position % self._layout.match_tokens == 0 and 0 < at < request.num_prompt_tokens
         }
 
+    def take_ahead(self) -> dict[str, list[str]]:
+        """For each request that a decode pod waits for, the pages that have reached host memory since the last call."""
+        landed = defaultdict(list)
+        for request_id, entries in self._ahead.items():
+            while entries and entries[0] not in self._host.arriving:
+                entry = entries.popleft()
+                if entry in self._host.entries:
+                    landed[request_id].append(entry)
+        return landed
+
     def note_end(self, request: Any) -> None:
+        if request.warmpod_scheduler_hints.for_decode_pod:
+            self._ahead.pop(request.request_id, None)
+            self._next.ended_legs.append(request.request_id)
         if path := self._paths.pop(request.request_id, None):
             # The next turn holds the answer too, but only full attention can resume after it.
             if all(group.kind == "full" for group in self._layout.groups):
@@ -180,6 +196,9 @@ class Saver:
 
     def _note(self, request: Any, path: _Path, group: int, position: int, blocks: list[Any]) -> None:
         entry = self._entry(request, group, position)
+        goes_ahead = request.warmpod_scheduler_hints.for_decode_pod and entry not in path.entries
+        if goes_ahead and self._layout.groups[group].kind == "full":  # of other kinds, only the last entries are needed
+            self._ahead.setdefault(request.request_id, deque()).append(entry)
         path.entries[entry] = position
         if entry in self._host.entries:
             self._host.use([entry])
@@ -218,6 +237,7 @@ class Saver:
             else:
                 self._host.abandon(copy.entry)
                 self._host.free(copy.slots)
+        self.saved_legs += flight.ended_legs
         for path in flight.paths:
             used_ns = self._host.use(reversed(path.entries))  # its end leaves before its start, which it needs
             if self._peers and path.holders:

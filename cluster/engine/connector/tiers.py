@@ -6,13 +6,15 @@ from concurrent.futures import Future
 from itertools import count, groupby
 from typing import Any
 
-from msgspec import json
+from msgspec import json, msgpack
+from msgspec.structs import replace
 
 from cluster.compat.features import Unpredictable
 from cluster.engine.connector.identity import UnknownWeights, space_of
 from cluster.engine.connector.lookup import Lookup
 from cluster.engine.connector.restorer import Restorer
 from cluster.engine.connector.saver import Saver
+from cluster.engine.connector.usage import CachedTokenLimits
 from cluster.engine.connector.work import Outcome, RankMemory, Work
 from cluster.engine.speed import RecentSpeed
 from cluster.pool.host import HostMemory
@@ -24,7 +26,7 @@ from cluster.pool.store.names import group_and_key
 from cluster.prefix.layout import Layout, partial_hits_by_default, whole_blocks_only
 from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.pod_info import PoolInfo
-from cluster.protocol.reports import Event, PoolSettings, Report, StoreNews
+from cluster.protocol.reports import Event, LegProgress, PoolSettings, Report, StoreNews
 
 
 class Tiers:
@@ -62,6 +64,7 @@ class Tiers:
         lookup = Lookup(self._layout, space, self._host, open_backend(store) if store else None, ranks)
         self.restorer = Restorer(lookup, self._loads, peers, self._counts)
         self._requests: dict[str, Any] = {}
+        self._cached_limits = CachedTokenLimits()
         self._numbers = count()
         self._news = StoreNews()
         self._speeds: defaultdict[Tier, RecentSpeed] = defaultdict(RecentSpeed)
@@ -100,6 +103,11 @@ class Tiers:
         text = (request.trace_headers or {}).get(SCHEDULER_HINTS)
         request.warmpod_scheduler_hints = json.decode(text, type=SchedulerHints) if text else SchedulerHints()
         self._requests[request.request_id] = request
+        if (most_tokens := request.warmpod_scheduler_hints.most_cached_tokens) is not None:
+            self._cached_limits.by_request[request.request_id] = most_tokens
+
+    def limit_cached_tokens(self, stats_by_request: dict[str, Any]) -> None:
+        self._cached_limits.apply(stats_by_request, unfinished=self._requests)
 
     def build_work(self, step: Any) -> Work:
         work = Work(next(self._numbers), loads=self._loads.take_unsent())
@@ -132,15 +140,17 @@ class Tiers:
         self._loads.speeds.clear()
 
     def end(self, request: Any) -> None:
-        self._requests.pop(request.request_id, None)
         self.restorer.forget(request.request_id)
-        self.saver.note_end(request)
+        if self._requests.pop(request.request_id, None):
+            self.saver.note_end(request)
 
     def last_copies(self) -> Offer:
         """What the fleet would lose with this pod."""
+        return self._offer(self._host.by_worth(with_spare=False))
+
+    def _offer(self, names: list[str]) -> Offer:
         assert self._server
         source, entries = self._server.source(), self._host.entries
-        names = self._host.by_worth(with_spare=False)
         return Offer(source, [Offered(name, entries[name].slots, entries[name].used_ns) for name in names])
 
     def take_over(self, offer: Offer) -> Future[int]:
@@ -152,7 +162,7 @@ class Tiers:
 
     def has_news(self, was_storing: bool) -> bool:
         news = self._host.changes or self._news.used or self._news.lost or any(self._counts.values())
-        return bool(news) or self.busy != was_storing
+        return bool(news or self.saver.saved_legs) or self.busy != was_storing
 
     def fill(self, report: Report) -> None:
         report.events += self._take_events()
@@ -160,11 +170,21 @@ class Tiers:
         self._counts.clear()
         self._news.superseded = self.saver.superseded if self.info.space else []
         report.store_news, self._news, self.saver.superseded = self._news, StoreNews(), []
+        report.legs = self._take_legs()
         load = report.load
         load.storing, load.host_bytes = self.busy, self._host.used_slots * self._slot_bytes
         load.host_tokens_per_s = self._speeds["host"].read()
         load.peer_tokens_per_s = self._speeds["peer"].read()
         load.store_tokens_per_s = self._speeds["store"].read()
+
+    def _take_legs(self) -> list[LegProgress]:
+        legs = []
+        for request_id, names in self.saver.take_ahead().items():
+            offer = replace(self._offer(names), displacing=True, ahead=True)
+            legs.append(LegProgress(request_id, msgpack.encode(offer)))
+        legs += [LegProgress(request_id, saved=True) for request_id in self.saver.saved_legs]
+        self.saver.saved_legs.clear()
+        return legs
 
     def _take_events(self) -> list[Event]:
         changes = [(action, *group_and_key(entry)) for action, entry in self._host.changes]

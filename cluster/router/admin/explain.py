@@ -10,7 +10,7 @@ from cluster.config.settings import Config
 from cluster.prefix.layout import floor_to
 from cluster.protocol.pod_info import PodInfo
 from cluster.router.checks.reader import RequestReader
-from cluster.router.checks.routes import RENDERED_ROUTES
+from cluster.router.checks.routes import RENDERED_ROUTES, generates
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.refusal import Refusal
 from cluster.routing.cost import Candidate, Match, cost_s, fair_share
@@ -41,11 +41,13 @@ class Explainer:
                 raise Refusal(400, "The body must be that of a chat or a completion, as a JSON object.")
             implied_paths = [route for name, route in ROUTES.items() if name in request.body]
             request.path = path or next(iter(implied_paths), "/v1/chat/completions")
+            request.generates = generates(request.path, request.body)
             await self.reader.tokenize(request)
             return self._describe(request)
 
     def _describe(self, request: RoutedRequest) -> dict[str, Any]:
-        ready = self.fleet.ready_for(request.model)
+        all_ready = self.fleet.ready_for(request.model)
+        ready = all_ready.answering
         eligible = ready.fitting(ready.infos, request.context_tokens, avoid=())
         if not eligible:
             raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
@@ -56,9 +58,11 @@ class Explainer:
                 400, f"The engine would refuse this body at {request.path}: check `model`, its fields and its length."
             )
         reads = not request.skip_reading and prompts[0].reads_cache
+        prefill = self.planner.plan_prefill(request, all_ready, plan)
+        computing = prefill or plan
         computed: Counter[str] = Counter()
-        for bounds in plan.hints.miss_bounds:
-            computed += split_computed(bounds, plan.pod.layout, bounds.restored, reads)
+        for bounds in computing.hints.miss_bounds:
+            computed += split_computed(bounds, computing.pod.layout, bounds.restored, reads)
         fair_requests = fair_share(plan.candidates)
         pods: list[dict[str, Any]] = [
             {
@@ -76,8 +80,9 @@ class Explainer:
             "route": request.path,
             "prompt_tokens": request.prompt_tokens,
             "pod": plan.pod.id,
-            "reason": plan.hints.reason,
-            "predicted_tokens": plan.hints.predicted_tokens,
+            "prefill_pod": prefill.pod.id if prefill else None,
+            "reason": "split" if prefill else plan.hints.reason,
+            "predicted_tokens": computing.hints.predicted_tokens,
             "sources": plan.sources,
             "computed": computed if len(prompts) == 1 else {},
             "pods": sorted(pods, key=lambda pod: (pod["id"] != plan.pod.id, pod["cost_s"])),

@@ -5,7 +5,7 @@ from typing import Any
 
 from cluster.index.counters import TTFT_BOUNDS, Counters, quantile
 from cluster.protocol.pod_info import PodInfo
-from cluster.routing.advice import CacheSetup, advise
+from cluster.router.admin.advice import CacheSetup, advise
 from cluster.routing.reasons import HABITS, LABELS
 
 POOL_FAULTS = (
@@ -20,14 +20,13 @@ POOL_FAULTS = (
 
 
 def figures(counters: Counters) -> dict[str, Any]:
-    hit_tokens = counters.hbm_hit_tokens + counters.external_hit_tokens
     return {
         "hbm": {"hit_tokens": counters.hbm_hit_tokens, "query_tokens": counters.hbm_query_tokens},
         "external": {"hit_tokens": counters.external_hit_tokens, "query_tokens": counters.external_query_tokens},
         "requests": counters.requests,
         "tokenized_once": counters.tokenized_once,
-        "prompt_tokens": hit_tokens + sum(counters.computed.values()),
-        "cached_tokens": hit_tokens,
+        "prompt_tokens": counters.hit_tokens + sum(counters.computed.values()),
+        "cached_tokens": counters.hit_tokens,
         "computed": {reason: counters.computed.get(reason, 0) for reason in LABELS},
         "habits": {habit: counters.habits.get(habit, 0) for habit in HABITS},
         "prefill_saved_s": round(counters.saved_s, 3),
@@ -41,6 +40,12 @@ def figures(counters: Counters) -> dict[str, Any]:
             "restores": counters.peer_restores,
             "restored_bytes": counters.peer_restored_bytes,
             "taken_over_bytes": counters.taken_over_bytes,
+        },
+        "split": {
+            "requests": counters.split_requests,
+            "failed": counters.failed_splits,
+            "tail_tokens": counters.split_tail_tokens,
+            "read_ahead_bytes": counters.read_ahead_bytes,
         },
         "predictions": {
             "requests": counters.predictions,

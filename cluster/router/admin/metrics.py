@@ -74,7 +74,13 @@ class _Ours:
         peers = totals["peers"]
         yield _family("peer_restores_total", "Restores that read another pod's memory.", "", {(): peers["restores"]})
         read_bytes = {"restore": peers["restored_bytes"], "hand_over": peers["taken_over_bytes"]}
+        split = totals["split"]
+        read_bytes["read_ahead"] = split["read_ahead_bytes"]
         yield _family("peer_read_bytes_total", "Bytes read from other pods' memory.", "purpose", read_bytes)
+        results = {"prefilled": split["requests"], "failed": split["failed"]}
+        yield _family("split_requests_total", "Requests that were sent to a prefill pod first.", "result", results)
+        tail = {(): split["tail_tokens"]}
+        yield _family("split_tail_tokens_total", "Computed by decode pods after a prefill pod.", "", tail)
         exact, compared = self._totals.exact_predictions, self._totals.predictions
         yield _family("predictions_total", "Predicted hits.", "result", {"exact": exact, "wrong": compared - exact})
         error = {(): self._totals.prediction_error_tokens}

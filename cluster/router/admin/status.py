@@ -55,6 +55,7 @@ class Status:
         faults = [f"{REDIS_AWAY}: {reading.error}"] if reading.error else []
         notices = [failure.message for failure in reading.failures.values()]
         notices += [f"Pod {pod.info.id} {problem}." for pod in pods.values() for problem in pod.info.problems]
+        notices += _unpaired_roles([pod.info for pod in fleet.ready_pods()])
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
         notices += [evictor.problem for evictor in reading.evictors.values() if evictor.problem]
         self._was_ready |= not (missing or faults)
@@ -147,6 +148,7 @@ class Status:
             "model": info.model,
             "names": info.names,
             "group": info.group,
+            "role": info.role,
             "tasks": info.tasks,
             "context_tokens": info.context_tokens,
             "state": info.state,
@@ -200,6 +202,19 @@ def _cache_groups(info: PodInfo, progress: Progress | None) -> list[dict[str, An
         }
         for group, on_device, in_host in zip(info.layout.groups, *progress.entries, strict=True)
     ]
+
+
+def _unpaired_roles(infos: list[PodInfo]) -> list[str]:
+    """The config's groups can agree, and their pods still differ in hardware, in a release, or by a fault."""
+    problems = []
+    for info in {(info.group, info.peer_space): info for info in infos if info.role}.values():
+        partners = [other for other in infos if other.model == info.model and other.role != info.role]
+        if partners and not (info.peer_space and any(other.peer_space == info.peer_space for other in partners)):
+            problems.append(
+                f"No prompt is split for the {info.role} pod {info.id}, since no pod of the other role can share its "
+                "cache. Their hardware, vLLM release, weights and cache flags must be the same."
+            )
+    return problems
 
 
 def _restore_groups(pods: dict[str, MirroredPod]) -> list[list[str]]:

@@ -11,7 +11,7 @@ from cluster.config.settings import Limits
 from cluster.router.checks.access import Access
 from cluster.router.checks.body import model_of, parse_body
 from cluster.router.checks.fit import check_fit
-from cluster.router.checks.routes import RENDERED_ROUTES
+from cluster.router.checks.routes import RENDERED_ROUTES, generates
 from cluster.router.checks.uploads import Uploads
 from cluster.router.checks.weight import answer_limit, check_logprobs, weigh
 from cluster.router.refusal import Refusal
@@ -114,6 +114,7 @@ def _parse(path: str, raw: bytes, tenant: str | None, limits: Limits) -> RoutedR
             raise Refusal(400, "skip_reading_prefix_cache must be true or false.")
         request.skip_reading = bool(skip_reading)
         request.answer_limit = answer_limit(body)
+        request.generates = generates(path, body)
     return request
 
 

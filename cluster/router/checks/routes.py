@@ -12,3 +12,8 @@ OTHER_ROUTES = {
     *("/v1/models", "/v1/messages/count_tokens", "/tokenize", "/detokenize", "/tokenizer_info"),
     *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/systemone", "/cohere/v2/chat"),
 }
+
+
+def generates(path: str, body: dict[str, object]) -> bool:
+    """A beam search gives the engine its prompt again for each token."""
+    return path in ANSWERING_ROUTES and not body.get("use_beam_search")
