@@ -6,13 +6,14 @@ from typing import Any
 from ray import serve
 
 from actors.evictor_actor import EvictorActor
-from actors.pod_actor import DRAIN_S, PodActor
+from actors.pod_actor import DRAIN_S
+from actors.probed_pod import ProbedPodActor
 from actors.router_actor import RouterActor
 from cluster.config import credentials, devices
 from cluster.config.config_file import load_config
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
-from cluster.launch.serve_file import container_of, pods_deployment, scaling
+from cluster.launch.serve_file import EVICTOR_DEPLOYMENT, ROUTERS_DEPLOYMENT, container_of, pods_deployment, scaling
 
 
 def build(args: dict[str, Any]) -> Any:
@@ -34,10 +35,11 @@ def build(args: dict[str, Any]) -> Any:
     node_pods = sum(group.most_pods for group in config.groups)
     others = [] if part else [_pods(config, group, node_pods, secret, token) for group in config.groups]
     if config.store:
-        others.append(serve.deployment(EvictorActor, name="keeper", ray_actor_options={"num_cpus": 0}).bind(config))
+        evictor = serve.deployment(EvictorActor, name=EVICTOR_DEPLOYMENT, ray_actor_options={"num_cpus": 0})
+        others.append(evictor.bind(config))
     router = serve.deployment(
         RouterActor,
-        name="router",
+        name=ROUTERS_DEPLOYMENT,
         num_replicas=config.routers,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=100_000,  # the router has a queue of its own
@@ -52,7 +54,7 @@ def build(args: dict[str, Any]) -> Any:
 def _pods(config: Config, group: Group, node_pods: int, secret: str, token: str | None) -> Any:
     devices.profile(group)  # refuses here what the device would refuse in the pod
     deployment = serve.deployment(
-        PodActor,
+        ProbedPodActor,
         name=pods_deployment(group),
         ray_actor_options=devices.actor_options(config, group) | container_of(config, group),
         health_check_period_s=2,

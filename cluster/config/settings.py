@@ -22,6 +22,7 @@ Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9.-]*$")]
 Size = Annotated[ByteSize, Field(ge=1 << 20)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
+Namespace = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=63)]
 Keys = Annotated[
     list[Text], BeforeValidator(lambda keys: keys if isinstance(keys, list) else [keys]), Field(min_length=1)
 ]
@@ -133,6 +134,32 @@ class Aws(_Section):
     allow_cidr: str | None = None  # who may reach the endpoint
 
 
+class PodTemplates(_Section):
+    """Parts of Kubernetes pod templates, which are merged into the rendered ones."""
+
+    all: dict[str, Any] = {}
+    head: dict[str, Any] = {}
+    routers: dict[str, Any] = {}
+    redis: dict[str, Any] = {}
+    engines: dict[str, Any] = {}  # the workers of every group of pods
+    groups: dict[Name, dict[str, Any]] = {}
+
+
+class Kubernetes(_Section):
+    namespace: Namespace | None = None  # by default, kubectl's
+    devices: dict[DeviceName, Count] = {}  # the most that the fleet can have; by default, no more than its pods need
+    pod_templates: PodTemplates = PodTemplates()
+    mount_ascend_driver: bool = True
+    redis_image: Text = "redis:7.4"
+    # True adds a Redis server for the head's state, and a URL names one.
+    head_fault_tolerance: Annotated[bool | str, Field(union_mode="left_to_right", repr=False)] = False
+    # True, or the labels by which a Prometheus selects it.
+    service_monitor: bool | dict[str, str] = False
+    network_policy: bool = True
+    clients: list[Text] = []  # the namespaces and address ranges that may reach the endpoint; by default, all
+    operator_namespace: Namespace | None = None  # by default, any
+
+
 class FleetSettings(_Section):
     """Where `warmpod deploy render` launches the cluster."""
 
@@ -147,6 +174,7 @@ class FleetSettings(_Section):
     join_s: Count = 900
     head_image: Text = "warmpod:cpu"
     volume_claim: Text | None = None
+    kubernetes: Kubernetes = Field(default=Kubernetes(), exclude=True)  # only rendering reads it, so no node gets it
 
 
 class Config(_Pods):
@@ -182,6 +210,7 @@ class Config(_Pods):
     @field_validator("redis")
     @classmethod
     def _check_redis(cls, url: str) -> str:
+        url = as_redis_url(url)
         if not (url.startswith(REDIS_SCHEMES) or credentials.REFERENCE.fullmatch(url)):
             raise ValueError("must be a URL such as redis://127.0.0.1:6379")
         return url
@@ -200,7 +229,7 @@ class Config(_Pods):
     def _check_tier(cls, tier: str) -> str:
         if tier in ("off", "host"):
             return tier
-        urls = [re.sub("^valkey(s?)://", r"redis\1://", url) for url in store_urls(tier)]
+        urls = [as_redis_url(url) for url in store_urls(tier)]
         if urls and all(url.startswith(REDIS_SCHEMES) or credentials.REFERENCE.fullmatch(url) for url in urls):
             return ",".join(urls)
         folder = unquote(tier.removeprefix("file://")) if tier.startswith("file://") else tier
@@ -295,6 +324,11 @@ def _inherit(cluster: Config, model: Model, group: PodGroup) -> Group:
 
 def _short_name(model: str) -> str:
     return re.sub("[^a-z0-9]+", "-", Path(model).name.lower()).strip("-")[:30] or "model"
+
+
+def as_redis_url(url: str) -> str:
+    """Redis's clients speak to Valkey too, but do not know its schemes."""
+    return re.sub("^valkey(s?)://", r"redis\1://", url)
 
 
 def default_log_dir() -> str:

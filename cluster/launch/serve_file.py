@@ -24,6 +24,8 @@ POD_KEYS = {
 ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size", "allow_no_key", "log_dir"}
 ROUTER_KEYS |= {"placement", "short_first", "record", "tenants", "limits", "resume_streams", "stored_responses"}
 FLEET_FOLDER = "~/.warmpod/{}"
+ROUTERS_DEPLOYMENT, EVICTOR_DEPLOYMENT = "router", "keeper"
+READY_FILE_VARIABLE = "WARMPOD_READY_FILE"  # a pod touches that file for as long as it serves
 
 
 def application_name(config: Config, group: Group | None = None) -> str:
@@ -72,8 +74,13 @@ def container_of(config: Config, group: Group) -> dict[str, Any]:
     return {"runtime_env": {"container": {"image": group.image, "run_options": options}}}
 
 
-def serve_config(config: Config, nodes: int = 1, routers_revision: str | None = None) -> dict[str, Any]:
-    """Each application gets only the settings that it reads, so a change restarts only what it touches."""
+def serve_config(
+    config: Config, nodes: int = 1, routers_revision: str | None = None, routers_resource: str | None = None
+) -> dict[str, Any]:
+    """Each application gets only the settings that it reads, so a change restarts only what it touches.
+
+    The routers are spread over `nodes`. With `routers_resource`, they run only on the nodes that declare it.
+    """
     groups = config.groups
     outlines = [
         Group(**group.model_dump(include={"name", "model", "pods", "device"}), model_flags=[]) for group in groups
@@ -84,10 +91,8 @@ def serve_config(config: Config, nodes: int = 1, routers_revision: str | None = 
     applications: list[dict[str, Any]] = [
         {"name": application_name(config), "route_prefix": "/", "import_path": APPLICATION, "args": routers}
     ]
-    if config.routers > 1 and nodes > 1:
-        # Routers start before workers have joined, and would all stay on the head. This leaves no room for a spare.
-        spread = {"max_replicas_per_node": ceil(config.routers / nodes), "max_surge_percent": 0}
-        applications[0]["deployments"] = [{"name": "router", **spread}]
+    if placements := _routers_placements(config, nodes, routers_resource):
+        applications[0]["deployments"] = placements
     cpu_pods = sum(group.most_pods for group in groups if group.device == "cpu")
     for group in groups:
         one = group.model_copy(update=dict.fromkeys(["pods", "max_pods", "spare_pod", "instance_type"]))
@@ -104,6 +109,21 @@ def serve_config(config: Config, nodes: int = 1, routers_revision: str | None = 
             }
         )
     return {"http_options": {"host": config.host, "port": config.port}, "applications": applications}
+
+
+def _routers_placements(config: Config, nodes: int, resource: str | None) -> list[dict[str, Any]]:
+    routers: dict[str, Any] = {}
+    evictor: dict[str, Any] = {}
+    if config.routers > 1 and nodes > 1:
+        # Routers start before workers have joined, and would all stay on the head. This leaves no room for a spare.
+        routers |= {"max_replicas_per_node": ceil(config.routers / nodes), "max_surge_percent": 0}
+    if resource:
+        tied = {"ray_actor_options": {"num_cpus": 0, "resources": {resource: 1}}}
+        routers |= tied
+        if config.store:
+            evictor |= tied  # on a pod's node, it would keep Ray's autoscaler from giving that node's devices back
+    placements = {ROUTERS_DEPLOYMENT: routers, EVICTOR_DEPLOYMENT: evictor}
+    return [{"name": name, **options} for name, options in placements.items() if options]
 
 
 def _arguments(config: Config, keys: set[str]) -> dict[str, Any]:

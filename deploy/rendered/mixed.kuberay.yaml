@@ -1,10 +1,20 @@
 # It needs KubeRay 1.5.1 or later, and a Secret named warmpod-mixed with: WARMPOD_SECRET, WARMPOD_API_KEY, WARMPOD_ADMIN_KEY, STORE_PASSWORD
 # Add HF_TOKEN to it for a gated model. Deploy this, and each later change, with: kubectl apply -f FILE
+# KubeRay does not pass every change on to a running cluster, so after a later one also run:
+#   kubectl get rayservice warmpod-mixed -o jsonpath='spec: {.spec.rayClusterConfig}' |
+#     kubectl patch $(kubectl get raycluster -l warmpod/cluster=warmpod-mixed -o name) --type merge --patch-file /dev/stdin
+# Then delete the workers whose image, devices, memory or pod template changed, one at a time.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: warmpod-mixed
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
 spec:
+  upgradeStrategy:
+    type: None
+  excludeHeadPodFromServeSvc: true
   serveConfigV2: |
     http_options:
       host: 0.0.0.0
@@ -42,15 +52,19 @@ spec:
         tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
         log_dir: ~/.local/state/warmpod/logs
         part: routers
-        fleet:
-          hosts:
-          - 192.0.2.10
-          - 192.0.2.11
-          - 192.0.2.12
       deployments:
       - name: router
         max_replicas_per_node: 1
         max_surge_percent: 0
+        ray_actor_options:
+          num_cpus: 0
+          resources:
+            warmpod.routers: 1
+      - name: keeper
+        ray_actor_options:
+          num_cpus: 0
+          resources:
+            warmpod.routers: 1
     - name: warmpod-mixed-gpu
       route_prefix: null
       import_path: actors.app:build
@@ -78,7 +92,7 @@ spec:
         part: pods
       deployments:
       - name: pods-gpu
-        max_surge_percent: 1
+        max_surge_percent: 0
         autoscaling_config:
           min_replicas: 2
           max_replicas: 3
@@ -114,7 +128,7 @@ spec:
         part: pods
       deployments:
       - name: pods-npu-910b
-        max_surge_percent: 1
+        max_surge_percent: 0
         num_replicas: 8
     - name: warmpod-mixed-npu-310p
       route_prefix: null
@@ -141,7 +155,7 @@ spec:
         part: pods
       deployments:
       - name: pods-npu-310p
-        max_surge_percent: 1
+        max_surge_percent: 0
         num_replicas: 2
     - name: warmpod-mixed-small
       route_prefix: null
@@ -168,7 +182,7 @@ spec:
         part: pods
       deployments:
       - name: pods-small
-        max_surge_percent: 1
+        max_surge_percent: 0
         num_replicas: 1
   rayClusterConfig:
     rayVersion: 2.61.0
@@ -177,13 +191,132 @@ spec:
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
+      idleTimeoutSeconds: 300
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop:
+          - ALL
+      env:
+      - name: RAY_USAGE_STATS_ENABLED
+        value: '0'
+      - name: RAY_USAGE_STATS_REPORT_URL
+        value: ''
+      - name: VLLM_NO_USAGE_STATS
+        value: '1'
     headGroupSpec:
+      labels:
+        warmpod/device: cpu
       rayStartParams:
         num-cpus: '0'
-        labels: warmpod/device=cpu
+        object-store-memory: '104857600'
       template:
+        metadata:
+          labels:
+            warmpod/cluster: warmpod-mixed
+            warmpod/role: head
+          annotations:
+            cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         spec:
-          terminationGracePeriodSeconds: 330
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray
+            image: warmpod:cpu
+            ports:
+            - name: serve
+              containerPort: 8000
+            - name: dashboard
+              containerPort: 8265
+            - name: gcs-server
+              containerPort: 6379
+            envFrom:
+            - secretRef:
+                name: warmpod-mixed
+            env:
+            - name: RAY_USAGE_STATS_ENABLED
+              value: '0'
+            - name: RAY_USAGE_STATS_REPORT_URL
+              value: ''
+            - name: VLLM_NO_USAGE_STATS
+              value: '1'
+            - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
+              value: '1'
+            - name: RAY_SERVE_ENABLE_HA_PROXY
+              value: '1'
+            - name: RAY_SERVE_HAPROXY_RETRY_ON
+              value: |-
+                conn-failure
+                no option splice-request
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '900'
+            - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
+              value: '20'
+            - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
+              value: minor
+            - name: HOME
+              value: /home/warmpod
+            - name: HF_HOME
+              value: /data/huggingface
+            - name: WARMPOD_CACHE_DIR
+              value: /data/warmpod
+            resources:
+              requests:
+                cpu: '2'
+                memory: 8192Mi
+              limits:
+                cpu: '4'
+                memory: 8192Mi
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+            volumeMounts:
+            - name: shm
+              mountPath: /dev/shm
+            - name: data
+              mountPath: /data
+          volumes:
+          - name: shm
+            emptyDir:
+              medium: Memory
+          - name: data
+            persistentVolumeClaim:
+              claimName: warmpod-data
+    workerGroupSpecs:
+    - groupName: warmpod-routers
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 2
+      labels:
+        warmpod/device: cpu
+      rayStartParams:
+        num-cpus: '0'
+        object-store-memory: '104857600'
+        resources: '''{"warmpod.routers": 3}'''
+      template:
+        metadata:
+          labels:
+            warmpod/cluster: warmpod-mixed
+            warmpod/role: routers
+        spec:
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: warmpod:cpu
@@ -212,21 +345,42 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
-            - name: RAY_gcs_rpc_server_reconnect_timeout_s
-              value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
+            - name: HOME
+              value: /home/warmpod
             - name: HF_HOME
               value: /data/huggingface
+            - name: WARMPOD_CACHE_DIR
+              value: /data/warmpod
+            - name: RAY_gcs_rpc_server_reconnect_timeout_s
+              value: '660'
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '320'
             resources:
               requests:
                 cpu: '2'
-                memory: 8Gi
+                memory: 4096Mi
+              limits:
+                cpu: '4'
+                memory: 8192Mi
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
             - name: data
               mountPath: /data
+            readinessProbe:
+              httpGet:
+                path: /-/healthz
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 2
           volumes:
           - name: shm
             emptyDir:
@@ -234,18 +388,43 @@ spec:
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
-    workerGroupSpecs:
+          terminationGracePeriodSeconds: 330
+          automountServiceAccountToken: false
+          topologySpreadConstraints:
+          - topologyKey: kubernetes.io/hostname
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                warmpod/cluster: warmpod-mixed
+                warmpod/role: routers
     - groupName: gpu
+      replicas: 2
       minReplicas: 2
-      maxReplicas: 4
+      maxReplicas: 3
+      labels:
+        warmpod/device: cuda
       rayStartParams:
         num-cpus: '8'
-        labels: warmpod/device=cuda
+        object-store-memory: '104857600'
+        resources: '''{"warmpod-gpu": 64}'''
         num-gpus: '2'
-        resources: '"{\"warmpod-gpu\": 64}"'
       template:
+        metadata:
+          labels:
+            warmpod/cluster: warmpod-mixed
+            warmpod/role: engines
+            warmpod/group: gpu
         spec:
-          terminationGracePeriodSeconds: 330
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: warmpod:cuda
@@ -274,23 +453,47 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
-            - name: RAY_gcs_rpc_server_reconnect_timeout_s
-              value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
+            - name: HOME
+              value: /home/warmpod
             - name: HF_HOME
               value: /data/huggingface
+            - name: WARMPOD_CACHE_DIR
+              value: /data/warmpod
+            - name: RAY_gcs_rpc_server_reconnect_timeout_s
+              value: '660'
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '320'
+            - name: WARMPOD_READY_FILE
+              value: /dev/shm/warmpod-ready
             resources:
               requests:
                 cpu: '8'
                 memory: 32768Mi
               limits:
+                cpu: '16'
+                memory: 49152Mi
                 nvidia.com/gpu: '2'
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
             - name: data
               mountPath: /data
+            readinessProbe:
+              exec:
+                command:
+                - bash
+                - -c
+                - find "$WARMPOD_READY_FILE" -mmin -1 | grep -q . && wget --no-proxy --tries 1 -T 4 -q -O /dev/null http://localhost:8000/-/healthz
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 2
           volumes:
           - name: shm
             emptyDir:
@@ -298,16 +501,34 @@ spec:
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
+          terminationGracePeriodSeconds: 330
+          automountServiceAccountToken: false
     - groupName: npu-910b
+      replicas: 8
       minReplicas: 8
-      maxReplicas: 9
+      maxReplicas: 8
+      labels:
+        warmpod/device: 910b
       rayStartParams:
         num-cpus: '4'
-        labels: warmpod/device=910b
-        resources: '"{\"warmpod-npu-910b\": 64, \"NPU\": 1}"'
+        object-store-memory: '104857600'
+        resources: '''{"warmpod-npu-910b": 64, "NPU": 1}'''
       template:
+        metadata:
+          labels:
+            warmpod/cluster: warmpod-mixed
+            warmpod/role: engines
+            warmpod/group: npu-910b
         spec:
-          terminationGracePeriodSeconds: 330
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: warmpod:910b
@@ -336,37 +557,69 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
-            - name: RAY_gcs_rpc_server_reconnect_timeout_s
-              value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
+            - name: HOME
+              value: /home/warmpod
             - name: HF_HOME
               value: /data/huggingface
+            - name: WARMPOD_CACHE_DIR
+              value: /data/warmpod
+            - name: RAY_gcs_rpc_server_reconnect_timeout_s
+              value: '660'
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '320'
+            - name: WARMPOD_READY_FILE
+              value: /dev/shm/warmpod-ready
             resources:
               requests:
                 cpu: '4'
                 memory: 24576Mi
               limits:
+                cpu: '8'
+                memory: 32768Mi
                 huawei.com/Ascend910: '1'
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
-            - name: driver-0
-              mountPath: /usr/local/dcmi
-            - name: driver-1
-              mountPath: /usr/local/bin/npu-smi
-            - name: driver-2
-              mountPath: /usr/local/Ascend/driver/lib64
-            - name: driver-3
-              mountPath: /usr/local/Ascend/driver/version.info
-            - name: driver-4
-              mountPath: /etc/ascend_install.info
             - name: data
               mountPath: /data
+            - name: driver-0
+              mountPath: /usr/local/dcmi
+              readOnly: true
+            - name: driver-1
+              mountPath: /usr/local/bin/npu-smi
+              readOnly: true
+            - name: driver-2
+              mountPath: /usr/local/Ascend/driver/lib64
+              readOnly: true
+            - name: driver-3
+              mountPath: /usr/local/Ascend/driver/version.info
+              readOnly: true
+            - name: driver-4
+              mountPath: /etc/ascend_install.info
+              readOnly: true
+            readinessProbe:
+              exec:
+                command:
+                - bash
+                - -c
+                - find "$WARMPOD_READY_FILE" -mmin -1 | grep -q . && wget --no-proxy --tries 1 -T 4 -q -O /dev/null http://localhost:8000/-/healthz
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 2
           volumes:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: data
+            persistentVolumeClaim:
+              claimName: warmpod-data
           - name: driver-0
             hostPath:
               path: /usr/local/dcmi
@@ -382,19 +635,34 @@ spec:
           - name: driver-4
             hostPath:
               path: /etc/ascend_install.info
-          - name: data
-            persistentVolumeClaim:
-              claimName: warmpod-data
+          terminationGracePeriodSeconds: 330
+          automountServiceAccountToken: false
     - groupName: npu-310p
+      replicas: 2
       minReplicas: 2
-      maxReplicas: 3
+      maxReplicas: 2
+      labels:
+        warmpod/device: 310p
       rayStartParams:
         num-cpus: '8'
-        labels: warmpod/device=310p
-        resources: '"{\"warmpod-npu-310p\": 64, \"NPU\": 2}"'
+        object-store-memory: '104857600'
+        resources: '''{"warmpod-npu-310p": 64, "NPU": 2}'''
       template:
+        metadata:
+          labels:
+            warmpod/cluster: warmpod-mixed
+            warmpod/role: engines
+            warmpod/group: npu-310p
         spec:
-          terminationGracePeriodSeconds: 330
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: warmpod:310p
@@ -423,37 +691,69 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
-            - name: RAY_gcs_rpc_server_reconnect_timeout_s
-              value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
+            - name: HOME
+              value: /home/warmpod
             - name: HF_HOME
               value: /data/huggingface
+            - name: WARMPOD_CACHE_DIR
+              value: /data/warmpod
+            - name: RAY_gcs_rpc_server_reconnect_timeout_s
+              value: '660'
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '320'
+            - name: WARMPOD_READY_FILE
+              value: /dev/shm/warmpod-ready
             resources:
               requests:
                 cpu: '8'
                 memory: 32768Mi
               limits:
+                cpu: '16'
+                memory: 49152Mi
                 huawei.com/Ascend310P: '2'
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
-            - name: driver-0
-              mountPath: /usr/local/dcmi
-            - name: driver-1
-              mountPath: /usr/local/bin/npu-smi
-            - name: driver-2
-              mountPath: /usr/local/Ascend/driver/lib64
-            - name: driver-3
-              mountPath: /usr/local/Ascend/driver/version.info
-            - name: driver-4
-              mountPath: /etc/ascend_install.info
             - name: data
               mountPath: /data
+            - name: driver-0
+              mountPath: /usr/local/dcmi
+              readOnly: true
+            - name: driver-1
+              mountPath: /usr/local/bin/npu-smi
+              readOnly: true
+            - name: driver-2
+              mountPath: /usr/local/Ascend/driver/lib64
+              readOnly: true
+            - name: driver-3
+              mountPath: /usr/local/Ascend/driver/version.info
+              readOnly: true
+            - name: driver-4
+              mountPath: /etc/ascend_install.info
+              readOnly: true
+            readinessProbe:
+              exec:
+                command:
+                - bash
+                - -c
+                - find "$WARMPOD_READY_FILE" -mmin -1 | grep -q . && wget --no-proxy --tries 1 -T 4 -q -O /dev/null http://localhost:8000/-/healthz
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 2
           volumes:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: data
+            persistentVolumeClaim:
+              claimName: warmpod-data
           - name: driver-0
             hostPath:
               path: /usr/local/dcmi
@@ -469,20 +769,35 @@ spec:
           - name: driver-4
             hostPath:
               path: /etc/ascend_install.info
-          - name: data
-            persistentVolumeClaim:
-              claimName: warmpod-data
+          terminationGracePeriodSeconds: 330
+          automountServiceAccountToken: false
     - groupName: small
+      replicas: 1
       minReplicas: 1
-      maxReplicas: 2
+      maxReplicas: 1
+      labels:
+        warmpod/device: cuda
       rayStartParams:
         num-cpus: '4'
-        labels: warmpod/device=cuda
+        object-store-memory: '104857600'
+        resources: '''{"warmpod-small": 64}'''
         num-gpus: '1'
-        resources: '"{\"warmpod-small\": 64}"'
       template:
+        metadata:
+          labels:
+            warmpod/cluster: warmpod-mixed
+            warmpod/role: engines
+            warmpod/group: small
         spec:
-          terminationGracePeriodSeconds: 330
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: warmpod:cuda
@@ -511,23 +826,47 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
-            - name: RAY_gcs_rpc_server_reconnect_timeout_s
-              value: '660'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
+            - name: HOME
+              value: /home/warmpod
             - name: HF_HOME
               value: /data/huggingface
+            - name: WARMPOD_CACHE_DIR
+              value: /data/warmpod
+            - name: RAY_gcs_rpc_server_reconnect_timeout_s
+              value: '660'
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '320'
+            - name: WARMPOD_READY_FILE
+              value: /dev/shm/warmpod-ready
             resources:
               requests:
                 cpu: '4'
                 memory: 24576Mi
               limits:
+                cpu: '8'
+                memory: 32768Mi
                 nvidia.com/gpu: '1'
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
             - name: data
               mountPath: /data
+            readinessProbe:
+              exec:
+                command:
+                - bash
+                - -c
+                - find "$WARMPOD_READY_FILE" -mmin -1 | grep -q . && wget --no-proxy --tries 1 -T 4 -q -O /dev/null http://localhost:8000/-/healthz
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 2
           volumes:
           - name: shm
             emptyDir:
@@ -535,11 +874,32 @@ spec:
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
+          terminationGracePeriodSeconds: 330
+          automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmpod-mixed
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+    warmpod/role: routers
+spec:
+  selector:
+    warmpod/cluster: warmpod-mixed
+    warmpod/role: routers
+  ports:
+  - name: http
+    port: 8000
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: warmpod-mixed-redis
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
 spec:
   strategy:
     type: Recreate
@@ -550,30 +910,224 @@ spec:
     metadata:
       labels:
         app: warmpod-mixed-redis
+        warmpod/cluster: warmpod-mixed
+        warmpod/role: redis
     spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
       containers:
       - name: redis
         image: redis:7.4
-        args:
-        - --save
-        - ''
-        - --requirepass
-        - $(WARMPOD_SECRET)
+        command:
+        - sh
+        - -c
+        - |
+          : "${REDISCLI_AUTH:?WARMPOD_SECRET is empty}"
+          password=$(printf %s "$REDISCLI_AUTH" | sed 's/["\\]/\\&/g')
+          exec redis-server - <<END
+          requirepass "$password"
+          save ""
+          appendonly no
+          END
+        workingDir: /data
         env:
-        - name: WARMPOD_SECRET
+        - name: REDISCLI_AUTH
           valueFrom:
             secretKeyRef:
               name: warmpod-mixed
               key: WARMPOD_SECRET
         ports:
-        - containerPort: 6379
+        - name: redis
+          containerPort: 6379
+        readinessProbe:
+          exec:
+            command:
+            - sh
+            - -c
+            - redis-cli ping | grep -q PONG
+          timeoutSeconds: 5
+        livenessProbe:
+          tcpSocket:
+            port: redis
+          timeoutSeconds: 5
+          failureThreshold: 6
+        resources:
+          requests:
+            cpu: 500m
+            memory: 1Gi
+          limits:
+            cpu: '2'
+            memory: 4Gi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        volumeMounts:
+        - name: data
+          mountPath: /data
+      volumes:
+      - name: data
+        emptyDir: {}
 ---
 apiVersion: v1
 kind: Service
 metadata:
   name: warmpod-mixed-redis
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
 spec:
   selector:
     app: warmpod-mixed-redis
   ports:
-  - port: 6379
+  - name: redis
+    port: 6379
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: warmpod-mixed-routers
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      warmpod/cluster: warmpod-mixed
+      warmpod/role: routers
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: warmpod-mixed-pods-gpu
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      warmpod/cluster: warmpod-mixed
+      warmpod/role: engines
+      warmpod/group: gpu
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: warmpod-mixed-pods-npu-910b
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  minAvailable: 7
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      warmpod/cluster: warmpod-mixed
+      warmpod/role: engines
+      warmpod/group: npu-910b
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: warmpod-mixed-pods-npu-310p
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      warmpod/cluster: warmpod-mixed
+      warmpod/role: engines
+      warmpod/group: npu-310p
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: warmpod-mixed-pods-small
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  minAvailable: 0
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      warmpod/cluster: warmpod-mixed
+      warmpod/role: engines
+      warmpod/group: small
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: warmpod-mixed-within
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  podSelector:
+    matchLabels:
+      warmpod/cluster: warmpod-mixed
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - podSelector:
+        matchLabels:
+          warmpod/cluster: warmpod-mixed
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: warmpod-mixed-operator
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  podSelector:
+    matchLabels:
+      warmpod/cluster: warmpod-mixed
+      warmpod/role: head
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/component: kuberay-operator
+    ports:
+    - port: 8265
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: warmpod-mixed-clients
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  podSelector:
+    matchLabels:
+      warmpod/cluster: warmpod-mixed
+      warmpod/role: routers
+  policyTypes:
+  - Ingress
+  ingress:
+  - ports:
+    - port: 8000

@@ -9,7 +9,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
 import yaml
 
@@ -17,25 +16,13 @@ from cluster.config.config_file import load_config
 from cluster.errors import WarmpodError
 from cluster.launch.manifests import kuberay, ray_up, serve
 from cluster.launch.serve_file import container_of
+from tests.support.kuberay_files import check_serve_config
 from tests.support.real import ROOT
 
 TARGETS = {"ray-up": ray_up.render, "kuberay": kuberay.render, "serve": serve.render}
 EXAMPLES = [("hosts", "ray-up"), ("aws", "ray-up"), *(("mixed", target) for target in TARGETS)]
+EXAMPLES += [("kubernetes", "kuberay")]
 FLEET = "fleet: {hosts: [a, b], ssh_key: key}\n"
-# The fields of KubeRay's types (ray-operator/apis/ray/v1) that we use, with the required ones first.
-KUBERAY = {
-    "spec": ((), {"serveConfigV2": str, "rayClusterConfig": dict}),
-    "rayClusterConfig": (
-        ("headGroupSpec",),
-        dict.fromkeys(["authOptions", "autoscalerOptions", "headGroupSpec"], dict)
-        | {"rayVersion": str, "enableInTreeAutoscaling": bool, "workerGroupSpecs": list},
-    ),
-    "headGroupSpec": (("template",), {"rayStartParams": dict, "template": dict}),
-    "workerGroupSpecs": (
-        ("groupName", "minReplicas", "maxReplicas", "template"),
-        {"groupName": str, "minReplicas": int, "maxReplicas": int, "rayStartParams": dict, "template": dict},
-    ),
-}
 
 
 @pytest.fixture
@@ -75,52 +62,8 @@ def test_a_ray_up_file_passes_rays_schema(render, name):
     validate_config(prepare_config(yaml.safe_load(render(example(name), "ray-up"))))
 
 
-def check_serve_config(text, monkeypatch):
-    from ray.serve.schema import ServeDeploySchema
-
-    from actors.app import build
-
-    for variable in ("WARMPOD_SECRET", "WARMPOD_API_KEY"):
-        monkeypatch.setenv(variable, "secret")
-    monkeypatch.setenv("WARMPOD_REDIS_URL", "redis://127.0.0.1:1")
-    for application in ServeDeploySchema.model_validate(yaml.safe_load(text)).applications:
-        built = build(application.args)._bound_deployment.name
-        assert {each.name for each in application.deployments} <= {built}
-
-
 def test_a_serve_file_passes_serves_schema_and_builds(render, monkeypatch):
     check_serve_config(render(example("mixed"), "serve"), monkeypatch)
-
-
-def check_kuberay(name, value):
-    required, types = KUBERAY[name]
-    for item in value if isinstance(value, list) else [value]:
-        assert set(required) <= item.keys()
-        for key, field in item.items():
-            assert type(field) is types[key]
-            if key in KUBERAY:
-                check_kuberay(key, field)
-            elif key == "rayStartParams":
-                assert all(isinstance(each, str) for each in field.values())
-            elif key == "template":
-                check_kubernetes({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}} | field)
-
-
-def check_kubernetes(document):
-    kubernetes_validate.validate(document, "1.34", strict=True)
-
-
-def test_a_kuberay_file_has_kuberays_fields_and_passes_the_kubernetes_and_serve_schemas(render, monkeypatch):
-    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
-
-    service, *others = yaml.safe_load_all(render(example("mixed"), "kuberay"))
-    check_kuberay("spec", service["spec"])
-    check_serve_config(service["spec"]["serveConfigV2"], monkeypatch)
-    assert [check_kubernetes(document) or document["kind"] for document in others] == ["Deployment", "Service"]
-    cluster = {"metadata": {"name": "mixed", "namespace": "default"}, "spec": service["spec"]["rayClusterConfig"]}
-    types = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
-    assert (types["npu-310p"]["resources"]["NPU"], types["gpu"]["resources"]["GPU"]) == (2, 2)
-    assert types["gpu"]["max_workers"] == 4  # three pods and a spare
 
 
 @pytest.mark.parametrize("target", TARGETS)
