@@ -115,6 +115,14 @@ def test_a_store_can_be_several_servers(load, tier):
     assert load(f"model: m\ntier: {tier}").store_urls == ["redis://:a,b@one", "redis://two:1"]
 
 
+@pytest.mark.parametrize(("redis", "tier"), [("valkeys://a", "valkey://b,valkeys://c"), ("${INDEX}", "${STORE}")])
+def test_a_valkey_url_is_taken_from_the_file_or_from_a_secret(load, monkeypatch, redis, tier):
+    monkeypatch.setenv("INDEX", "valkeys://a")
+    monkeypatch.setenv("STORE", "valkey://b,valkeys://c")
+    config = load(f"model: m\nredis: {redis}\ntier: {tier}").with_secrets()
+    assert (config.redis, config.store_urls) == ("rediss://a", ["redis://b", "rediss://c"])
+
+
 def test_each_of_a_stores_servers_can_be_a_secret(load, monkeypatch):
     monkeypatch.setenv("FIRST", "redis://one,redis://two")
     monkeypatch.setenv("PASSWORD", "a,redis://b")

@@ -266,8 +266,10 @@ class Config(_Pods):
 
     def with_secrets(self) -> Self:
         tenants = {name: list(map(credentials.expand_whole, keys)) for name, keys in self.tenants.items()}
-        redis = self.redis and credentials.expand(self.redis)
+        redis = self.redis and as_redis_url(credentials.expand(self.redis))
         tier = self.tier and ",".join(map(credentials.expand, self.store_urls or [self.tier]))
+        if urls := store_urls(tier):  # one variable may hold several
+            tier = ",".join(map(as_redis_url, urls))
         config = self.model_copy(update={"redis": redis, "tier": tier, "tenants": tenants})
         try:
             return config._check()  # type: ignore[operator, no-any-return]
