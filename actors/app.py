@@ -6,8 +6,7 @@ from typing import Any
 from ray import serve
 
 from actors.evictor_actor import EvictorActor
-from actors.pod_actor import DRAIN_S
-from actors.probed_pod import ProbedPodActor
+from actors.pod_actor import DRAIN_S, PodActor
 from actors.router_actor import RouterActor
 from cluster.config import credentials, devices
 from cluster.config.config_file import load_config
@@ -54,7 +53,7 @@ def build(args: dict[str, Any]) -> Any:
 def _pods(config: Config, group: Group, node_pods: int, secret: str, token: str | None) -> Any:
     devices.profile(group)  # refuses here what the device would refuse in the pod
     deployment = serve.deployment(
-        ProbedPodActor,
+        PodActor,
         name=pods_deployment(group),
         ray_actor_options=devices.actor_options(config, group) | container_of(config, group),
         health_check_period_s=2,

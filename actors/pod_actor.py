@@ -15,6 +15,7 @@ from cluster.config.credentials import HF_TOKEN
 from cluster.config.devices import host_tier_bytes, profile
 from cluster.config.flags import without_flag
 from cluster.config.settings import Config, Group
+from cluster.launch.serve_file import READY_FILE_VARIABLE
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.process import PodProcess
 from cluster.pool.peers import peer_key
@@ -66,6 +67,8 @@ class PodActor:
     async def check_health(self) -> None:
         if self._process.ended:
             raise RuntimeError(self._process.ended)
+        if ready_file := os.environ.get(READY_FILE_VARIABLE):
+            Path(ready_file).touch()  # its age tells a readiness probe whether this node has a pod that serves
         with suppress(aiohttp.ClientError, TimeoutError):
             gauges, info = await self._process.gauges(), self._process.spec.info
             for tier in ("hbm", "external"):

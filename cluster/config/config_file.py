@@ -8,7 +8,17 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from cluster.config.flags import flag_words
-from cluster.config.settings import Autoscaling, Aws, Config, FleetSettings, Limits, Model, PodGroup
+from cluster.config.settings import (
+    Autoscaling,
+    Aws,
+    Config,
+    FleetSettings,
+    Kubernetes,
+    Limits,
+    Model,
+    PodGroup,
+    PodTemplates,
+)
 from cluster.errors import WarmpodError
 
 SECTIONS: dict[str, type[BaseModel]] = {
@@ -18,6 +28,8 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "fleet": FleetSettings,
     "limits": Limits,
     "aws": Aws,
+    "kubernetes": Kubernetes,
+    "pod_templates": PodTemplates,
 }
 
 

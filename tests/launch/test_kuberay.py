@@ -20,6 +20,7 @@ from cluster.launch.redis_server import ensure_redis
 from tests.support.client import wait_for
 from tests.support.kuberay_files import EXAMPLES, Rendered, check_serve_config, rendered, rendered_example
 from tests.support.programs import program
+from tests.support.real import ROOT
 
 ROUTERS = "warmpod-routers"
 TWO_GROUPS = "pod_groups: [{name: a, pods: 2, vllm_flags: -tp 2}, {name: b, pods: 1, max_pods: 2}]"  # 6 GPUs at most
@@ -147,7 +148,7 @@ def test_an_evicted_worker_has_time_to_drain():
 
 
 async def test_a_worker_is_ready_only_while_its_pod_serves_and_its_proxy_answers(tmp_path, monkeypatch):
-    from actors.probed_pod import ProbedPodActor
+    from actors.pod_actor import PodActor
 
     class Proxy(BaseHTTPRequestHandler):
         status = 200
@@ -160,7 +161,7 @@ async def test_a_worker_is_ready_only_while_its_pod_serves_and_its_proxy_answers
         raise TimeoutError
 
     program("wget")
-    pod, ready_file = object.__new__(ProbedPodActor), tmp_path / "ready"
+    pod, ready_file = object.__new__(PodActor), tmp_path / "ready"
     monkeypatch.delattr("actors.pod_actor.PodActor.__del__")  # only Serve awaits it
     pod._process = SimpleNamespace(ended=None, gauges=unreachable)
     with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
@@ -352,7 +353,8 @@ def test_a_setting_of_kubernetes_reaches_no_other_target(tmp_path, monkeypatch, 
         ("spare_pod: true", "{devices: {cuda: 1}}", "the pods need 2 of cuda, and the fleet has 1"),
         ("", "{devices: {gpu: 1}}", "fleet.kubernetes.devices.gpu"),
         ("", "{namespace: Mine}", "fleet.kubernetes.namespace"),
-        ("", "{namspace: mine}", "unknown key `fleet.kubernetes.namspace`"),
+        ("", "{namspace: mine}", "unknown key `fleet.kubernetes.namspace` (did you mean `namespace`?)"),
+        ("", "{pod_templates: {engine: {}}}", "did you mean `engines`?"),
         ("", "{clients: [192.0.2.1/24]}", "`192.0.2.1/24` is neither"),
         ("", "{clients: [My_Apps]}", "`My_Apps` is neither"),
         ("", "{head_fault_tolerance: maybe}", "must be true, false, or a URL"),
@@ -364,3 +366,10 @@ def test_a_setting_of_kubernetes_reaches_no_other_target(tmp_path, monkeypatch, 
 def test_a_mistake_is_named(top, kubernetes, cause):
     with pytest.raises(WarmpodError, match=re.escape(cause)):
         rendered(top, kubernetes)
+
+
+def test_the_manuals_configs_render():
+    configs = re.findall("```yaml\n(.*?)```", (ROOT / "docs" / "kubernetes.md").read_text(), re.DOTALL)
+    first, with_templates = map(Rendered, configs)
+    assert first.service["metadata"]["namespace"] == "inference"
+    assert with_templates.container("long")["resources"]["limits"]["rdma/hca"] == "1"
