@@ -49,7 +49,8 @@ def _programs():
         if not conda:
             pytest.skip("The API server comes from conda-forge, which needs micromamba, mamba or conda.")
         create = [conda, "create", "-y", "-q", "-p", PROGRAMS, "--override-channels", "-c", "conda-forge"]
-        subprocess.run([*create, *PACKAGES], check=True)
+        if subprocess.run([*create, *PACKAGES]).returncode:
+            pytest.skip(f"{conda} could not install {', '.join(PACKAGES)} from conda-forge.")
     return PROGRAMS / "bin"
 
 

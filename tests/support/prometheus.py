@@ -25,10 +25,13 @@ def shipped_queries():
 
 
 @contextmanager
-def prometheus(folder, url):
+def prometheus(folder, url, job=None):
+    """`job` holds changes to the shipped scrape job."""
     shutil.copy(SHIPPED / "alerts.yaml", folder)
     config = (SHIPPED / "prometheus.yaml").read_text().replace("127.0.0.1:8000", url.removeprefix("http://"))
-    (folder / "prometheus.yml").write_text(config.replace("15s", "2s"))
+    config = yaml.safe_load(config.replace("15s", "2s"))
+    config["scrape_configs"][0] |= job or {}
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     (folder / "admin-key").write_text("admin")
     address = f"127.0.0.1:{free_port()}"
     flags = [f"--web.listen-address={address}", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
