@@ -64,8 +64,15 @@ def local_devices(kind: DeviceName) -> dict[DeviceName, int]:
 
     if kind == "cpu":
         return {}
-    managers = {"cuda": accelerators.NvidiaGPUAcceleratorManager, "rocm": accelerators.AMDGPUAcceleratorManager}
-    manager = managers.get(kind, accelerators.NPUAcceleratorManager)
+    managers = {
+        "cuda": accelerators.NvidiaGPUAcceleratorManager,
+        "rocm": accelerators.AMDGPUAcceleratorManager,
+        "910b": accelerators.NPUAcceleratorManager,
+        "310p": accelerators.NPUAcceleratorManager,
+    }
+    if kind not in managers:
+        raise WarmpodError(f"warmpod cannot count devices of the kind {kind}")
+    manager = managers[kind]
     visible = manager.get_current_process_visible_accelerator_ids()
     found = int(manager.get_current_node_num_accelerators())
     return {kind: found if visible is None else min(found, len(visible))}
