@@ -1,13 +1,23 @@
 # From the root of the checkout: docker build -f deploy/images/910b.Dockerfile -t warmpod:910b .
-# The base has CANN and the plugin. Installing warmpod replaces its older Ray. Its Python must be 3.11.
-ARG BASE=quay.io/ascend/vllm-ascend:v0.30.0.post2
+# The base has Python 3.12, CANN, vLLM and the plugin. Its entry point is kept.
+ARG BASE=quay.io/ascend/vllm-ascend:v0.30.0rc2
 FROM $BASE
-COPY . /opt/warmpod/source
-RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers libcurl4 libnuma1 \
+RUN python3 -c "import sys; sys.version_info[:2] == (3, 12) or sys.exit('The base must have Python 3.12, as the head has')"
+# KubeRay and Ray's podman workers skip the entry point, so the image itself must carry CANN's variables.
+RUN test -d "${ASCEND_HOME_PATH:?The base must set the variables of CANN with ENV}"
+RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers libcurl4 libnuma1 wget \
     && rm -rf /var/lib/apt/lists/*
+COPY . /opt/warmpod/source
+# The base's Ray gives way to that of the other images, and what its packages require of each other stays true.
+RUN python3 -P /opt/warmpod/source/cluster/launch/constraints.py >/opt/warmpod/constraints.txt \
+    && grep -o '^ray==[^ ]*' /opt/warmpod/source/deploy/requirements/cpu.txt >>/opt/warmpod/constraints.txt
 # A build of Mooncake that the base already has is kept.
 RUN extra=$(python3 -c "import importlib.util as u; print('' if u.find_spec('mooncake') else '[mooncake]')") \
-    && pip install --no-cache-dir "/opt/warmpod/source$extra"
+    && pip install --no-cache-dir --constraint /opt/warmpod/constraints.txt "/opt/warmpod/source$extra"
+# For Mooncake. The base adds this folder only in root's .bashrc. The linter cannot see the base's variables.
+# tally ignore=buildkit/UndefinedVar
+ENV LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/usr/local/lib
+RUN bash /opt/warmpod/source/deploy/images/add-user.sh
+WORKDIR /home/warmpod
 # Ray wants one Python release on all nodes. Images of different makers agree only up to the minor version.
 ENV RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL=minor
-ENTRYPOINT []
