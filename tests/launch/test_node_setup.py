@@ -5,12 +5,16 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
+import packaging
 import pytest
 
 from cluster.launch.manifests.node_files import write_node_files
+from tests.support.pins import write_package
 
 # A host has these and its Pythons, and so neither apt-get nor another Python of this machine.
 PROGRAMS = "bash cat chmod cut dirname env grep head ln ls mkdir mv readlink sed sha256sum sort touch uname"
@@ -102,6 +106,23 @@ def test_a_worker_without_the_python_of_the_head_says_so(node):
     run = node.set_up("auto", sys.executable)
     assert run.returncode == 1 and f"is Python {OURS}, but the fleet runs Python {ABSENT}" in run.stderr
     assert "~/.warmpod/default/kit/python-version on the head" in run.stderr
+
+
+def test_an_environment_of_the_operators_own_gets_only_what_its_vllm_allows(node, tmp_path):
+    venv.create(tmp_path / "own", symlinks=True)
+    python, site = tmp_path / "own/bin/python", tmp_path / f"own/lib/python{OURS}/site-packages"
+    (site / "packaging").symlink_to(Path(packaging.__file__).parent)
+    (site / "vllm.py").touch()
+    write_package(site, "vllm", "0.30.0", ["numpy<2"])
+    write_package(site, "numpy", "1.26.4")
+    node.pin("unused", "numpy", "2.0.0")
+    (node.home / "kit/base.txt").write_text("numpy>=2\n")
+    refused = node.set_up("auto", python)
+    assert refused.returncode and "numpy<2" in refused.stderr
+    (node.home / "kit/base.txt").write_text("numpy\nray==2.61.0\n")
+    assert node.version("auto", python) == OURS
+    installed = {each.name: each.version for each in metadata.distributions(path=[str(site)])}
+    assert installed == {"vllm": "0.30.0", "numpy": "1.26.4", "ray": "2.61.0"}
 
 
 def test_a_bundle_for_another_python_is_refused(node):
