@@ -123,7 +123,8 @@ class Publisher:
                 changes = [change for tier in self.holdings for change in tier.snapshot()]
                 pipe.set(names.snapshot(pod), msgpack.encode(replace(update, changes=changes)))
                 # The updates since the snapshot before stay, so that a router that lags a little needs no reload.
-                pipe.xtrim(names.updates(pod), minid=self._snapshot_number, approximate=False)
+                kept_updates = update.number - self._snapshot_number + 1  # trimming by id would need Redis 6.2
+                pipe.xtrim(names.updates(pod), maxlen=kept_updates, approximate=False)
                 self._snapshot_number = update.number
                 self._until_snapshot = max(SNAPSHOT_EVERY, sum(len(change.added) for change in changes))
         if time.monotonic() - self._sampled_at >= SAMPLE_S:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -20,10 +21,11 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from cluster.errors import WarmpodError, say
+from cluster.index.redis_support import NEEDED_REDIS, OLDEST_REDIS, parse_version, why_unusable
 from cluster.launch.processes import die_with_parent, free_port
 
 START_S, RESTART_EVERY_S = 15, 1
-SETTINGS = ('save ""', "set-proc-title no")  # a title would overwrite the environment, by which we find our processes
+APT_LOCK_S = 300  # a machine that has just booted installs its own updates
 
 
 def _own_prefix() -> Path:
@@ -31,8 +33,34 @@ def _own_prefix() -> Path:
 
 
 def find_redis() -> str | None:
-    path = os.pathsep.join([os.environ.get("PATH", ""), str(_own_prefix() / "bin"), str(Path(sys.executable).parent)])
-    return shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
+    """It passes over those that are too old."""
+    return next((binary for binary in _binaries() if not _is_older(binary, OLDEST_REDIS)), None)
+
+
+def _binaries() -> list[str]:
+    folders = [*os.get_exec_path(), str(_own_prefix() / "bin"), str(Path(sys.executable).parent)]
+    found = (shutil.which(name, path=folder) for name in ("redis-server", "valkey-server") for folder in folders)
+    return [binary for binary in found if binary]
+
+
+def _version(binary: str) -> str | None:
+    try:
+        banner = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
+    except OSError as error:
+        raise WarmpodError(f"{binary} does not run on this machine: {error}") from error
+    found = re.search(r"\bv=(\S+)", banner)
+    return found[1] if found else None
+
+
+def _is_older(binary: str, than: tuple[int, int]) -> bool:
+    version = _version(binary)
+    return version is not None and parse_version(version) < than
+
+
+def _common_settings(binary: str) -> list[str]:
+    if _is_older(binary, (6, 2)):
+        return ['save ""']
+    return ['save ""', "set-proc-title no"]  # a title would overwrite the environment, by which we find our processes
 
 
 def ensure_redis(say: Callable[[str], None]) -> str:
@@ -45,9 +73,14 @@ def ensure_redis(say: Callable[[str], None]) -> str:
             quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
             done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=quiet)
             if done.returncode:
-                complaint = f" `{' '.join(command)}` failed: {done.stderr.strip()[-300:]}"
+                complaint += f" `{' '.join(command)}` failed: {done.stderr.strip()[-300:]}"
         if found := find_redis():
             return found
+    if too_old := _binaries():
+        raise WarmpodError(
+            f"{too_old[0]} is version {_version(too_old[0])}, which is too old, and no newer one could be installed. "
+            f"Install {NEEDED_REDIS}, or give --redis URL.{complaint}"
+        )
     raise WarmpodError(
         "redis-server was not found and could not be installed. Install it (`sudo apt-get install redis-server`), "
         f"or give --redis URL.{complaint}"
@@ -60,7 +93,12 @@ def _installers() -> list[tuple[str, list[list[str]]]]:
     ways = [("conda-forge", [[tool, *conda]]) for tool in ("micromamba", "mamba", "conda") if shutil.which(tool)]
     root = [] if os.geteuid() == 0 else ["sudo", "-n"]
     if shutil.which(root[0] if root else "apt-get") and shutil.which("apt-get"):
-        ways.append(("apt", [[*root, "apt-get", "update"], [*root, "apt-get", "install", "-y", "redis-server"]]))
+        apt = [*root, "apt-get", "-o", f"DPkg::Lock::Timeout={APT_LOCK_S}"]
+        commands = [[*apt, "update"], [*apt, "install", "-y", "redis-server"]]
+        if shutil.which("systemctl") and not _binaries():  # then the service is not the operator's
+            # The package starts a server at each boot on port 6379, which a Ray head needs.
+            commands.append([*root, "systemctl", "disable", "--now", "redis-server"])
+        ways.append(("apt", commands))
     if shutil.which(root[0] if root else "dnf") and shutil.which("dnf"):
         ways.append(("dnf", [[*root, "dnf", "install", "-y", "redis"]]))
     return ways
@@ -70,7 +108,7 @@ def start_redis(binary: str, folder: Path, *settings: str) -> tuple[str, subproc
     """Starts it on a free loopback port, with a password and no persistence. Returns its URL."""
     port, password = free_port(), secrets.token_hex(16)
     config = folder / f"redis-{port}.conf"  # in a file, since a command line can be read by every user
-    lines = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", *SETTINGS, *settings]
+    lines = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", *_common_settings(binary), *settings]
     config.write_text("\n".join(lines) + "\n")
     url, process = f"redis://:{password}@127.0.0.1:{port}", launch([binary, str(config)])
     _wait_for(url, process, config.with_suffix(".log"))
@@ -108,17 +146,25 @@ def keep_redis(url: str, folder: Path, environment: dict[str, str], say: Callabl
     """Unless it answers already, starts one at this URL that outlives this process and is restarted if it dies."""
     if not _ping(url):
         return
-    address, config = urlsplit(url), folder / "redis.conf"
+    binary, address, config = ensure_redis(say), urlsplit(url), folder / "redis.conf"
     config.touch(mode=0o600)
     password = json.dumps(unquote(address.password or ""))
-    lines = [f"bind {address.hostname}", f"port {address.port}", f"requirepass {password}", *SETTINGS]
+    lines = [f"bind {address.hostname}", f"port {address.port}", f"requirepass {password}", *_common_settings(binary)]
     config.write_text("\n".join(lines) + "\n")
-    command = ["sh", "-c", 'while :; do "$0" "$1"; sleep 1; done', ensure_redis(say), str(config)]
-    with config.with_suffix(".log").open("wb") as log:
+    command = [sys.executable, "-P", "-m", "cluster.launch.redis_server", str(config)]
+    config.with_suffix(".log").write_bytes(b"")
+    with config.with_suffix(".log").open("ab") as log:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
         )
     _wait_for(url, process, config.with_suffix(".log"))
+
+
+def _restart_for_ever(config: str) -> None:
+    """The server dies with this process. Redis 6.0 overwrites its own environment, so only this one can be found."""
+    while True:
+        launch([ensure_redis(say), config]).wait()
+        time.sleep(RESTART_EVERY_S)
 
 
 def _wait_for(url: str, process: subprocess.Popen[bytes], log_path: Path) -> None:
@@ -131,12 +177,17 @@ def _wait_for(url: str, process: subprocess.Popen[bytes], log_path: Path) -> Non
 
 
 def check_redis(url: str, say: Callable[[str], None]) -> None:
-    """One that is not up may yet start. One that refuses us will not change its mind."""
-    if error := _ping(url):
+    """One that is not up may yet start. One that refuses us, is too old or is in cluster mode will stay so."""
+    try:
+        reason = why_unusable(url)
+    except (RedisError, OSError, ValueError) as error:
         message = f"Cannot reach Redis at {urlsplit(url).netloc.rpartition('@')[2] or url}: {error}"
         if type(error) not in (redis_errors.ConnectionError, redis_errors.TimeoutError, redis_errors.BusyLoadingError):
-            raise WarmpodError(message)
+            raise WarmpodError(message) from error
         say(f"{message} Going on without it until it answers.")
+        return
+    if reason:
+        raise WarmpodError(reason)
 
 
 def _ping(url: str) -> Exception | None:
@@ -151,6 +202,8 @@ def _ping(url: str) -> Exception | None:
 
 if __name__ == "__main__":
     try:
+        if sys.argv[1:]:
+            _restart_for_ever(sys.argv[1])
         ensure_redis(say)
     except WarmpodError as error:
         sys.exit(str(error))

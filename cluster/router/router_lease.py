@@ -10,6 +10,7 @@ from redis import RedisError
 
 from cluster.index import leases
 from cluster.index.mirror import Mirror
+from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import RENEW_S, Names, RouterState
 from cluster.router.admission import AdmissionQueues
 from cluster.router.inflight import InflightRequests
@@ -31,6 +32,7 @@ class RouterLease:
     tokenizers: TokenizerLoader
     watch: PodWatch
     recorder: Recorder | None
+    redis_watch: RedisWatch
     refused: Counter[int] = field(default_factory=Counter)  # requests, by status
 
     @property
@@ -38,7 +40,7 @@ class RouterLease:
         return self.inflight.router_id
 
     def state(self) -> RouterState:
-        problems = self.tokenizers.problems()
+        problems = self.redis_watch.problems + self.tokenizers.problems()
         if self.recorder and self.recorder.problem:
             problems.append(self.recorder.problem)
         problems += [f"Pod {pod} does not answer, and gets no requests." for pod in self.watch.lost]

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from cluster.config.settings import Config
 from cluster.index import leases
 from cluster.index.mirror import Mirror
+from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import Names
 from cluster.protocol.pod_api import SECRET_HEADER
 from cluster.router.admin.endpoints import AdminEndpoints, catch_up
@@ -133,7 +134,10 @@ class RouterApp:
         self.handler = Handler(reader, queues, self.fleet, planner, sender, retries, recorder, config.resume_streams)
 
         # What operators see.
-        self.lease = RouterLease(*mirrors, self._inflight, queues, renderer, self._tokenizers, self.watch, recorder)
+        self._redis_watch = RedisWatch([config.redis, *config.store_urls])
+        self.lease = RouterLease(
+            *mirrors, self._inflight, queues, renderer, self._tokenizers, self.watch, recorder, self._redis_watch
+        )
         status = Status(config, self.redis, self.names, self.fleet, self.lease)
         self._overview = Overview(config, self.redis, self.names, self._mirror, status)
         explainer = Explainer(config, reader, self.fleet, planner)
@@ -147,6 +151,7 @@ class RouterApp:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._mirror.run())
             tasks.create_task(self.watch.run())
+            tasks.create_task(self._redis_watch.run())
             tasks.create_task(self._tokenizers.run())
             tasks.create_task(self.lease.keep(self.redis, self.names))
             tasks.create_task(self._overview.keep_history())
