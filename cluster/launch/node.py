@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from cluster.config.config_file import load_config
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError, say
 from cluster.launch import counts, processes, ray_cluster, redis_server
+from cluster.launch.aws import head_node
 from cluster.launch.serve_file import FLEET_FOLDER, serve_config
 from cluster.launch.waiting import base_url, deploy_and_wait
 from cluster.pod.supervisor.process import PYTHON_VARIABLE
@@ -22,6 +24,7 @@ from cluster.pod.supervisor.process import PYTHON_VARIABLE
 RAY_PORT, REDIS_PORT = 6379, 6380
 MARK = "WARMPOD_NODE"  # in the environment of every process that is started here
 OBJECT_STORE_BYTES = 200 << 20  # nothing large passes through Ray, which would take 30% of the memory
+OPEN_FILES = 65536  # Ray's own launch files ask for as many; a login has 1024
 
 
 def home() -> Path:
@@ -31,13 +34,17 @@ def home() -> Path:
 def start_head(release: str, routers_revision: str, settings: str) -> None:
     config = load_config(None, json.loads(settings.replace(FLEET_FOLDER.format(home().name), str(home()))))
     hosts = config.fleet.hosts = [socket.gethostbyname(host) for host in config.fleet.hosts]
+    scaling_file = Path.home() / "ray_bootstrap_config.yaml"
+    if config.fleet.aws:
+        scaling_file = head_node.prepare_head(config, scaling_file, home(), say)
+    _check_redis_servers(config)
     import ray
 
     address = hosts[0] if hosts else ray.util.get_node_ip_address()
     if not _has_joined(address, address):
         processes.kill_marked(MARK, str(home()))
-        scaling = f"--autoscaling-config={Path.home()}/ray_bootstrap_config.yaml"
-        _start_ray(address, "--head", f"--port={RAY_PORT}", scaling)
+        _check_ray_port()
+        _start_ray(address, "--head", f"--port={RAY_PORT}", f"--autoscaling-config={scaling_file}")
     if not config.redis:
         config.redis = f"redis://:${{{credentials.CLUSTER_SECRET}}}@{address}:{REDIS_PORT}"
         redis_server.keep_redis(credentials.expand(config.redis), home(), _marked(), say)
@@ -51,6 +58,8 @@ def start_head(release: str, routers_revision: str, settings: str) -> None:
     for shortage in shortages:
         say(shortage)
     _deploy(config, routers_revision, bool(shortages) or not all_joined)
+    if config.fleet.aws and config.fleet.aws.allow_cidr:
+        address = head_node.public_address(config.fleet.aws.region, address)
     say(f"Ready: {base_url(config.model_copy(update={'host': address}))}/v1")
 
 
@@ -72,6 +81,21 @@ def stop() -> None:
     processes.kill_marked(MARK, str(home()))
 
 
+def _check_redis_servers(config: Config) -> None:
+    config = config.with_secrets()
+    for url in filter(None, [config.redis, *config.store_urls]):
+        redis_server.check_redis(url, say)
+
+
+def _check_ray_port() -> None:
+    with socket.socket() as probe:
+        if probe.connect_ex(("127.0.0.1", RAY_PORT)) == 0:
+            raise WarmpodError(
+                f"Port {RAY_PORT} of the head is taken, and Ray needs it. If the system's Redis has it, move that to "
+                "another port, or run `sudo systemctl disable --now redis-server`: warmpod starts its own."
+            )
+
+
 def _marked() -> dict[str, str]:
     # Without SPT_NOENV, a process that sets its title overwrites the environment that others can read.
     return os.environ | {MARK: str(home()), "SPT_NOENV": "1", PYTHON_VARIABLE: f"{home()}/bin/python"}
@@ -85,6 +109,8 @@ def _start_ray(address: str, *options: str) -> None:
     # With the second autoscaler, the workers of the `local` provider never join, and none is brought up to date.
     environment = _marked() | {"RAY_enable_autoscaler_v2": "0"}
     environment.pop("OMP_NUM_THREADS", None)  # `ray up` sets it to 1
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, min(OPEN_FILES, hard_limit)), hard_limit))
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", *options]
     subprocess.run(command, env=environment, check=True, start_new_session=True)
 

@@ -13,38 +13,45 @@ provider:
       IpProtocol: tcp
       IpRanges:
       - CidrIp: 192.0.2.0/24
+        Description: warmpod allow_cidr
 head_node_type: warmpod.head
 available_node_types:
   warmpod.head:
     node_config:
       InstanceType: m6i.2xlarge
-      ImageId: latest_dlami
+      ImageId: resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
       BlockDeviceMappings:
       - DeviceName: /dev/sda1
         Ebs:
           VolumeSize: 300
           VolumeType: gp3
+          DeleteOnTermination: true
     resources: {}
     max_workers: 0
   pod:
     node_config:
       InstanceType: g6e.2xlarge
-      ImageId: latest_dlami
+      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings:
       - DeviceName: /dev/sda1
         Ebs:
           VolumeSize: 300
           VolumeType: gp3
+          DeleteOnTermination: true
     resources:
       warmpod-pod: 64
     max_workers: 9
 max_workers: 9
+upscaling_speed: 9
 auth:
   ssh_user: ubuntu
 file_mounts:
   ~/.warmpod/default/kit: ~/.warmpod/default/kit
   ~/.warmpod/default/secrets: ~/.warmpod/default/secrets
-initialization_commands: []
+initialization_commands:
+- cloud-init status --wait || true
+- dpkg -s python3-pip python3-dev gcc libibverbs1 libnuma1 >/dev/null 2>&1 || { sudo DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300 update; sudo DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300 install -y python3-pip python3-dev gcc libibverbs1 libnuma1; }
+- if command -v nvidia-smi; then nvidia-smi -L; fi
 setup_commands:
 - bash ~/.warmpod/default/kit/setup.sh auto ''
 head_setup_commands:

@@ -19,6 +19,7 @@ from cluster.launch.manifests.common import needed_secrets, ray_version
 
 LAUNCH = Path(__file__).parents[1]
 PACKAGES = ("actors", "cluster")
+PINS = ("cpu.txt", "cpu-vllm-*.txt", "gpu.txt", "uv.txt")  # setup.sh chooses among them on each node
 
 
 def digest(*parts: object) -> str:
@@ -29,7 +30,8 @@ def write_node_files(folder: Path) -> str:
     """Returns a digest of its contents."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    for file in (LAUNCH / "setup.sh", *(LAUNCH / "requirements" / f"{name}.txt" for name in ("cpu", "gpu", "uv"))):
+    pins = [file for pattern in PINS for file in (LAUNCH / "requirements").glob(pattern)]
+    for file in (LAUNCH / "setup.sh", *pins):
         shutil.copy(file, folder)
     needs = [need for need in metadata.requires("warmpod") or () if "extra ==" not in need]
     (folder / "base.txt").write_text("\n".join([*needs, f"ray=={ray_version()}", ""]))

@@ -1,0 +1,1 @@
+"""What warmpod knows of EC2, and what the head of a fleet there asks of it."""
