@@ -77,6 +77,22 @@ def test_cluster_mode_is_refused_with_a_database_or_without_the_right_to_info(cl
             redis_server.check_redis(url, print)
 
 
+def test_a_sentinel_is_refused(tmp_path):
+    port, config = free_port(), tmp_path / "sentinel.conf"
+    config.write_text(f"bind 127.0.0.1\nport {port}\n")
+    url, sentinel = (
+        f"redis://127.0.0.1:{port}",
+        redis_server.launch([redis_server.ensure_redis(print), config, "--sentinel"]),
+    )
+    try:
+        redis_server._wait_for(url, sentinel, config.with_suffix(".log"))
+        with pytest.raises(WarmpodError, match="is a sentinel"):
+            redis_server.check_redis(url, print)
+    finally:
+        sentinel.kill()
+        sentinel.wait()
+
+
 def test_a_server_that_will_not_give_its_version_is_taken(start):
     said = []
     redis_server.check_redis(start('rename-command INFO ""'), said.append)
