@@ -18,6 +18,12 @@ GIB = 1 << 30
 CPU_CACHE_BYTES = 1 * GIB  # vLLM's own default claims 92% of the machine for each engine
 DEVICE_LABEL = "warmpod/device"  # Ray's resources do not tell a 310P from a 910B, or CUDA from ROCm
 CPU_RESOURCE = "warmpod-cpu"  # in a fleet, a node with no accelerator counts as one device
+# The factors of `ParallelConfig.world_size` (config/parallel.py). Decode context parallelism shares these ranks.
+RANK_FLAGS = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
+    ("--prefill-context-parallel-size", "-pcp"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,8 @@ class Profile:
 def detect(dev: Path = Path("/dev")) -> DeviceName:
     if any(dev.glob("davinci[0-9]*")):
         try:
-            chips = subprocess.run(["npu-smi", "info"], capture_output=True, text=True, check=True).stdout
-        except (OSError, subprocess.CalledProcessError) as error:
+            chips = subprocess.run(["npu-smi", "info"], capture_output=True, text=True, check=True, timeout=60).stdout
+        except (OSError, subprocess.SubprocessError) as error:
             raise WarmpodError(f"This node has Ascend NPUs, but `npu-smi info` does not say which: {error}") from error
         return "310p" if "310P" in chips else "910b"
     if any(dev.glob("nvidia[0-9]*")):
@@ -118,7 +124,7 @@ def _cpu_profile(group: Group, node_pods: int) -> Profile:
 
 def devices_per_pod(flags: list[str]) -> int:
     devices = 1
-    for spellings in (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")):
+    for spellings in RANK_FLAGS:
         value = flag_value(flags, *spellings) or "1"
         if not value.isdecimal() or int(value) < 1:
             raise WarmpodError(f"{spellings[0]} must be a positive whole number, not {value}")
@@ -126,9 +132,9 @@ def devices_per_pod(flags: list[str]) -> int:
     return devices
 
 
-def node_memory_bytes() -> int:
+def node_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The machine's, or the container's if that is less."""
-    limits = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    limits = (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
     texts = [limit.read_text().strip() for limit in limits if limit.exists()]
     return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
 

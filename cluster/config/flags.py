@@ -1,6 +1,6 @@
 """Looks up a few of vLLM's flags with argparse, where vLLM is not installed or would take seconds to load.
 
-Pods and routers give all the flags to vLLM's own parser, which alone decides whether they are valid.
+Each look-up sees through abbreviations, as vLLM does. Only vLLM's own parser decides whether the flags are valid.
 """
 
 import argparse
@@ -9,6 +9,8 @@ import re
 import shlex
 from collections.abc import Callable
 from typing import Any
+
+from cluster.config.known_flags import usual_name
 
 HASH_ALGORITHM = "sha256_cbor"  # the default pickles its input, and equal inputs can pickle differently
 # vLLM flags that warmpod cannot honour, and what to do instead.
@@ -35,6 +37,8 @@ SHARED_FLAGS = (
     "--tokenizer",
     "--tool-call-parser",
 )
+# These change a request's tokens too, so a router that cannot read one of them cannot render.
+TOKEN_FLAGS = (*SHARED_FLAGS, "--anthropic-disabled-thinking-effort", "--reasoning-effort-map", "--trust-request")
 FILE_FLAGS = {"--chat-template", "--tokenizer", "--lora-modules", "--tool-parser-plugin", "--reasoning-parser-plugin"}
 
 
@@ -59,9 +63,31 @@ def _plain_spaces(value: Any) -> Any:
     return re.sub(r"(?:^|(?<=\s))(-\S+?)\xa0|\xa0(?=-)", r"\1 ", value) if isinstance(value, str) else value
 
 
-def flag_names(flags: list[str]) -> set[str]:
+def written_name(word: str) -> str:
     """vLLM takes `_` for `-`, `--flag=value` and `--flag.key value`."""
-    return {flag.partition("=")[0].partition(".")[0].replace("_", "-") for flag in flags if flag.startswith("-")}
+    return word.partition("=")[0].partition(".")[0].replace("_", "-")
+
+
+def flag_names(flags: list[str]) -> set[str]:
+    return {usual_name(written_name(word)) for word in flags if word.startswith("-")}
+
+
+def flag_of_each_word(flags: list[str]) -> list[str]:
+    """The name, as written, of the flag that each word is or follows. It is empty before the first flag."""
+    names, name = [], ""
+    for word in flags:
+        if re.fullmatch(r"--?[A-Za-z][\w-]*", written_name(word)):
+            name = written_name(word)
+        names.append(name)
+    return names
+
+
+def words_by_flag(flags: list[str]) -> dict[str, list[str]]:
+    """Each flag's words, its own included, by its name as written."""
+    found: dict[str, list[str]] = {}
+    for name, word in zip(flag_of_each_word(flags), flags, strict=True):
+        found.setdefault(name, []).append(word)
+    return found
 
 
 def _take_flag(flags: list[str], spellings: tuple[str, ...]) -> tuple[dict[str, str | None], list[str]]:

@@ -1,8 +1,9 @@
 """The operator's vLLM flags with our defaults. Pods and routers both read them here, so they render alike."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from vllm import __version__, platforms
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.reasoning import ReasoningParserManager
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -23,13 +24,27 @@ except ImportError:  # vLLM 0.30
     from vllm.entrypoints.chat_utils import load_chat_template
 
 MATCH_UNIT_TOKENS = 16
+VLLM_VERSION: str = __version__
 
 
-def parse_flags(model: str, flags: list[str]) -> tuple[Namespace, Any]:
+def new_parser() -> ArgumentParser:
+    """The parser of `vllm serve`, with our own flag. Building it needs a platform, but no model."""
+    parser: ArgumentParser = cli_args.make_arg_parser(
+        FlexibleArgumentParser(prog="vLLM", usage="see vLLM's engine arguments")
+    )
+    parser.add_argument("--keep-system-messages", action="store_true")
+    return parser
+
+
+def platform_device() -> str:
+    """Torch's name for the kind of device that vLLM has found. It is empty if vLLM has found none."""
+    return str(platforms.current_platform.device_type or "")
+
+
+def parse_flags(model: str, flags: list[str], parser: ArgumentParser | None = None) -> tuple[Namespace, Any]:
     """Returns the arguments for vLLM's API server, and the model's config."""
-    parser = cli_args.make_arg_parser(FlexibleArgumentParser(prog="vLLM", usage="see vLLM's engine arguments"))
+    parser = parser or new_parser()
     parser.set_defaults(model=model, prefix_caching_hash_algo=HASH_ALGORITHM, enable_prompt_tokens_details=True)
-    parser.add_argument("--keep-system-messages", action="store_true")  # ours
     args = parser.parse_args(flags)
     if args.model_tag:
         parser.error(f"unrecognized arguments: {args.model_tag}")
