@@ -37,6 +37,7 @@ class PodInfo(Struct, kw_only=True):
     state: Literal["starting", "ready", "draining", "gone"] = "starting"
     device: str
     hardware: str = ""
+    vllm_version: str = ""
     node: str
     pid: int = 0
     url: str

@@ -1,5 +1,10 @@
 """The inference routes."""
 
+from collections.abc import Callable
+
+from cluster.compat.releases import V32, V35, release_of
+from cluster.routing.fleet_view import PodLoad, ReadyPods
+
 # A list of what is allowed, since vLLM also has routes that load adapters, pause the engine or run code.
 ANSWERING_ROUTES = {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"}
 BATCH_ROUTE = "/v1/chat/completions/batch"
@@ -10,5 +15,14 @@ POOLING_ROUTES = {
 RENDERED_ROUTES = {*ANSWERING_ROUTES, BATCH_ROUTE, *POOLING_ROUTES}
 OTHER_ROUTES = {
     *("/v1/models", "/v1/messages/count_tokens", "/tokenize", "/detokenize", "/tokenizer_info"),
-    *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/systemone", "/cohere/v2/chat"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/systemone", "/v1/decisions", "/cohere/v2/chat"),
 }
+FIRST_RELEASES = {"/v1/systemone": V32, "/v1/decisions": V35}  # of the routes that an older tested vLLM lacks
+
+
+def pods_with_route(path: str, ready: ReadyPods, load: Callable[[str], PodLoad]) -> ReadyPods:
+    """If no pod is known to have the route, any may take the request, and its engine answers for itself."""
+    if path not in FIRST_RELEASES:
+        return ready
+    infos = [info for info in ready.infos if (release_of(info.vllm_version) or (0, 0)) >= FIRST_RELEASES[path]]
+    return ReadyPods(infos, ready.speeds, load) if infos else ready

@@ -33,7 +33,8 @@ from vllm.renderers.registry import renderer_from_config
 
 from cluster.compat.presence import find_broken, replace_name, require
 from cluster.compat.tokenizing import add_shortcut, fingerprint, plain_backend, text_digest
-from cluster.config.vllm_args import parse_flags
+from cluster.config.flag_trial import flags_for_rendering
+from cluster.config.vllm_args import new_parser, parse_flags
 from cluster.prefix.keys import Call, Prompt
 from cluster.router.tokenize.anchors import Anchors
 from cluster.router.tokenize.renderer import LARGE_THREAD, TooLong
@@ -151,7 +152,9 @@ class DryRun:
         """It reads the model's config and tokenizer, but no weights."""
         require("dry_run")
         _forget_files()
-        args, model_config = parse_flags(model, [*flags, "--max-model-len", str(context_tokens)])
+        parser = new_parser()
+        flags = flags_for_rendering(parser, flags)
+        args, model_config = parse_flags(model, [*flags, "--max-model-len", str(context_tokens)], parser)
         args.tool_server, args.enable_log_requests, args.enable_log_outputs = None, False, False
         args.enable_server_load_tracking = False
         model_config.quantization = None  # checking it needs the pod's device

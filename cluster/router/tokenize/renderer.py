@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import uvloop
 from msgspec import json
 
+from cluster.compat.releases import installed_version
 from cluster.compat.validation import stop_at_first_bad_item
 from cluster.prefix.keys import probes_of, tenants_salt
 from cluster.prefix.layout import Scheme
@@ -67,6 +68,7 @@ class Renderer:
         self._loading_thread = _RenderThread("tokenizer-loader")  # a load blocks, and can wait for a download
         self._large_threads = [_RenderThread(LARGE_THREAD) for _ in range(LARGE_THREADS)]
         self.rendering = 0  # requests
+        self.vllm_version = ""  # known once vLLM is imported
 
     async def preload(self) -> None:
         """Imports vLLM, which takes about as long as a pod takes to start."""
@@ -109,6 +111,7 @@ class Renderer:
         # A dry run must keep no response, and load no adapter.
         os.environ |= {"VLLM_ENABLE_RESPONSES_API_STORE": "0", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}
         stop_at_first_bad_item()
+        self.vllm_version = installed_version()
         from vllm.utils.hashing import sha256_cbor
 
         import cluster.router.tokenize.dry_run  # noqa: F401

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from cluster.errors import WarmpodError
 from cluster.index.mirror import Mirror
 from cluster.prefix.layout import Scheme
 from cluster.protocol.pod_info import PodInfo, RenderSettings
@@ -94,4 +95,11 @@ class TokenizerLoader:
             self._failed.pop(info.render_settings, None)
         except Exception as error:
             log.exception("Cannot load the renderer")
-            self._failed[info.render_settings] = _FailedLoad(f"{type(error).__name__}: {error}", time.monotonic())
+            self._failed[info.render_settings] = _FailedLoad(self._explain(error, info), time.monotonic())
+
+    def _explain(self, error: Exception, info: PodInfo) -> str:
+        reason = str(error) if isinstance(error, WarmpodError) else f"{type(error).__name__}: {error}"
+        ours, theirs = self._renderer.vllm_version, info.vllm_version
+        if not (ours and theirs) or ours == theirs:
+            return reason
+        return f"{reason.rstrip('.')}. The router has vLLM {ours}, and the pods `{info.group}` have vLLM {theirs}."
