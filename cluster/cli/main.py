@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -17,13 +18,15 @@ from cluster.cli.demo import send_traffic
 from cluster.cli.logs import print_log
 from cluster.cli.remote import Remote
 from cluster.cli.simulate import simulate
-from cluster.cli.table import new_console, new_table, print_explanation, print_status
+from cluster.cli.table import new_console, new_table, print_explanation, print_findings, print_status
 from cluster.cli.verify import verify as run_checks
 from cluster.cli.watch import watch_status
 from cluster.config.config_file import load_config
+from cluster.config.flag_check import check_flags
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError, say
 from cluster.launch import preflight
+from cluster.launch.doctor.diagnose import diagnose
 from cluster.launch.local import STOP_SIGNALS, running_cluster
 from cluster.launch.manifests import kuberay, ray_up
 from cluster.launch.manifests import serve as serve_target
@@ -176,14 +179,35 @@ def verify(url: Url = LOCAL_URL, key: AdminKey = None) -> None:
     raise typer.Exit(int(failed))
 
 
+@app.command()
+def doctor(
+    config: Annotated[Path | None, Option(help="A YAML file of settings, for its ports, Redis and device.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check whether this node can run a pod. It loads no model and installs nothing."""
+    settings = load_config(config, {}) if config else None
+    say("Checking this node, which includes loading torch and vLLM")
+    diagnosis = diagnose(settings)
+    if as_json:
+        print(json.dumps(asdict(diagnosis), indent=2))
+    else:
+        print_findings(diagnosis)
+    raise typer.Exit(0 if diagnosis.ok else 1)
+
+
 @deploy.command()
 def render(
     config: Annotated[Path, Option(help="A YAML file of settings.")],
     target: Annotated[Target, Option(help="`ray up`, KubeRay, or a Ray cluster that exists.")],
+    allow_flag: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Leave this vLLM flag unchecked. It can be repeated.")
+    ] = None,
 ) -> None:
-    """Print the launch file. It holds no secret."""
+    """Check the vLLM flags, and print the launch file. It holds no secret."""
+    settings = load_config(config, {})
+    check_flags(settings.groups, allow_flag or [], say)
     renderers = {Target.ray_up: ray_up.render, Target.kuberay: kuberay.render, Target.serve: serve_target.render}
-    print(renderers[target](load_config(config, {})), end="")
+    print(renderers[target](settings), end="")
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Status and explanations for a terminal."""
+"""Status, explanations and a node's diagnosis for a terminal."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,10 +10,12 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from cluster.launch.doctor.findings import Diagnosis
 from cluster.routing.reasons import LABELS
 
 COLUMNS = ("Pod", "State", "In flight", "HBM hit rate", "hit/query", "External hit rate", "hit/query")
 PATHS = {"host": "host memory", "peer": "other pods", "store": "the store"}
+STATUS_STYLES = {"ok": "green", "warning": "yellow", "failure": "bold red"}
 PIPE_WIDTH = 200  # a file or a pipe gets whole rows
 
 
@@ -29,6 +31,16 @@ def new_console() -> Console:
     if not console.is_terminal:
         console.width = PIPE_WIDTH
     return console
+
+
+def print_findings(diagnosis: Diagnosis) -> None:
+    table = new_table(("Check", "Result", "Detail"), text_columns=3)
+    for finding in diagnosis.checks:
+        detail = f"{finding.detail}\nFix: {finding.fix}" if finding.fix else finding.detail
+        table.add_row(Text(finding.name), Text(finding.status, STATUS_STYLES[finding.status]), Text(detail))
+    console = new_console()
+    console.print(table)
+    console.print(f"This node {'can' if diagnosis.ok else 'cannot'} run a {diagnosis.device} pod.")
 
 
 def print_status(status: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""`warmpod doctor`: whether one node can run a pod, found without a model and without changing the node."""
