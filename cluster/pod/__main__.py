@@ -26,6 +26,7 @@ if __name__ == "__main__":
     spec = json.decode(sys.stdin.buffer.readline(), type=PodSpec)
     threading.Thread(target=_die_with_owner, daemon=True).start()
     stop_at_first_bad_item()
+    spec.info = replace(spec.info, vllm_version=installed_version())
     if note := check_release(installed_version(), spec.allow_untested_vllm):
         spec.info = replace(spec.info, notes=(*spec.info.notes, note))
     require("serving")

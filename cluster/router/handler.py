@@ -9,6 +9,7 @@ from starlette.types import Scope, Send
 
 from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.reader import RequestReader
+from cluster.router.checks.routes import pods_with_route
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.recorder import Recorder
 from cluster.router.refusal import Refusal
@@ -80,7 +81,8 @@ class Handler:
         if request.pinned:
             plan = self._plan_pinned(request, failures)
         else:
-            plan = self.planner.plan(request, self.fleet.ready_for(request.model), failures.pods)
+            ready = pods_with_route(request.path, self.fleet.ready_for(request.model), self.fleet.load)
+            plan = self.planner.plan(request, ready, failures.pods)
         if plan is None:
             raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
         self.planner.remember(request, plan)

@@ -57,9 +57,10 @@ def test_each_route_that_an_older_release_lacks_is_known_with_its_first_release(
     assert {path: release for path, release in first.items() if release > min(routes)} == FIRST_RELEASES
 
 
-async def test_decisions_reach_a_pod(fleet):
+async def test_decisions_reach_a_pod_that_has_the_route(fleet):
     await fleet.add_pod("a", vllm_version="0.35.0")
-    http = await fleet.add_router()
+    await fleet.add_pod("wider", vllm_version="0.30.0", context_tokens=2000)
+    http = await fleet.add_router(pods=2)
     await settled(http)
     answer = await http.post("/v1/decisions", json={"model": "fake", "input": "hello", "questions": []})
     assert answer.json() == {"pod": "a"}
