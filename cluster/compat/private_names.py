@@ -66,7 +66,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.config:ModelConfig", "is_prefix_caching_supported get_pooling_task"),
         ("vllm.logger", "configure_logging_from_args", (V32, V35)),
         ("vllm.platforms", "current_platform"),
-        ("vllm.platforms.interface:Platform", "is_cpu get_device_name"),
+        ("vllm.platforms.interface:Platform", "is_cpu get_device_name device_type"),
         ("vllm.reasoning:ReasoningParserManager", "import_reasoning_parser"),
         ("vllm.tokenizers", "cached_tokenizer_from_config"),
         ("vllm.tool_parsers:ToolParserManager", "import_tool_parser"),
