@@ -13,6 +13,7 @@ from actors.directory import find_pods
 from cluster.compat.accepting import accept_in_bulk
 from cluster.config.credentials import HF_TOKEN
 from cluster.config.settings import Config
+from cluster.launch.preflight import routers_hub_variables
 from cluster.router.admin.pod_logs import read_log
 from cluster.router.server import RouterApp
 
@@ -26,6 +27,7 @@ class RouterActor:
     def __init__(self, config: Config, secret: str, token: str | None, others: list[object]) -> None:
         """Taking the other deployments makes them part of the application. Their handles are not used."""
         os.environ |= {HF_TOKEN: token} if token else {}
+        os.environ |= routers_hub_variables(config.groups)
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.set_threshold(COLLECT_EVERY)
         accept_in_bulk()

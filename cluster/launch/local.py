@@ -74,8 +74,6 @@ def _handle_stop_signals(handler: Any) -> None:
 def _start_services(config: Config, folder: Path, say: Say, stack: ExitStack) -> Config:
     preflight.check_port(config.host, config.port)
     ray_cluster.prepare_private_ray(folder)
-    if all(preflight.uses_modelscope(group.env) for group in config.groups):
-        os.environ[preflight.MODELSCOPE_VARIABLE] = "true"  # routers fetch tokenizers too, and get no group's `env`
     config = counts.choose_devices(config, {preflight.installed_device(): 1})
     found: dict[DeviceName, int] = {}
     for group in config.groups:

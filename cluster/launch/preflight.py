@@ -13,7 +13,7 @@ import psutil
 
 from cluster.config.devices import CPU_CACHE_BYTES, GIB, detect, node_memory_bytes
 from cluster.config.flags import flag_value
-from cluster.config.settings import Config, DeviceName
+from cluster.config.settings import Config, DeviceName, Group
 from cluster.errors import WarmpodError
 
 # Resident memory beside weights and cache, rounded down: a refusal must be certain.
@@ -49,6 +49,18 @@ def check_port(host: str, port: int) -> None:
 def uses_modelscope(environment: Mapping[str, str]) -> bool:
     """For a pod that has these variables on top of ours. vLLM reads the value in the same way (envs.py)."""
     return {**os.environ, **environment}.get(MODELSCOPE_VARIABLE, "").strip().lower() in ("1", "true")
+
+
+def hub_variables(group: Group) -> dict[str, str]:
+    """The part of a group's `env` that routers need too, since they fetch its tokenizer."""
+    return {name: value for name, value in group.env.items() if name == MODELSCOPE_VARIABLE}
+
+
+def routers_hub_variables(groups: list[Group]) -> dict[str, str]:
+    """vLLM chooses one hub for a whole process, and does not load at all if it is told to use a missing package."""
+    if all(uses_modelscope(group.env) for group in groups) and importlib.util.find_spec("modelscope"):
+        return {MODELSCOPE_VARIABLE: "true"}
+    return {}
 
 
 def check_model(model: str, flags: list[str], environment: Mapping[str, str]) -> None:

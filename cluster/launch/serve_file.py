@@ -7,6 +7,7 @@ from typing import Any
 from cluster.config import devices
 from cluster.config.flags import map_files
 from cluster.config.settings import Config, Group
+from cluster.launch.preflight import hub_variables
 
 APPLICATION = "actors.app:build"
 POD_KEYS = {
@@ -76,7 +77,8 @@ def serve_config(config: Config, nodes: int = 1, routers_revision: str | None = 
     """Each application gets only the settings that it reads, so a change restarts only what it touches."""
     groups = config.groups
     outlines = [
-        Group(**group.model_dump(include={"name", "model", "pods", "device"}), model_flags=[]) for group in groups
+        Group(**group.model_dump(include={"name", "model", "pods", "device"}), model_flags=[], env=hub_variables(group))
+        for group in groups
     ]
     routers = _arguments(config.with_groups(outlines), ROUTER_KEYS) | {"part": "routers"}
     routers |= {"revision": routers_revision} if routers_revision else {}
