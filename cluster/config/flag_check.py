@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import json
 
@@ -36,6 +37,12 @@ ASCEND_DEVICES = (None, "910b", "310p")  # a group that names no device may land
 
 class NoParser(Exception):
     """Its message says why vLLM's parser cannot be asked."""
+
+
+class _Mistake(NamedTuple):
+    group: str
+    flag: str  # empty for a word before the first flag
+    description: str
 
 
 def run_trial(flags: list[list[str]]) -> TrialReport:
@@ -77,29 +84,37 @@ def check_flags(
     try:
         report = trial([*(words for _, _, words in given), *(group.flags for group in groups)])
     except NoParser as reason:
-        say(f"The vLLM flags were not checked: {reason}.")
-        for name in dict.fromkeys(name for _, name, _ in given if name.startswith("--") and not shapes_of(name)):
-            say(f"{_unknown(name, all_flags())}.")
+        say(f"Only the names of the vLLM flags were checked: {reason}.")
+        unknown = [(group, name) for group, name, _ in given if name.startswith("--") and not shapes_of(name)]
+        mistakes = [_Mistake(group.name, name, _unknown(name, all_flags())) for group, name in unknown]
+        _refuse(mistakes, f"The flags of vLLM {', '.join(flags_by_release())} were searched")
         return
-    mistakes: dict[str, list[str]] = {}  # the groups that make each, since they inherit flags
-    notes, ways_out = [], []
+    mistakes, notes = [], []
     for (group, name, words), result in zip(given, report.results[: len(given)], strict=True):
         releases = _releases_that_take(name, words, result, report)
         if result.refusal and not releases and not _is_ascends(group, name, words):
-            mistakes.setdefault(_describe(name, words, result, report), []).append(f"`{group.name}`")
-            ways_out += [f"--allow-flag {name.lstrip('-')}"] if name else []
+            mistakes.append(_Mistake(group.name, name, _describe(name, words, result, report)))
         elif releases and len(releases) < len(flags_by_release()):
             notes.append(f"The pods `{group.name}` need vLLM {' or '.join(releases)} for their {name}.")
-    if mistakes:
-        lines = [f"The pods {', '.join(names)}: {mistake}." for mistake, names in mistakes.items()]
-        if ways_out:
-            way_out = " ".join(dict.fromkeys(ways_out))
-            lines.append(f"vLLM {report.version} checked this. If the pods' own vLLM takes it, add: {way_out}")
-        raise WarmpodError("\n".join(lines))
+    _refuse(mistakes, f"vLLM {report.version} checked this")
     for group, result in zip(groups, report.results[len(given) :], strict=True):
         _check_count(group, result)
     for note in notes:
         say(note)
+
+
+def _refuse(mistakes: list[_Mistake], checked_by: str) -> None:
+    """Groups inherit flags, so each mistake is told once, with all the groups that make it."""
+    if not mistakes:
+        return
+    groups: dict[str, list[str]] = {}
+    for mistake in mistakes:
+        groups.setdefault(mistake.description, []).append(f"`{mistake.group}`")
+    lines = [f"The pods {', '.join(names)}: {description}." for description, names in groups.items()]
+    ways_out = dict.fromkeys(f"--allow-flag {mistake.flag.lstrip('-')}" for mistake in mistakes if mistake.flag)
+    if ways_out:
+        lines.append(f"{checked_by}. If the pods' own vLLM takes it, add: {' '.join(ways_out)}")
+    raise WarmpodError("\n".join(lines))
 
 
 def _check_count(group: Group, all_together: FlagResult) -> None:

@@ -20,8 +20,12 @@ from cluster.config.flag_trial import flags_for_rendering, try_flags
 from cluster.config.settings import Config
 from cluster.config.vllm_args import VLLM_VERSION, new_parser
 from cluster.errors import WarmpodError
+from cluster.launch.doctor import probe
+from cluster.pod import run as pod_run
+from cluster.pod.spec import PodSpec
 from cluster.router.tokenize.dry_run import DryRun
 from scripts.list_flags import list_flags
+from tests.support.fake import info
 from tests.support.real import ROOT, WARMPOD
 
 LISTS = Path(known_flags.__file__).with_name("release_flags")
@@ -133,14 +137,16 @@ def test_ranks_that_only_vllm_can_see_are_not_rendered_as_one_device():
         check_flags(groups, [], print, partial(try_flags, later, "0.99.0"))
 
 
-def test_without_vllm_it_says_that_nothing_was_checked(monkeypatch):
+def test_without_vllm_a_misspelt_name_is_still_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
+    groups = Config(model="m", vllm_flags="-O3 --max-model 8k --tensor-paralel-size 4").groups
+    with pytest.raises(
+        WarmpodError, match=r"mean --tensor-parallel-size\?\)\.\n.*add: --allow-flag tensor-paralel-size$"
+    ):
+        check_flags(groups, [], print)
     said = []
-    check_flags(Config(model="m", vllm_flags="-tp 2 --sed 1").groups, [], said.append)
-    assert said == [
-        "The vLLM flags were not checked: vLLM is not installed here.",
-        "--sed is not a flag of vLLM (did you mean --seed?).",
-    ]
+    check_flags(groups, ["tensor-paralel-size"], said.append)
+    assert said == ["Only the names of the vLLM flags were checked: vLLM is not installed here."]
 
 
 def test_a_broken_vllm_is_named_and_does_not_stop_the_render(tmp_path, monkeypatch):
@@ -149,7 +155,8 @@ def test_a_broken_vllm_is_named_and_does_not_stop_the_render(tmp_path, monkeypat
     said = []
     check_flags(Config(model="m", vllm_flags="-tp 2").groups, [], said.append)
     assert said == [
-        "The vLLM flags were not checked: the installed vLLM does not load (ImportError: libcuda.so.1 is missing)."
+        "Only the names of the vLLM flags were checked: "
+        "the installed vLLM does not load (ImportError: libcuda.so.1 is missing)."
     ]
 
 
@@ -178,6 +185,24 @@ def test_a_router_keeps_the_other_flags_in_their_order():
 def test_a_router_does_not_guess_past_a_flag_that_may_change_tokens(flags, reason):
     with pytest.raises(WarmpodError, match=reason):
         flags_for_rendering(parser(), flags.split())
+
+
+async def test_a_pod_spawns_its_workers_as_vllm_serve_does(monkeypatch):
+    def stop(model, flags):
+        raise InterruptedError(os.environ.get("VLLM_WORKER_MULTIPROC_METHOD"))
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(pod_run, "parse_flags", stop)  # the first call that may load a platform
+    with pytest.raises(InterruptedError, match=r"^spawn$"):
+        await pod_run.run(PodSpec(info=info("a"), cluster="c", flags=[], redis_url="", secret="", pool=None))
+
+
+def test_the_doctor_holds_each_groups_flags_to_the_nodes_own_vllm(monkeypatch):
+    flags = {"good": ["-tp", "2"], "bad": ["--max-model-len", "banana"], "other": ["--async-scheduling-depth", "2"]}
+    flags["other"] += ["--mamba-cache-mode", "all"]  # no release takes both
+    monkeypatch.setenv(probe.FLAGS_VARIABLE, json.dumps(flags))
+    refusals = probe.STEPS["flags"]("cpu")
+    assert refusals.keys() == {"bad", "other"} and "'banana'" in refusals["bad"]
 
 
 def test_the_list_of_flags_is_the_installed_releases():

@@ -207,6 +207,15 @@ def test_what_stops_a_pod_fails_and_what_slows_it_warns(node, step, result, name
     node.expect(name, status, words)
 
 
+def test_a_flag_that_the_nodes_vllm_refuses_fails(node):
+    assert "flags" not in node.diagnose()
+    node.expect("flags", "ok", "takes the pods' flags", vllm_flags="--seed 1")
+    node.steps["flags"] = StepResult({"pod": "unrecognized arguments: --sed"})
+    node.expect("flags", "failure", "flags of `pod`: unrecognized arguments: --sed.", vllm_flags="--sed 1")
+    node.steps["vllm"] = BROKEN
+    assert "flags" not in node.diagnose(vllm_flags="--sed 1")
+
+
 def test_an_untested_vllm_only_warns_once_it_is_allowed(node):
     node.packages["vllm"] = "0.99.0"
     node.expect("vllm", "warning", "outside the releases", allow_untested_vllm=True)
@@ -313,7 +322,7 @@ def test_a_package_that_hangs_fails_its_step(tmp_path, monkeypatch):
 
 
 def run_doctor(folder, *options):
-    (folder / "c.yaml").write_text(f"model: nobody/nothing\nport: {free_port()}\nlog_dir: {folder}")
+    (folder / "c.yaml").write_text(f"model: nobody/nothing\nport: {free_port()}\nlog_dir: {folder}\nvllm_flags: -O0")
     environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     command = [WARMPOD, "doctor", "--config", "c.yaml", *options]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -325,7 +334,7 @@ def test_this_machine_can_run_a_pod(tmp_path):
     answer = json.loads(run.stdout)
     assert (run.returncode, answer["ok"]) == (0, True), run.stdout
     passed = {check["name"] for check in answer["checks"] if check["status"] == "ok"}
-    assert {"ray", "torch", "vllm", "warmpod plugin", "transfer engine"} <= passed
+    assert {"ray", "torch", "vllm", "flags", "warmpod plugin", "transfer engine"} <= passed
 
 
 @pytest.mark.long

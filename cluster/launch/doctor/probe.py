@@ -15,10 +15,12 @@ from pathlib import Path
 from msgspec import Struct, json
 
 from cluster.compat.presence import require
+from cluster.config.flag_trial import try_flag
 from cluster.launch.ray_cluster import NO_REPORTS
 
 PROBE_TIMEOUT_S = 300
 PIN_TRIAL_BYTES = 128 << 20  # more than the usual limits on locked memory
+FLAGS_VARIABLE = "WARMPOD_DOCTOR_FLAGS"  # each group's flags, as JSON
 
 
 class StepResult(Struct):
@@ -115,6 +117,16 @@ def _load_vllm(device: str) -> dict[str, str]:
     return {"version": VLLM_VERSION, "device": platform_device()}
 
 
+def _parse_flags(device: str) -> dict[str, str]:
+    """What this node's vLLM, with its plugins, says against each group's flags."""
+    from cluster.config.vllm_args import new_parser
+
+    parser = new_parser()
+    flags = json.decode(os.environ[FLAGS_VARIABLE], type=dict[str, list[str]])
+    refusals = {group: try_flag(parser, words).refusal for group, words in flags.items()}
+    return {group: refusal for group, refusal in refusals.items() if refusal}
+
+
 def _load_triton(device: str) -> dict[str, str]:
     if "cpu" not in import_module("triton.backends").backends:
         raise ImportError("the installed Triton has no CPU back end")
@@ -128,6 +140,7 @@ STEPS: dict[str, Callable[[str], dict[str, str]]] = {
     "pin": _pin_memory,
     "transport": _open_transport,
     "vllm": _load_vllm,
+    "flags": _parse_flags,
     "triton": _load_triton,
 }
 

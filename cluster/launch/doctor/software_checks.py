@@ -34,6 +34,8 @@ def check_software(node: Examined, steps: Steps) -> Iterator[Finding]:
     yield _ray(steps["ray"])
     yield _torch(node, steps["torch"])
     yield _vllm(node, steps["vllm"])
+    if "flags" in steps and not steps["vllm"].error:
+        yield _flags(steps["flags"])
     if "triton" in steps and steps["triton"].error:
         detail = f"This vLLM needs triton-cpu on an x86 CPU: {steps['triton'].error}"
         yield failure("triton", detail, f"Install triton-cpu. Or: {INSTALLS['cpu']}")
@@ -84,6 +86,15 @@ def _vllm(node: Examined, step: StepResult) -> Finding:
     if note:
         return warning("vllm", note, "Install a tested release, or run `warmpod verify` before you send traffic.")
     return ok("vllm", f"vLLM {version} loads, and finds its device.")
+
+
+def _flags(step: StepResult) -> Finding:
+    if step.error:
+        return failure("flags", f"vLLM cannot read any flags: {step.error}", "Mend what failed above.")
+    if not step.facts:
+        return ok("flags", "This node's vLLM takes the pods' flags.")
+    detail = " ".join(f"vLLM refuses the flags of `{group}`: {why.rstrip('.')}." for group, why in step.facts.items())
+    return failure("flags", detail, "Correct `vllm_flags`, or install a release of vLLM that takes them.")
 
 
 def _ascend_plugin(node: Examined) -> Finding:
