@@ -14,6 +14,7 @@ from vllm.config import ParallelConfig
 
 from cluster.compat.releases import TESTED
 from cluster.config import known_flags
+from cluster.config.config_file import load_config
 from cluster.config.devices import devices_per_pod
 from cluster.config.flag_check import WITHOUT_DEVICE, check_flags
 from cluster.config.flag_trial import flags_for_rendering, try_flags
@@ -105,6 +106,13 @@ def test_flags_that_vllm_takes_pass_in_silence():
 def test_a_flag_of_only_some_releases_passes_with_a_note_that_names_them(flags, releases):
     name = re.split("[ .]", flags)[0]
     assert check(flags) == [f"The pods `pod` need vLLM {releases} for their {name}."]
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("deploy/examples/*.yaml")), ids=lambda path: path.stem)
+def test_the_examples_flags_suit_every_release(example):
+    said = []
+    check_flags(load_config(example, {}).groups, [], said.append, partial(try_flags, parser(), VLLM_VERSION))
+    assert said == []
 
 
 def test_a_key_that_only_another_release_has_passes():
