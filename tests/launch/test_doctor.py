@@ -349,7 +349,8 @@ def test_without_torch_and_vllm_the_command_says_so_and_exits_with_1(tmp_path):
 
 @pytest.mark.long
 def test_the_real_trials_report_a_device_that_is_not_there():
-    steps = run_steps(["device", "pin"], "cuda", {"CUDA_VISIBLE_DEVICES": ""})
-    assert steps["device"].error
+    environment = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    steps = run_steps(["device", "pin"], "cuda", environment)
+    assert "CUDA" in steps["device"].error or "NVIDIA" in steps["device"].error
     assert "Only 0 of 134,217,728 bytes of host memory are pinned" in steps["pin"].error
-    assert run_steps(["device"], "cpu", {}) == {"device": StepResult({"count": "1"})}
+    assert run_steps(["device"], "cpu", environment) == {"device": StepResult({"count": "1"})}
