@@ -32,7 +32,7 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
     config.check_exposure()
     preflight.check_vllm()
     for group in config.groups:
-        preflight.check_model(group.model, group.flags)
+        preflight.check_model(group.model, group.flags, group.env)
     if config.redis:
         redis_server.check_redis(config.redis, say)
     elif config.ray:

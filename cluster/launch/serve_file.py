@@ -7,6 +7,7 @@ from typing import Any
 from cluster.config import devices
 from cluster.config.flags import map_files
 from cluster.config.settings import Config, Group
+from cluster.launch.preflight import hub_variables
 
 APPLICATION = "actors.app:build"
 POD_KEYS = {
@@ -83,7 +84,8 @@ def serve_config(
     """
     groups = config.groups
     outlines = [
-        Group(**group.model_dump(include={"name", "model", "pods", "device"}), model_flags=[]) for group in groups
+        Group(**group.model_dump(include={"name", "model", "pods", "device"}), model_flags=[], env=hub_variables(group))
+        for group in groups
     ]
     routers = _arguments(config.with_groups(outlines), ROUTER_KEYS) | {"part": "routers"}
     routers |= {"revision": routers_revision} if routers_revision else {}
