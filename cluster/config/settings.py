@@ -129,7 +129,7 @@ class Limits(_Section):
 class Aws(_Section):
     region: Text
     head_type: str = "m6i.2xlarge"
-    ami: str | None = None  # by default, Ray's choice
+    ami: str | None = None  # by default, a current one for each instance type
     disk_gb: Count = 300
     allow_cidr: str | None = None  # who may reach the endpoint
 
@@ -172,7 +172,7 @@ class FleetSettings(_Section):
     bundle: Text | None = None
     send_files: bool = True
     join_s: Count = 900
-    head_image: Text = "warmpod:cpu"
+    head_image: Text | None = None  # by default, one with the pods' vLLM
     volume_claim: Text | None = None
     kubernetes: Kubernetes = Field(default=Kubernetes(), exclude=True)  # only rendering reads it, so no node gets it
 

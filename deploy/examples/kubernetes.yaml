@@ -9,7 +9,6 @@ pod_groups:
     pods: 2
     vllm_flags: --tensor-parallel-size 2 --max-model-len 131072
 fleet:
-  head_image: registry.example.com/warmpod:cpu
   volume_claim: warmpod-data
   kubernetes:
     namespace: inference

@@ -145,7 +145,7 @@ spec:
               type: RuntimeDefault
           containers:
           - name: ray
-            image: registry.example.com/warmpod:cpu
+            image: registry.example.com/warmpod:cuda
             ports:
             - name: serve
               containerPort: 8000
@@ -237,7 +237,7 @@ spec:
               type: RuntimeDefault
           containers:
           - name: ray
-            image: registry.example.com/warmpod:cpu
+            image: registry.example.com/warmpod:cuda
             ports:
             - name: serve
               containerPort: 8000

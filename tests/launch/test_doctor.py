@@ -354,3 +354,15 @@ def test_the_real_trials_report_a_device_that_is_not_there():
     assert "CUDA" in steps["device"].error or "NVIDIA" in steps["device"].error
     assert "Only 0 of 134,217,728 bytes of host memory are pinned" in steps["pin"].error
     assert run_steps(["device"], "cpu", environment) == {"device": StepResult({"count": "1"})}
+
+
+def test_a_redis_in_cluster_mode_fails_as_it_does_at_a_launch(redis_server, node):
+    url, process = servers.start_redis(
+        redis_server.args[0], node.root, "cluster-enabled yes", f"cluster-port {free_port()}"
+    )
+    try:
+        node.expect("redis", "failure", "is in cluster mode", redis=url)
+        node.expect("store", "failure", "is in cluster mode", tier=url)
+    finally:
+        process.kill()
+        process.wait()

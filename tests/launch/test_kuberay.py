@@ -373,3 +373,18 @@ def test_the_manuals_configs_render():
     first, with_templates = map(Rendered, configs)
     assert first.service["metadata"]["namespace"] == "inference"
     assert with_templates.container("long")["resources"]["limits"]["rdma/hca"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("settings", "image"),
+    [
+        ("", "warmpod:cuda"),
+        ("image: mine:1", "mine:1"),
+        ("device: 910b", "warmpod:cpu-vllm-0.30"),
+        ("pod_groups: [{name: a, device: 910b}, {name: b, device: 310p}]", "warmpod:cpu-vllm-0.30"),
+        ("pod_groups: [{name: a, device: 910b}, {name: b}]", "warmpod:cpu"),
+    ],
+)
+def test_the_head_and_the_routers_get_an_image_with_the_pods_vllm(settings, image):
+    file = rendered(settings)
+    assert [file.container(name)["image"] for name in ("head", ROUTERS)] == [image, image]

@@ -46,7 +46,7 @@ def test_each_pod_lands_on_its_node_with_its_devices_and_flags(tmp_path):
         launched = [json.loads(file.read_text()) for file in sorted(launches.iterdir())]
     seen = {device: [] for device in VISIBLE}
     for spec, environment in ((each["spec"], each["environment"]) for each in launched):
-        device = spec["card"]["device"]
+        device = spec["info"]["device"]
         assert environment["NODE"] == device
         seen[device].append(sorted(environment[VISIBLE[device]].split(",")))
         assert ("float16" in spec["flags"]) == (not spec["fine_unit"]) == (device == "310p")

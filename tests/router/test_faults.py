@@ -13,8 +13,9 @@ from tests.support.fake import NAMES, eventually, settled, status, stream_of
 ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _quick_watch(monkeypatch):
+    """Only for the tests of silence. To the others, a pause of this process would look like a silent pod."""
     monkeypatch.setattr(pod_watch, "SILENT_S", 0.2)
     monkeypatch.setattr(pod_watch, "TICK_S", 0.05)
 
@@ -69,6 +70,7 @@ async def test_a_stream_that_breaks_ends_in_an_error_event_of_its_api(http, pods
     assert sum(len(pod.received) for pod in pods) == 1
 
 
+@pytest.mark.usefixtures("_quick_watch")
 async def test_a_frozen_pod_leaves_the_rotation_its_unstarted_requests_move_and_its_streams_end(http, pods):
     pods[0].answer = stream_of(b'data: {"n": 1}\n\n', end="hang")
     async with http.stream("POST", "/v1/completions", json={"prompt": "x"}, headers={"x-warmpod-pod": "a"}) as started:
@@ -87,6 +89,7 @@ async def test_a_frozen_pod_leaves_the_rotation_its_unstarted_requests_move_and_
     await eventually(is_back)
 
 
+@pytest.mark.usefixtures("_quick_watch")
 async def test_a_slow_pod_that_lives_is_left_to_answer(http, pods):
     async def slow(request):
         await asyncio.sleep(2 * pod_watch.LOST_TICKS * pod_watch.TICK_S)
@@ -179,6 +182,7 @@ async def test_other_streams_are_neither_changed_nor_parsed(fleet, pods, resume,
     assert b"return_token_ids" not in pods[0].received[0][1]
 
 
+@pytest.mark.usefixtures("_quick_watch")
 async def test_a_busy_pod_keeps_its_requests_while_its_actor_sees_it_work_and_new_ones_go_elsewhere(fleet):
     actor = await fleet.add_pod("actor", state="starting")  # it answers the same path
     busy, _ = await fleet.add_pod("a", alive_url=actor.publisher.info.url), await fleet.add_pod("b")

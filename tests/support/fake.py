@@ -174,7 +174,10 @@ def stream_of(*chunks, end="well"):
         await response.prepare(request)
         for chunk in chunks:
             await response.write(chunk)
-        await (asyncio.Future() if end == "hang" else asyncio.sleep(0.05))
+        if end == "hang":
+            await asyncio.Future()
+        for _ in range(25):  # the router shares this loop, and needs some turns of it to read the chunks
+            await asyncio.sleep(0.002)
         if end == "break":
             request.transport.abort()
         return response

@@ -43,7 +43,7 @@ READY_FILE, PROXY_HEALTH = "/dev/shm/warmpod-ready", "/-/healthz"
 
 def head(objects: Objects, config: Config) -> dict[str, Any]:
     resources = _resources(cores=2, memory_bytes=8 * GIB, most_memory_bytes=8 * GIB)
-    template = _template(objects, config, "head", config.fleet.head_image, resources)
+    template = _template(objects, config, "head", _head_image(config), resources)
     # KubeRay opens only the ports that are declared, and deploys the applications through the dashboard's.
     ports = {"dashboard": DASHBOARD_PORT, "gcs-server": GCS_PORT}
     _container(template)["ports"] += [{"name": name, "containerPort": port} for name, port in ports.items()]
@@ -68,7 +68,7 @@ def autoscaler() -> dict[str, Any]:
 
 def routers(objects: Objects, config: Config) -> dict[str, Any]:
     resources = _resources(cores=2, memory_bytes=4 * GIB, most_memory_bytes=8 * GIB)
-    template = _worker_template(objects, config, "routers", config.fleet.head_image, resources)
+    template = _worker_template(objects, config, "routers", _head_image(config), resources)
     # KubeRay's own probe also asks Ray's agent, and gives up at once. Routers can serve without the head.
     _container(template)["readinessProbe"] = _probe({"httpGet": {"path": PROXY_HEALTH, "port": config.port}})
     template["spec"]["topologySpreadConstraints"] = [
@@ -135,7 +135,7 @@ def _engine_template(objects: Objects, config: Config, group: Group) -> dict[str
     resources = _resources(RANK_CORES * ranks, pool_bytes + ranks * RANK_BYTES, pool_bytes + 2 * ranks * RANK_BYTES)
     if device.kubernetes_resource:
         resources["limits"][device.kubernetes_resource] = str(ranks)
-    template = _worker_template(objects, config, "engines", group.image or f"warmpod:{group.device}", resources)
+    template = _worker_template(objects, config, "engines", _image_of(group), resources)
     template["metadata"]["labels"] = _group_labels(objects, group)
     container = _container(template)
 
@@ -165,6 +165,20 @@ def _worker_template(
     drain = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(GRACE_S - 10)}
     _container(template)["env"] += _variables(WITHOUT_HEAD | drain)
     return template
+
+
+def _image_of(group: Group) -> str:
+    return group.image or f"warmpod:{group.device or 'cuda'}"
+
+
+def _head_image(config: Config) -> str:
+    """Routers should have the pods' vLLM. Only Ascend's images cannot run on a node without their device."""
+    if config.fleet.head_image:
+        return config.fleet.head_image
+    if all(group.device in ("910b", "310p") for group in config.groups):
+        return "warmpod:cpu-vllm-0.30"
+    images = set(map(_image_of, config.groups))
+    return images.pop() if len(images) == 1 else "warmpod:cpu"
 
 
 def _template(objects: Objects, config: Config, role: str, image: str, resources: dict[str, Any]) -> dict[str, Any]:
