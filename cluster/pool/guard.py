@@ -68,7 +68,7 @@ class Guard:
         except (OSError, RedisError) as error:  # TimeoutError is an OSError
             future.cancel()
             if not self.paused:
-                log.warning("%s failed: %r", self._name, error)
+                log.warning("%s failed: %s: %s", self._name, type(error).__name__, error)
             self._paused_until = time.monotonic() + PAUSE_S
             raise StoreFault from error
 

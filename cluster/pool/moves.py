@@ -59,5 +59,5 @@ class Loaded:
 
 
 class Written(NamedTuple):
-    used: list[tuple[str, int]]  # as in `StoreNews`
+    used: list[tuple[str, int]]  # as in `StoreNews`; it sets the order of use, and the sizes went ahead of it
     faults: Counter[str]

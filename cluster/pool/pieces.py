@@ -14,12 +14,14 @@ from cluster.pool.moves import Copy, Written
 from cluster.pool.slots import SlotPages
 from cluster.pool.store.backends import Backend
 from cluster.pool.store.names import Piece
+from cluster.pool.store.room import StoreFull
 
 CHECKSUM_BYTES = 32  # they follow a piece's pages
 READ_AHEAD, PARALLEL_WRITES = 4, 4
 # A restore is given up when it falls this far behind a speed that any recompute would beat.
 LOAD_GRACE_S, SLOWEST_BYTES_PER_S = 2.0, 20e6
 WRITE_S = 10.0  # writes still waiting after this long are dropped
+ROOM_POLL_S = 0.02
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,14 @@ class Pieces:
         """An entry leaves `held` before its slots are written to again."""
         self._backend, self._pages, self._held, self._rank, self._ranks = backend, pages, held, rank, ranks
         self._reads, self._writes = Guard(READ_AHEAD), Guard(PARALLEL_WRITES)
+        self._progress: deque[tuple[str, int]] = deque()
+
+    def take_progress(self) -> list[tuple[str, int]]:
+        """The pieces written or found since the last call, as in `StoreNews`.
+
+        The evictor must hear of them while a long list is still being written, or it could not make room for the rest.
+        """
+        return [self._progress.popleft() for _ in range(len(self._progress))]
 
     def fetch(self, copies: list[Copy]) -> Iterator[bytes]:
         """Yields checked pieces in order, with a few more on their way. Raises `StoreFault` or `BadPiece`."""
@@ -51,47 +61,63 @@ class Pieces:
     def write(self, entries: list[str], deadline: float) -> Written:
         """Writes those that the store lacks, from the first, and begins none after the deadline."""
         names = [self._name(entry) for entry in entries]
-        sizes: dict[str, int] = {}  # of the pieces that are in the store, with 0 for those that were already
+        in_store: set[str] = set()
         faults: Counter[str] = Counter()
         try:
             if time.monotonic() < deadline:
                 stored = self._writes.call(time.monotonic() + WRITE_S, self._backend.has, names)
-                sizes = {name: 0 for name, there in zip(names, stored, strict=True) if there}
+                found = [name for name, there in zip(names, stored, strict=True) if there]
+                in_store.update(found)
                 lacking = [entry for entry, there in zip(entries, stored, strict=True) if not there]
-                for name, size_bytes in self._put_all(lacking, deadline):
-                    sizes[name] = size_bytes
+                if lacking:  # the room for these must not be made by evicting the prompt's own start
+                    self._progress.extend((name, 0) for name in reversed(found))
+                for name in self._put_all(lacking, deadline):
+                    in_store.add(name)
         except StoreFault:
             faults["store_errors"] = 1
         except Exception:  # the scheduler waits for an answer, whatever happens
             log.exception("Cannot write to the shared store")
-        faults["dropped_writes"] = len(names) - len(sizes)
+        faults["dropped_writes"] = len(names) - len(in_store)
         # The last to be used is the last to be evicted, and the others are of no use without the first.
-        return Written([(name, sizes[name]) for name in reversed(names) if name in sizes], faults)
+        return Written([(name, 0) for name in reversed(names) if name in in_store], faults)
 
-    def _put_all(self, entries: list[str], deadline: float) -> Iterator[tuple[str, int]]:
+    def _put_all(self, entries: list[str], deadline: float) -> Iterator[str]:
         waiting = deque(entries)
-        writing: deque[tuple[str, Future[int]]] = deque()
+        writing: deque[tuple[str, Future[bool]]] = deque()
         while writing or (waiting and time.monotonic() < deadline):
             if waiting and len(writing) < PARALLEL_WRITES and time.monotonic() < deadline:
                 entry = waiting.popleft()
-                writing.append((self._name(entry), self._writes.start(self._put, entry)))
+                writing.append((self._name(entry), self._writes.start(self._put, entry, deadline)))
             elif writing:
                 name, future = writing.popleft()
-                if size_bytes := self._writes.finish(future, time.monotonic() + WRITE_S):
-                    yield name, size_bytes
+                if self._writes.finish(future, time.monotonic() + WRITE_S):
+                    yield name
 
-    def _put(self, entry: str) -> int:
-        """Returns the piece's size, or 0 if the entry has left host memory. So a slow store never holds a slot."""
+    def _put(self, entry: str, deadline: float) -> bool:
+        """It gives up on an entry that has left host memory. So a slow store never holds a slot."""
         copy = self._held.get(entry)
         if copy is None:
-            return 0
+            return False
         piece = self._pages.gather(copy, CHECKSUM_BYTES)
         if self._held.get(entry) is not copy:
-            return 0
+            return False
         name = self._name(entry)
         piece[-CHECKSUM_BYTES:] = _checksum(name, piece)
-        self._backend.put(name, piece)
-        return len(piece)
+        if not self._put_when_there_is_room(name, piece, deadline):
+            return False
+        self._progress.append((name, len(piece)))
+        return True
+
+    def _put_when_there_is_room(self, name: str, piece: memoryview, deadline: float) -> bool:
+        deadline = min(deadline, time.monotonic() + WRITE_S / 2)  # before the guard takes the wait for a fault
+        while True:
+            try:
+                self._backend.put(name, piece)
+                return True
+            except StoreFull:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(ROOM_POLL_S)
 
     def _read(self, copy: Copy) -> bytes:
         name = self._name(copy.entry)

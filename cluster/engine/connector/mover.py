@@ -23,6 +23,7 @@ from cluster.protocol.reports import PoolSettings
 # Each tier has its own, so that a slow store or peer never delays a restore from a faster tier.
 LOAD_THREADS: dict[Tier, int] = {"host": 2, "peer": 4, "store": 2}
 BATCH_BYTES = 32 << 20  # read from a peer or the store, then copied to the device while the next is on its way
+PROGRESS_EVERY_S = 0.05  # how often the evictor hears of a list of writes that has not ended
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Mover:
         self._outcome = Outcome()
         self._restored: dict[str, bool] = {}
         self._unreleased: list[Attempt] = []
+        self._progress_taken_at = 0.0
 
     def submit(self, work: Work) -> None:
         for entry in work.drops:
@@ -86,6 +88,9 @@ class Mover:
             for attempt in waiting:
                 self._release(attempt)
             outcome, self._outcome = self._outcome, Outcome()
+        if self._pieces and (outcome.written or time.monotonic() - self._progress_taken_at >= PROGRESS_EVERY_S):
+            outcome.stored = self._pieces.take_progress()
+            self._progress_taken_at = time.monotonic()
         return outcome if any(vars(outcome).values()) else None
 
     def close(self) -> None:

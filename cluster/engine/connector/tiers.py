@@ -124,6 +124,7 @@ class Tiers:
         self._loads.receive(outcome.loaded, outcome.released)
         for loaded in outcome.loaded:
             self._news.lost += loaded.lost
+        self._news.used += outcome.stored
         for written in outcome.written:
             self._news.used += written.used
             self._counts.update(written.faults)

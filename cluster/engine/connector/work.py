@@ -25,6 +25,7 @@ class Outcome(KVConnectorWorkerMetadata):  # type: ignore[misc]
     """Each rank answers each work's saves once and each list of writes once. It ends each load, then releases it."""
 
     saved: list[tuple[int, bool]] = field(default_factory=list)  # a work's number, and whether its saves succeeded
+    stored: list[tuple[str, int]] = field(default_factory=list)  # pieces, before the end of their list of writes
     written: list[Written] = field(default_factory=list)
     loaded: list[Loaded] = field(default_factory=list)
     released: list[int] = field(default_factory=list)  # loads that can no longer write to their slots

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from cluster.config.store_urls import store_urls
-from cluster.pool.store.servers import REDIS_FILL, Backend, FolderBackend, RedisBackend
+from cluster.pool.store.room import REDIS_FILL
+from cluster.pool.store.servers import Backend, FolderBackend, RedisBackend
 from cluster.pool.store.sharded import ShardedBackend
 
 __all__ = ["REDIS_FILL", "Backend", "FolderBackend", "RedisBackend", "open_backend"]

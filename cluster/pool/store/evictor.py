@@ -6,7 +6,7 @@ Pods read and write the store themselves, and leave word of it in the evictor's 
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from cluster.index import leases
 from cluster.index.publisher import Publisher
 from cluster.index.schema import RENEW_S, STORE_LAYOUT, UNREADABLE, EvictorState, Names
 from cluster.pool.store.catalog import Catalog
+from cluster.pool.store.room import StoreFull
 from cluster.pool.store.servers import Backend, Server
 from cluster.prefix.holdings import DEVICE
 from cluster.protocol.pod_info import PodInfo
@@ -27,6 +28,9 @@ MARKER = "marker-00"  # when it is missing, the store was emptied
 SCAN_EVERY_S = 60  # finds what other clusters wrote, what was deleted by hand, and word that was lost
 CHECK_TIMEOUT_S = 3
 SCAN_TIMEOUT_S = 300
+# Before 6.2, Redis cannot wait for a list's item and leave it in its place. So the inbox is polled.
+INBOX_POLL_S, INBOX_POLLS = 0.025, 10
+FULL_FOR_S = 3  # a server that has no room for this long, though all its known entries are gone, is scanned and named
 
 
 class StoreEvictor:
@@ -35,6 +39,8 @@ class StoreEvictor:
         self._redis, self._names, self._backend = redis, names, backend
         self._budget_bytes = budget_bytes and int(budget_bytes)  # the settings' own type cannot be encoded
         self._budgets_bytes: dict[str, int] = {}  # of each server that answers
+        self._allowed_bytes: dict[str, int] = {}  # the same, or less where the server's own limit leaves less
+        self._full_since: dict[str, float] = {}
         self._down: list[str] = []
         info = PodInfo(id=secrets.token_hex(4), model="", group="", device="", node="", url="", layout=STORE_LAYOUT)
         self._publisher = Publisher(redis, names.of_store, info)
@@ -53,14 +59,18 @@ class StoreEvictor:
             batch = await self._read_inbox()
             for record in batch:
                 with suppress(*UNREADABLE):
-                    self._catalog.apply(msgpack.decode(record, type=StoreNews))
+                    news = msgpack.decode(record, type=StoreNews)
+                    news.used = self._with_footprints(news.used)
+                    self._catalog.apply(news)
             try:
                 await self._check_store()
-                if evicted := self._catalog.evict(self._budgets_bytes):
+                await self._check_room()
+                if evicted := self._catalog.evict(self._allowed_bytes):
                     await _off_loop(SCAN_TIMEOUT_S, self._backend.delete, evicted)
-                self._problem = _describe_down(self._down)
+                self._problem = _describe_down(self._down) or _describe_full(self._full_since)
             except (RedisError, OSError) as error:
-                self._problem = f"The shared store fails, so prompts are computed instead: {error or 'it is too slow'}"
+                reason = str(error) or "it is too slow"
+                self._problem = f"The shared store fails, so prompts are computed instead: {reason}"
                 self._catalog.lose_all()
                 self._checked_at = self._scan_due_at = 0.0
             self._scanned = True
@@ -68,15 +78,35 @@ class StoreEvictor:
                 await self._publish(len(batch))
 
     async def _read_inbox(self) -> list[bytes]:
-        inbox = self._names.store_inbox
         try:
-            # Moving the last item to where it is changes nothing, and waits until there is one.
-            await self._redis.blmove(inbox, inbox, RENEW_S / 2, "RIGHT", "RIGHT")
-            return list(await self._redis.lrange(inbox, 0, 255))
+            for _ in range(INBOX_POLLS):
+                if batch := await self._redis.lrange(self._names.store_inbox, 0, 255):
+                    return list(batch)
+                await asyncio.sleep(INBOX_POLL_S)
         except (RedisError, OSError):
             self._scan_due_at = 0.0  # the only way left to learn of writes, and so to keep to the budget
             await asyncio.sleep(RENEW_S)
-            return []
+        return []
+
+    def _with_footprints(self, pieces: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+        """A size of 0 stays, since it says that nothing was written."""
+        return [(name, size_bytes and self._backend.footprint_bytes(name, size_bytes)) for name, size_bytes in pieces]
+
+    async def _check_room(self) -> None:
+        self._allowed_bytes = await self._measure_allowed_bytes()
+        now = time.monotonic()
+        full = [name for name, allowed_bytes in self._allowed_bytes.items() if not allowed_bytes]
+        self._full_since = {name: self._full_since.get(name, now) for name in full}
+        if full:  # perhaps of pieces whose writer died before it could report them
+            self._scan_due_at = min(self._scan_due_at, now + FULL_FOR_S)
+
+    async def _measure_allowed_bytes(self) -> dict[str, int]:
+        spare_bytes = await _off_loop(CHECK_TIMEOUT_S, self._backend.spare_bytes)
+        allowed_bytes = dict(self._budgets_bytes)
+        for name in allowed_bytes.keys() & spare_bytes.keys():
+            room_bytes = max(self._catalog.used_bytes[name] + spare_bytes[name], 0)
+            allowed_bytes[name] = min(allowed_bytes[name], room_bytes)
+        return allowed_bytes
 
     async def _check_store(self) -> None:
         now, backend = time.monotonic(), self._backend
@@ -94,13 +124,18 @@ class StoreEvictor:
         servers_changed = live.keys() != self._budgets_bytes.keys()
         if not (emptied or servers_changed or now >= self._scan_due_at):
             return
-        self._catalog.apply_scan(await _off_loop(SCAN_TIMEOUT_S, backend.scan))
+        self._catalog.apply_scan(await _off_loop(SCAN_TIMEOUT_S, self._scan))
         for server in emptied:
-            await _off_loop(CHECK_TIMEOUT_S, server.put, MARKER, memoryview(b"warmpod"))
+            with suppress(StoreFull):
+                await _off_loop(CHECK_TIMEOUT_S, server.put, MARKER, memoryview(b"warmpod"))
         if servers_changed:
             self._catalog.recount()
             self._budgets_bytes = {name: await self._budget_of(name, server) for name, server in live.items()}
         self._scan_due_at = time.monotonic() + SCAN_EVERY_S
+
+    def _scan(self) -> dict[str, int]:
+        self._backend.spare_bytes()  # it learns each server's allocator, which decides the footprints
+        return dict(self._with_footprints(self._backend.scan().items()))
 
     async def _budget_of(self, name: str, server: Server) -> int:
         used_bytes = self._catalog.used_bytes[name]
@@ -120,7 +155,7 @@ class StoreEvictor:
             await asyncio.sleep(RENEW_S / 4)
 
     async def _renew(self, pipe: Any) -> None:
-        budget_bytes = sum(self._budgets_bytes.values()) or self._budget_bytes or 0
+        budget_bytes = sum(self._allowed_bytes.values()) if self._allowed_bytes else self._budget_bytes or 0
         state = EvictorState(len(self._catalog), self._catalog.used_bytes.total(), budget_bytes, self._problem)
         await leases.renew(pipe, self._names, "keepers", self._publisher.info.id, state).execute()
 
@@ -129,6 +164,17 @@ def _describe_down(names: list[str]) -> str | None:
     if not names:
         return None
     return f"The shared store gets no answer from {', '.join(names)}. Its other servers take that share meanwhile."
+
+
+def _describe_full(full_since: dict[str, float]) -> str | None:
+    names = [name for name, since in full_since.items() if time.monotonic() - since >= FULL_FOR_S]
+    if not names:
+        return None
+    where = f" on {', '.join(sorted(names))}" if any(names) else ""
+    return (
+        f"The shared store has no room{where}, though its entries are evicted. "
+        "Raise the server's maxmemory, or move its other data elsewhere."
+    )
 
 
 async def _off_loop(timeout_s: float, call: Callable[..., T], *args: Any) -> T:

@@ -16,9 +16,10 @@ from redis import exceptions as redis_errors
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from cluster.pool.store import room
+
 TIMEOUT_S = 5
 ABANDONED_AFTER_S = 600
-REDIS_FILL = 0.8  # of its `maxmemory`; the rest is for its own overhead and for writes that precede an eviction
 
 
 class Backend(ABC):
@@ -32,7 +33,7 @@ class Backend(ABC):
 
     @abstractmethod
     def put(self, name: str, data: memoryview) -> None:
-        """A reader sees all of it or none."""
+        """A reader sees all of it or none. Raises `StoreFull` if the write must wait for the evictor."""
 
     @abstractmethod
     def delete(self, names: Sequence[str]) -> None: ...
@@ -47,6 +48,14 @@ class Backend(ABC):
 
     @abstractmethod
     def server_of(self, name: str) -> str: ...
+
+    def footprint_bytes(self, name: str, size_bytes: int) -> int:
+        """What a piece of this size takes from the budget."""
+        return size_bytes
+
+    def spare_bytes(self) -> dict[str, int]:
+        """For each server with a limit of its own: how much more it should take, or if negative, give up."""
+        return {}
 
 
 class Server(Backend):
@@ -70,6 +79,7 @@ class RedisBackend(Server):
         self._redis: Any = Redis.from_url(
             url, socket_timeout=timeout_s, socket_connect_timeout=timeout_s, retry=retry, protocol=2
         )
+        self._allocator = "jemalloc"  # the costlier, until the server has said
 
     def has(self, names: Sequence[str]) -> list[bool]:
         return list(map(bool, self._redis.eval(self._HAS, len(names), *(self.PREFIX + name for name in names))))
@@ -79,7 +89,17 @@ class RedisBackend(Server):
         return data
 
     def put(self, name: str, data: memoryview) -> None:
-        self._redis.set(self.PREFIX + name, data)
+        reservation = f"{room.bytes_to_reserve(len(data))}:{secrets.token_hex(8)}"
+        try:
+            answer = self._redis.eval(room.RESERVE, 2, room.RESERVATIONS_KEY, room.WANTED_KEY, reservation)
+            if answer == room.TOO_LARGE:
+                raise redis_errors.DataError(f"its maxmemory is too small for a piece of {len(data):,} bytes")
+            if answer == room.REFUSED:
+                raise room.StoreFull
+            pipe = self._redis.pipeline(transaction=False)
+            pipe.set(self.PREFIX + name, data).zrem(room.RESERVATIONS_KEY, reservation).execute()
+        except redis_errors.OutOfMemoryError as error:  # others than pods may write to it
+            raise room.StoreFull from error
 
     def delete(self, names: Sequence[str]) -> None:
         if names:
@@ -98,7 +118,21 @@ class RedisBackend(Server):
 
     def default_budget_bytes(self, used_bytes: int) -> int:
         memory = self._redis.info("memory")
-        return int(memory.get("maxmemory", 0) * REDIS_FILL or memory.get("total_system_memory", 1 << 32) // 4)
+        return int(memory.get("maxmemory", 0) * room.REDIS_FILL or memory.get("total_system_memory", 1 << 32) // 4)
+
+    def footprint_bytes(self, name: str, size_bytes: int) -> int:
+        return room.stored_bytes(size_bytes, self._allocator)
+
+    def spare_bytes(self) -> dict[str, int]:
+        """Redis's own count includes its clients' buffers, others' keys, and writes that nobody has reported yet."""
+        try:
+            memory, wanted = self._redis.pipeline(transaction=False).info("memory").get(room.WANTED_KEY).execute()
+        except redis_errors.ResponseError:  # INFO may be forbidden or renamed
+            return {}
+        self._allocator = memory.get("mem_allocator", self._allocator)
+        if not memory.get("maxmemory"):
+            return {}
+        return {"": int(memory["maxmemory"] * room.REDIS_FILL) - memory["used_memory"] - int(wanted or 0)}
 
 
 class FolderBackend(Server):

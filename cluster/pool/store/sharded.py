@@ -55,6 +55,12 @@ class _Shard:
             with self.surviving_failure():
                 self.for_reads.has([])
 
+    def spare_bytes(self) -> int | None:
+        if not self.is_down:
+            with self.surviving_failure():
+                return self.for_reads.spare_bytes().get("")
+        return None
+
     def _wait_until_up(self) -> None:
         while True:
             with suppress(redis_errors.RedisError, OSError):
@@ -109,8 +115,15 @@ class ShardedBackend(Backend):
         return sizes
 
     def server_of(self, name: str) -> str:
-        ranked = self._rank(name)
-        return next((server for server in ranked if not server.is_down), ranked[0]).name
+        return self._likeliest_home(name).name
+
+    def footprint_bytes(self, name: str, size_bytes: int) -> int:
+        return self._likeliest_home(name).for_reads.footprint_bytes(name, size_bytes)
+
+    def spare_bytes(self) -> dict[str, int]:
+        with ThreadPoolExecutor(len(self._servers)) as threads:
+            answers = zip(self._servers, threads.map(_Shard.spare_bytes, self._servers), strict=True)
+        return {server.name: spare_bytes for server, spare_bytes in answers if spare_bytes is not None}
 
     def servers(self) -> dict[str, Server | None]:
         with ThreadPoolExecutor(len(self._servers)) as threads:
@@ -128,6 +141,10 @@ class ShardedBackend(Backend):
             if not server.is_down:
                 return server
         raise ConnectionError("none of its servers answers")
+
+    def _likeliest_home(self, name: str) -> _Shard:
+        ranked = self._rank(name)
+        return next((server for server in ranked if not server.is_down), ranked[0])
 
     def _rank(self, name: str) -> list[_Shard]:
         entry = name.rpartition("-")[0]  # its pieces stay together

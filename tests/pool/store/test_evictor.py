@@ -28,7 +28,10 @@ class Store(AsyncExitStack):
         self.index_url = index_url
         self.mirror = Mirror(self.redis, NAMES.of_store, print)
 
-    async def keep(self, budget_bytes=300):
+    async def keep(self, pieces=3):
+        self.backend.spare_bytes()  # so that it knows its servers' allocators
+        self.piece_bytes = self.backend.footprint_bytes(f"{entry(0)}-0of1", 100)
+        budget_bytes = pieces and pieces * self.piece_bytes
         for work in (evictor.StoreEvictor(self.redis, NAMES, self.backend, budget_bytes).run(), self.mirror.run()):
             await self.enter_async_context(running(work))
         await eventually(self.state)
@@ -87,7 +90,7 @@ async def test_a_new_evictor_finds_what_is_stored_and_notices_an_emptied_store(s
     await store.write(1)
     await store.redis.flushall()
     await store.redis.rpush(NAMES.store_inbox, b"unreadable")
-    await store.keep(budget_bytes=None)
+    await store.keep(pieces=None)
     await store.lists(1)
     assert (await store.state()).budget_bytes > 1 << 20
     store.empty()
@@ -116,7 +119,7 @@ def time_out(*_):
 
 async def fill(store):
     """From the least recently used: 4, 2, 6, 1, 5, 3."""
-    await store.keep(600)
+    await store.keep(pieces=6)
     for number in (4, 2, 6, 1, 5, 3):
         await store.write(number)
     await store.lists(1, 2, 3, 4, 5, 6)

@@ -63,7 +63,7 @@ def test_a_store_with_no_server_left_fails(servers):
 
 async def test_the_evictor_holds_each_server_to_the_budget(servers, redis_server):
     async with Store(redis_server.url, open_backend(",".join(servers)), None) as store:
-        await store.keep(budget_bytes=1000)
+        await store.keep(pieces=10)
         for number in range(60):
             await store.write(number)
         shares = [open_backend(url) for url in servers]
@@ -71,13 +71,13 @@ async def test_the_evictor_holds_each_server_to_the_budget(servers, redis_server
         kept = [number for number, there in enumerate(store.backend.has(NAMES)) if there]
         assert len(kept) > 10 and kept == list(range(kept[0], 60))
         await store.lists(*kept)
-        assert (await store.state()).budget_bytes == 3000
+        assert (await store.state()).budget_bytes == 30 * store.piece_bytes
 
 
 async def test_the_evictor_names_a_frozen_server_and_lists_its_share_again_when_it_thaws(servers, redis_server):
     location, url = ",".join(servers), next(iter(servers))
     async with Store(redis_server.url, open_backend(location), None) as store:
-        await store.keep(budget_bytes=1 << 20)
+        await store.keep(pieces=1000)
         for number in range(40):
             await store.write(number)
         await store.lists(*range(40))
