@@ -176,6 +176,8 @@ _TABLE: dict[str, list[Row]] = {
         (CONNECTOR, "register_kv_caches start_load_kv get_transfer_results build_connector_worker_meta"),
         (CONNECTOR, "wait_for_layer_load save_kv_layer wait_for_save"),
         (CONNECTOR, "unregister_kv_caches", (V35,)),
+        ("vllm.model_executor.layers.attention_layer_base:AttentionLayerBase", "get_attn_backend"),
+        ("vllm.envs", "environment_variables VLLM_USE_MODELSCOPE"),
         ("vllm.distributed.parallel_state", "get_world_group"),
         ("vllm.distributed.parallel_state:GroupCoordinator", "rank world_size"),
         ("vllm.v1.outputs:KVConnectorOutput", "kv_connector_worker_meta failed_recving"),

@@ -19,6 +19,7 @@ from cluster.index.publisher import Publisher
 from cluster.index.schema import UNREADABLE, Names
 from cluster.pod.spec import PodSpec
 from cluster.pool.peers import Offer
+from cluster.pool.store.names import space_in
 from cluster.protocol.pod_api import SECRET_HEADER, TAKE_OVER_PATH
 from cluster.protocol.pod_info import PodInfo
 
@@ -53,7 +54,7 @@ async def take_over(engine: Any, publisher: Publisher, body: bytes) -> Response:
         offer = msgpack.decode(body, type=Offer)
     except DecodeError as error:
         return Response(f"This is no offer: {error}", 400)
-    if not all(each.entry.startswith(info.pool.peer_space) for each in offer.entries):
+    if not all(each.entry.startswith(space_in(info.pool.peer_space)) for each in offer.entries):
         return Response("These entries are of another space.", 400)
     return JSONResponse(await engine.engine_core.call_utility_async("warmpod_take_over", body))
 

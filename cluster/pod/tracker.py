@@ -91,6 +91,9 @@ class RequestTracker:
             self.publisher.counters += convert(report.counts, Counters)
         if report.store_news != StoreNews():
             self.publisher.store_news.append(report.store_news)
+        info = self.publisher.info
+        if problems := [problem for problem in report.problems if problem not in info.problems]:
+            self.publisher.info = replace(info, problems=(*info.problems, *problems))
         self.publisher.wake()
 
     def gauges(self) -> dict[str, float]:

@@ -6,6 +6,7 @@ import mmap
 import platform
 import re
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -25,7 +26,10 @@ _pinned_mappings: list[mmap.mmap] = []  # never unmapped, or the driver would mi
 class Slab:
     """Usable at once. For an accelerator it is pinned in the background, and copies get faster as that goes on."""
 
-    def __init__(self, size_bytes: int, device: torch.device | str) -> None:
+    def __init__(
+        self, size_bytes: int, device: torch.device | str, on_problem: Callable[[str], None] = log.warning
+    ) -> None:
+        """`on_problem` is called, on another thread, if pinning fails."""
         if size_bytes <= 0:
             raise ValueError(f"Host memory must have a positive size, not {size_bytes} bytes")
         try:
@@ -44,7 +48,9 @@ class Slab:
         device = torch.device(device)
         if device.type != "cpu":
             _pinned_mappings.append(self._mapping)
-            self._pinning = threading.Thread(target=self._pin, args=[device], name="warmpod-pin", daemon=True)
+            self._pinning = threading.Thread(
+                target=self._pin, args=[device, on_problem], name="warmpod-pin", daemon=True
+            )
             self._pinning.start()
 
     def view(self, offset: int, size_bytes: int) -> memoryview:
@@ -59,7 +65,7 @@ class Slab:
         if self._pinning:
             self._pinning.join()
 
-    def _pin(self, device: torch.device) -> None:
+    def _pin(self, device: torch.device, on_problem: Callable[[str], None]) -> None:
         try:
             pin_region = _pin_for_ascend if device.type == "npu" else _pin_for_cuda
             torch.get_device_module(device).set_device(device.index or 0)
@@ -72,9 +78,19 @@ class Slab:
         except Exception as error:
             self.pin_problem = (
                 f"Only {self.pinned_bytes:,} of {self.size_bytes:,} bytes of host memory are pinned, "
-                f"so copies are slower: {error}"
+                f"so copies are slower: {error}. {_fix_for(device)}"
             )
-            log.warning(self.pin_problem)
+            on_problem(self.pin_problem)
+
+
+def _fix_for(device: torch.device) -> str:
+    if device.type == "npu" and not _kernel_suits_ascend():
+        return "Upgrade the node's kernel"
+    return "Lower `host_memory`, or raise the limit on locked memory (`ulimit -l`, or IPC_LOCK for a container)"
+
+
+def _kernel_suits_ascend() -> bool:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2])) > (5, 10)
 
 
 def _relax_graph_capture(device: torch.device) -> None:
@@ -100,8 +116,7 @@ def _pin_for_cuda(address: int, size_bytes: int) -> None:
 
 
 def _pin_for_ascend(address: int, size_bytes: int) -> None:
-    kernel = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
-    if kernel <= (5, 10):
+    if not _kernel_suits_ascend():
         raise OSError("CANN can pin mapped memory only on Linux 5.11 and later")
     register = ctypes.CDLL("libascendcl.so").aclrtHostRegisterV2
     if status := register(ctypes.c_void_p(address), ctypes.c_uint64(size_bytes), ACL_HOST_REG_PINNED):

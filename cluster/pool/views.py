@@ -40,12 +40,29 @@ class GroupViews:
         return {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}[word_bytes]
 
 
+def describe_pages(kv_caches: dict[str, Any], layers: list[str], blocks: int) -> list[object]:
+    """How these layers' tensors hold a block. It leaves out whatever depends on the number of blocks."""
+    first_users: dict[int, str] = {}  # by address
+    pages: list[object] = []
+    for layer in layers:
+        for tensor in _tensors_of(kv_caches[layer]):
+            kernel_blocks = len(tensor) // blocks
+            axes = [axis for axis, length in enumerate(tensor.shape) if length > 1]
+            memory_order = sorted(axes, key=tensor.stride, reverse=True)
+            first_user = first_users.setdefault(tensor.data_ptr(), layer)
+            pages.append((layer, first_user, str(tensor.dtype), kernel_blocks, tuple(tensor.shape[1:]), memory_order))
+    return pages
+
+
+def _tensors_of(cache: Any) -> list[torch.Tensor]:
+    return list(cache) if isinstance(cache, list | tuple) else [cache]  # Ascend keeps keys and values apart
+
+
 def _layer_views(kv_caches: dict[str, Any], layers: list[str], blocks: int) -> list[torch.Tensor]:
     """A kernel may split a block, so it can span several rows of its tensor."""
     views: dict[int, torch.Tensor] = {}
     for layer in layers:
-        cache = kv_caches[layer]
-        for tensor in cache if isinstance(cache, list | tuple) else [cache]:  # Ascend keeps keys and values apart
+        for tensor in _tensors_of(kv_caches[layer]):
             if tensor.dim() < 2 or len(tensor) % blocks or tensor.stride(-1) != 1:
                 raise ValueError(
                     f"The warmpod connector cannot split {layer} {tuple(tensor.shape)} into {blocks} blocks"

@@ -63,3 +63,4 @@ class Report(Struct, tag=True):
     load: EngineLoad
     counts: dict[str, int] = field(default_factory=dict)  # to add, by the field of `Counters`
     store_news: StoreNews = field(default_factory=StoreNews)
+    problems: list[str] = field(default_factory=list)  # that may have come after the hello; each report has them all

@@ -27,13 +27,13 @@ LISTED = {name.attribute for name in PRIVATE_NAMES} | {name.owner for name in PR
 # The attributes that the code takes from objects that are not vLLM's. Add to it only what another library documents.
 OF_OTHER_LIBRARIES = """
 _replace accept add_argument add_done_callback add_reader add_signal_handler args as_strided backend_tokenizer bind
-cache_clear cancel children cleanup connect_accepted_socket content cpu_times create_task dim done dropout
+cache_clear cancel children cleanup connect_accepted_socket content cpu_times create_task dim dist done dropout
 encode_batch_fast exception execute fileno from_buffer get_added_tokens_decoder getsockname headers hexdigest hset
-is_running keep_system_messages linger maxsize model_type no_padding no_truncation normalized
+is_running keep_system_messages linger map maxsize model_type no_padding no_truncation normalized
 num_special_tokens_to_add ok parse_args pipeline poll post randint rcvhwm recv reset result returncode run_forever
-scope search seek send_signal set set_defaults shape should_exit single_word sndhwm socket split_special_tokens ssl
-st_ctime_ns st_ino st_mtime_ns st_size stdin stride sub substitute tell to_json_string to_str truncate user
-user_middleware value warning
+scope search seek send_signal set set_defaults shape should_exit single_word snapshot_download sndhwm socket
+split_special_tokens ssl st_ctime_ns st_ino st_mtime_ns st_size stdin stride sub substitute tell to_json_string
+to_str truncate user user_middleware value warning
 """
 
 

@@ -291,6 +291,21 @@ def test_pods_whose_pages_differ_are_no_peers_and_give_nothing_if_asked(pod, oth
     assert b.run(PROMPT, scheduler_hints=from_pods(a)) == 0
 
 
+def test_pods_whose_transfer_engines_differ_are_no_peers_but_share_the_store(pod, monkeypatch, tmp_path):
+    a, same, open_transport = pod(store=tmp_path), pod(store=tmp_path), mover.open_transport
+
+    def open_another(*args):
+        transport = open_transport(*args)
+        transport.engine = "another"
+        return transport
+
+    monkeypatch.setattr(mover, "open_transport", open_another)
+    other = pod(store=tmp_path)
+    assert same.hello.pool.peer_space == a.hello.pool.peer_space != other.hello.pool.peer_space
+    a.run(PROMPT)
+    assert (other.run(PROMPT), other.faults) == (256, {})
+
+
 def test_with_peer_restore_off_a_pod_neither_offers_nor_reads(pod):
     a, off = pod(), pod(node="")
     a.run(PROMPT)
@@ -375,6 +390,18 @@ def test_a_spare_copy_is_not_handed_over_and_becomes_the_last_when_its_holder_dr
     assert hand_over(b, a) == 4 and a.counts == Counter()
     a.run(Prompt(tokens(300, "newer")))
     assert hits_alone(a, older, PROMPT) == [0, 256]
+
+
+def test_a_peers_offer_reaches_the_engine(pod):
+    a, b = pod(), pod()
+    a.run(PROMPT)
+
+    async def count_entries(name, body):
+        return len(msgpack.decode(body, type=peers.Offer).entries)
+
+    engine = SimpleNamespace(engine_core=SimpleNamespace(call_utility_async=count_entries))
+    publisher = SimpleNamespace(info=info("b", state="ready", pool=b.hello.pool))
+    assert asyncio.run(take_over(engine, publisher, a.scheduler.warmpod.last_copies())).body == b"5"
 
 
 def offer_of(entry):

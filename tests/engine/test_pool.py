@@ -9,14 +9,19 @@ from types import SimpleNamespace
 import pytest
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
 
-from cluster.engine.connector import identity, lookup, restorer
+from cluster.engine.connector import lookup, mover, restorer
+from cluster.index.publisher import Publisher
 from cluster.pod.pool_args import add_pool
+from cluster.pod.tracker import RequestTracker
 from cluster.pool import guard
 from cluster.pool import pieces as store_io
+from cluster.pool.slab import Slab
 from cluster.pool.store.backends import FolderBackend
+from cluster.pool.store.room import StoreFull
 from cluster.prefix.keys import Prompt
 from cluster.protocol.hints import NO_RESTORE
 from cluster.protocol.reports import PoolSettings
+from tests.support.fake import NAMES, info
 from tests.support.prompts import mixed_prompts, tokens
 from tests.support.scheduler import IS_030, IS_035, Engine, Index
 
@@ -284,17 +289,45 @@ def test_who_gets_our_connector(monkeypatch, hardware, own, connector, note):
     assert note in said if note else said is None
 
 
-def test_weights_are_known_by_content_and_read_once_for_each_revision(tmp_path, monkeypatch):
-    def digest(folder, content=None):
-        if content:
-            (tmp_path / folder).mkdir(exist_ok=True)
-            (tmp_path / folder / "model.safetensors").write_text(content)
-        return identity.weights_digest(tmp_path / folder)
+def test_a_failure_to_pin_host_memory_becomes_a_problem_of_the_pod(pod, monkeypatch):
+    slabs, failing = [], threading.Event()
 
-    first = digest("a", "one")
-    assert digest("copy", "one") == first != digest("copy", "two")
-    monkeypatch.delattr("hashlib.file_digest")
-    assert digest("a") == first
+    def set_device(index):
+        failing.wait(60)
+        raise OSError("the driver refuses")
+
+    def slab_on_a_gpu(size_bytes, device, on_problem):
+        slabs.append(Slab(size_bytes, "cuda:0", on_problem))
+        return slabs[-1]
+
+    monkeypatch.setattr("torch.cuda.set_device", set_device)
+    monkeypatch.setattr(mover, "Slab", slab_on_a_gpu)
+    engine = pod(ranks=2)
+    failing.set()  # only now, since pinning goes on after the pod has said hello
+    for slab in slabs:
+        slab.wait_for_pinning()
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 256]
+    tracker = RequestTracker(Publisher(None, NAMES, info("a", layout=engine.hello.layout, problems=("earlier",))))
+    for report in engine.messages[1:]:
+        tracker.apply(report)
+    earlier, problem = tracker.publisher.info.problems
+    assert earlier == "earlier" and problem.startswith("could not pin its host memory. Only 0 of")
+    assert "the driver refuses. Lower `host_memory`, or raise the limit on locked memory" in problem
+
+
+def test_the_evictor_hears_of_a_long_prompts_first_pieces_while_the_rest_wait_for_room(pod, pieces, monkeypatch):
+    a, b, put = pod([FULL]), pod([FULL]), FolderBackend.put
+    monkeypatch.setattr(store_io, "PARALLEL_WRITES", 1)
+
+    def put_once_the_others_are_reported(backend, name, data):
+        reported = [name for news in a.store_news for name, size_bytes in news.used if size_bytes]
+        if len(reported) < len(pieces()):
+            raise StoreFull
+        put(backend, name, data)
+
+    monkeypatch.setattr(FolderBackend, "put", put_once_the_others_are_reported)
+    a.run(PROMPT)
+    assert (a.faults, b.run(PROMPT)) == ({}, 256)
 
 
 @pytest.mark.parametrize("other", [{"unit": 32}, {"unit": 16, "ranks": 2}, {"unit": 16, "groups": [MAMBA, FULL]}])

@@ -1,64 +1,104 @@
-"""A pod's space in the store: a digest of everything but the prompt that decides the bytes of its cache."""
+"""A pod's space: a digest of everything but the prompt that decides the bytes of its cache."""
 
-import fcntl
+import dataclasses
 import hashlib
+import importlib.metadata
 import json
 import os
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-import huggingface_hub
 import torch
 import vllm
+import vllm.envs
 
+from cluster.engine.connector import harmless
+from cluster.engine.connector.weights import adapter_files, model_files
 from cluster.pool.store.names import FORMAT
 from cluster.protocol.reports import PoolSettings
 
-WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
+KERNEL_PACKAGES = ("torch", "torch-npu", "flashinfer-python", "amd-aiter")
+ASCEND_VARIABLES = ("VLLM_ASCEND_", "VLLM_VERSION")  # prefixes
 
 
-class UnknownWeights(Exception):
-    pass
-
-
-def space_of(vllm_config: Any, groups: list[Any], layout: object, settings: PoolSettings) -> str:
-    model, parallel, cache = vllm_config.model_config, vllm_config.parallel_config, vllm_config.cache_config
-    draft = vllm_config.speculative_config and vllm_config.speculative_config.draft_model_config
-    if vllm_config.load_config.load_format == "dummy":
-        raise UnknownWeights("its weights are random")
+def space_of(vllm_config: Any, groups: list[Any], layout: object, settings: PoolSettings, pages: list[str]) -> str:
+    """`pages` says how each rank's tensors really hold a block, whatever setting made them so."""
     facts = {
         "format": FORMAT,
-        "engine": vllm.__version__,
-        "models": [_model_facts(each) for each in (model, draft) if each],
-        "adapters": sorted(_adapter_facts(adapter) for adapter in settings.adapters),
+        "software": _versions(),
+        "hardware": _hardware(settings.hardware),
+        "models": _models(vllm_config),
+        # A block's hash has an adapter's name and path, but not what is there.
+        "adapters": {adapter: adapter_files(adapter) for adapter in settings.adapters},
+        "config": deciding_fields(vllm_config),
+        "additional config": _additional(vllm_config.additional_config),
+        "variables": _variables(),
         "layout": layout,
-        "pages": [
+        "specs": [
             getattr(group, "kv_cache_specs", None) or (group.layer_names, group.kv_cache_spec) for group in groups
         ],
-        "bytes": [cache.cache_dtype, cache.kv_cache_layout, os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")],
-        "kernels": [vllm_config.attention_config.backend, _hardware(settings.hardware)],
-        "ranks": [
-            *(parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
-            *(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size),
-            *(parallel.cp_kv_cache_interleave_size, os.environ.get("VLLM_PP_LAYER_PARTITION")),
-        ],
+        "pages": pages,
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).hexdigest()[:32]
 
 
-def _model_facts(model: Any) -> list[object]:
-    settings = model.hf_config.to_json_string(use_diff=False).replace(json.dumps(model.model), '""')
-    # LongRoPE chooses its frequencies by the context length.
-    context_tokens = model.max_model_len if "longrope" in settings else None
-    media = model.multimodal_config and model.multimodal_config.mm_processor_kwargs
-    weights = weights_digest(_folder(model.model, model.revision, "config.json"))
-    return [weights, settings, model.dtype, model.quantization, context_tokens, media]
+def deciding_fields(value: Any) -> object:
+    """A config as plain data that is the same in every process, less what is harmless or known by content."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = {field.name for field in dataclasses.fields(value)}
+        for config in type(value).__mro__:  # a plugin may extend a config
+            names -= harmless.HARMLESS_FIELDS.get(config.__name__, frozenset())
+            names -= harmless.FIELDS_KNOWN_BY_CONTENT.get(config.__name__, frozenset())
+        return {name: deciding_fields(getattr(value, name, None)) for name in names}
+    if isinstance(value, Mapping):
+        return {str(key): deciding_fields(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, list | tuple):
+        return list(map(deciding_fields, value))
+    return value
 
 
-def _adapter_facts(adapter: str) -> tuple[str, str, str]:
-    """A block's hash has an adapter's name and path, but not what is there."""
-    folder = _folder(adapter, None, "adapter_config.json")
-    return adapter, weights_digest(folder), (folder / "adapter_config.json").read_text()
+def _additional(config: Any) -> object:
+    if isinstance(config, Mapping):
+        config = {key: value for key, value in config.items() if key not in harmless.HARMLESS_ADDITIONAL_KEYS}
+    return deciding_fields(config)
+
+
+def _variables() -> dict[str, str]:
+    """Only those that vLLM or Ascend's plugin reads, since Kubernetes sets `VLLM_*` for a Service of that name."""
+    names = {name for name in vllm.envs.environment_variables if name.startswith("VLLM_")}
+    names |= {name for name in os.environ if name.startswith(ASCEND_VARIABLES)}
+    return {name: os.environ[name] for name in names - harmless.HARMLESS_VARIABLES if name in os.environ}
+
+
+def _versions() -> dict[str, str]:
+    """A platform's plugin, such as Ascend's, has releases of its own within one of vLLM's."""
+    plugins = importlib.metadata.entry_points(group="vllm.platform_plugins")
+    versions = {plugin.dist.name: plugin.dist.version for plugin in plugins if plugin.dist}
+    for package in KERNEL_PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions | {"vllm": vllm.__version__}
+
+
+def _models(vllm_config: Any) -> list[object]:
+    models = [_model_facts(vllm_config.model_config, vllm_config.load_config)]
+    speculation = vllm_config.speculative_config
+    if speculation and speculation.draft_model_config:
+        load_config = speculation.draft_load_config or vllm_config.load_config
+        models.append(_model_facts(speculation.draft_model_config, load_config))
+    return models
+
+
+def _model_facts(model: Any, load_config: Any) -> object:
+    settings = model.hf_config.to_json_string(use_diff=False)
+    for path in filter(None, [model.model, model.hf_config_path]):
+        settings = settings.replace(json.dumps(path), '""')
+    # LongRoPE, which Phi-3 also calls `su`, chooses its frequencies by the context length.
+    context_tokens = model.max_model_len if '"longrope"' in settings or '"su"' in settings else None
+    return model_files(model, load_config), settings, context_tokens
 
 
 def _hardware(name: str) -> object:
@@ -69,42 +109,3 @@ def _hardware(name: str) -> object:
             torch.cpu._is_amx_tile_supported(),
         )
     return name
-
-
-def _folder(name: str, revision: str | None, known_file: str) -> Path:
-    if Path(name).exists():
-        return Path(name)
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(name, known_file, revision=revision)
-    except ValueError:
-        cached = None
-    if not isinstance(cached, str):
-        raise UnknownWeights(f"{name} is not on its node's disk")
-    return Path(cached).parent
-
-
-def weights_digest(path: Path) -> str:
-    """By content, so a copy at another path has the same."""
-    candidates = [[path]] if path.is_file() else (sorted(path.glob(pattern)) for pattern in WEIGHT_PATTERNS)
-    files = next(filter(None, candidates), None)
-    if not files:
-        raise UnknownWeights(f"{path} holds no weight files")
-    return hashlib.sha256("".join(map(_file_digest, files)).encode()).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    """Reads a file once for each version of it. The pods of a node wait for the first that does."""
-    status = path.stat()
-    version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    memos = Path(os.environ.get("WARMPOD_CACHE_DIR") or Path.home() / ".cache" / "warmpod") / "digests"
-    memos.mkdir(parents=True, exist_ok=True)
-    with (memos / hashlib.sha256(bytes(path.resolve())).hexdigest()).open("a+") as memo:
-        fcntl.flock(memo, fcntl.LOCK_EX)
-        memo.seek(0)
-        digest, _, known_version = memo.read().partition(" ")
-        if known_version != version:
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            memo.truncate(0)
-            memo.write(f"{digest} {version}")
-    return digest

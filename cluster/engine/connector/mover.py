@@ -1,12 +1,13 @@
 """The connector's worker side. It owns this rank's host memory, and moves entries on threads beside the model's."""
 
+import hashlib
 import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from cluster.engine.connector.work import Outcome, RankMemory, Work
+from cluster.engine.connector.work import Outcome, PinProblem, RankMemory, Work
 from cluster.pool import pieces
 from cluster.pool.loader import Attempt, Loader
 from cluster.pool.moves import Copy, Tier
@@ -17,7 +18,7 @@ from cluster.pool.slab import Slab
 from cluster.pool.slots import SlotPages
 from cluster.pool.store.backends import open_backend
 from cluster.pool.transport import Transport, TransportFault, open_transport
-from cluster.pool.views import GroupViews
+from cluster.pool.views import GroupViews, describe_pages
 from cluster.protocol.reports import PoolSettings
 
 # Each tier has its own, so that a slow store or peer never delays a restore from a faster tier.
@@ -29,7 +30,16 @@ log = logging.getLogger(__name__)
 
 
 class Mover:
-    def __init__(self, settings: PoolSettings, kv_caches: dict[str, Any], config: Any, rank: int, ranks: int) -> None:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        kv_caches: dict[str, Any],
+        config: Any,
+        rank: int,
+        ranks: int,
+        backends: dict[str, str],
+    ) -> None:
+        """`backends` names the attention back end that vLLM chose for each layer."""
         layers = [group.layer_names for group in config.kv_cache_groups]
         page_bytes = [GroupViews(kv_caches, names, config.num_blocks).block_bytes for names in layers]
         slot_bytes = max(page_bytes)
@@ -39,15 +49,18 @@ class Mover:
         if settings.store:
             areas += LOAD_THREADS["store"]
         staging = [range(slots + area * batch_slots, slots + (area + 1) * batch_slots) for area in range(areas)]
-        slab = Slab(max(slots + areas * batch_slots, 1) * slot_bytes, _device_of(kv_caches))
+        slab_bytes = max(slots + areas * batch_slots, 1) * slot_bytes
+        slab = Slab(slab_bytes, _device_of(kv_caches), PinProblem(settings.folder).write)
         self._pages = SlotPages(slab, Pages(kv_caches, layers, config.num_blocks, slab), page_bytes)
 
-        memory, reader = RankMemory(slots, slot_bytes), None
+        pages = [describe_pages(kv_caches, names, config.num_blocks) for names in layers]
+        pages_digest = hashlib.sha256(repr((pages, sorted(backends.items()))).encode()).hexdigest()
+        memory, reader = RankMemory(slots, slot_bytes, pages_digest), None
         self._transport: Transport | None = None
         if settings.peer_host:
             try:
                 self._transport = open_transport(slab, settings.peer_host, settings.device)
-                memory.endpoint = self._transport.endpoint
+                memory.transport, memory.endpoint = self._transport.engine, self._transport.endpoint
                 reader = PeerReader(self._transport, PeerClient(settings.peer_key), self._pages, rank)
             except TransportFault as fault:
                 memory.transport_fault = str(fault)

@@ -83,7 +83,9 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         world = get_world_group()
-        self._mover = Mover(self._settings, kv_caches, self._kv_cache_config, world.rank, world.world_size)
+        layers = self._vllm_config.compilation_config.static_forward_context
+        backends = {name: repr(layers[name].get_attn_backend()) for name in kv_caches.keys() & layers.keys()}
+        self._mover = Mover(self._settings, kv_caches, self._kv_cache_config, world.rank, world.world_size, backends)
 
     def unregister_kv_caches(self) -> None:
         self._mover = None

@@ -9,18 +9,19 @@ from typing import Any
 from msgspec import json
 
 from cluster.compat.features import Unpredictable
-from cluster.engine.connector.identity import UnknownWeights, space_of
+from cluster.engine.connector.identity import space_of
 from cluster.engine.connector.lookup import Lookup
 from cluster.engine.connector.restorer import Restorer
 from cluster.engine.connector.saver import Saver
-from cluster.engine.connector.work import Outcome, RankMemory, Work
+from cluster.engine.connector.weights import UnknownWeights
+from cluster.engine.connector.work import Outcome, PinProblem, RankMemory, Work
 from cluster.engine.speed import RecentSpeed
 from cluster.pool.host import HostMemory
 from cluster.pool.loads import Loads
 from cluster.pool.moves import Tier
 from cluster.pool.peers import Offer, Offered, PeerClient, PeerServer
 from cluster.pool.store.backends import open_backend
-from cluster.pool.store.names import group_and_key
+from cluster.pool.store.names import group_and_key, peer_space_of
 from cluster.prefix.layout import Layout, partial_hits_by_default, whole_blocks_only
 from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.pod_info import PoolInfo
@@ -39,19 +40,21 @@ class Tiers:
         except FileNotFoundError as error:
             raise Unpredictable("not all of its workers have set up host memory on its node") from error
         self.problems: list[str] = []
+        self._pin_problem = PinProblem(settings.folder)
         self._host = HostMemory(min(memory.slots for memory in memories))
         self._slot_bytes = sum(memory.slot_bytes for memory in memories)
 
-        shared_space = self._identify(settings, vllm_config, groups, layout)
+        shared_space = self._identify(settings, vllm_config, groups, layout, memories)
         space, store = shared_space or secrets.token_hex(16), settings.store if shared_space else None
         self._server = self._listen(settings, space, layout, memories) if shared_space and settings.peer_host else None
         peers = PeerClient(settings.peer_key) if self._server else None
         partial_hits = partial_hits_by_default(layout) if settings.partial_hits is None else settings.partial_hits
+        transfer_engines = {memory.transport for memory in memories}
         self.info = PoolInfo(
             space=space if store else None,
             partial_hits=partial_hits,
             host_bytes=settings.host_bytes,
-            peer_space=space if self._server else None,
+            peer_space=peer_space_of(space, transfer_engines) if self._server else None,
             peer_address=self._server.address if self._server else "",
         )
 
@@ -66,12 +69,14 @@ class Tiers:
         self._news = StoreNews()
         self._speeds: defaultdict[Tier, RecentSpeed] = defaultdict(RecentSpeed)
 
-    def _identify(self, settings: PoolSettings, vllm_config: Any, groups: list[Any], layout: Layout) -> str | None:
+    def _identify(
+        self, settings: PoolSettings, vllm_config: Any, groups: list[Any], layout: Layout, memories: list[RankMemory]
+    ) -> str | None:
         """The pod's space, if it has anyone to share with."""
         if not (settings.store or settings.peer_host):
             return None
         try:
-            return space_of(vllm_config, groups, layout, settings)
+            return space_of(vllm_config, groups, layout, settings, [memory.pages for memory in memories])
         except (UnknownWeights, OSError) as reason:
             lost = "does not use the shared store" if settings.store else "shares no cache with other pods"
             self.problems.append(f"{lost}, since its weights cannot be identified: {reason}")
@@ -159,6 +164,8 @@ class Tiers:
         report.events += self._take_events()
         report.counts |= +self._counts
         self._counts.clear()
+        if problem := self._pin_problem.read():
+            report.problems.append(f"could not pin its host memory. {problem}")
         self._news.superseded = self.saver.superseded if self.info.space else []
         report.store_news, self._news, self.saver.superseded = self._news, StoreNews(), []
         load = report.load

@@ -1,5 +1,7 @@
 """What the connector's scheduler side asks of its workers, and what they answer."""
 
+import logging
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -8,6 +10,8 @@ from msgspec import Struct, msgpack
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
 from cluster.pool.moves import Copy, Load, Loaded, Written
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -42,6 +46,8 @@ class RankMemory(Struct):
 
     slots: int
     slot_bytes: int
+    pages: str  # a digest of how its tensors hold a block
+    transport: str = ""  # the name of its transfer engine
     endpoint: bytes = b""  # of its transport
     transport_fault: str = ""
 
@@ -51,3 +57,20 @@ class RankMemory(Struct):
     @classmethod
     def read(cls, folder: str, rank: int) -> Self:
         return msgpack.decode(Path(folder, f"rank-{rank}").read_bytes(), type=cls)
+
+
+class PinProblem:
+    """A rank's failure to pin its memory. It goes by a file too, since it can come while the engine runs no step."""
+
+    def __init__(self, folder: str) -> None:
+        self._path = Path(folder, "pin-problem")
+
+    def write(self, problem: str) -> None:
+        """A pod's ranks fail alike, so one speaks for all."""
+        log.warning(problem)
+        partial = self._path.with_suffix(f".{secrets.token_hex(4)}")
+        partial.write_text(problem)
+        partial.replace(self._path)
+
+    def read(self) -> str | None:
+        return self._path.read_text() if self._path.exists() else None

@@ -9,7 +9,7 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-FORMAT = 1  # part of every space: raise it with any change to a piece's bytes
+FORMAT = 2  # part of every space: raise it with any change to a piece's bytes, or to what a space covers
 _PIECE = re.compile(r"(?P<entry>[0-9a-f]{32}-\d+-[0-9a-f]{64})-(?P<rank>\d+)of(?P<ranks>\d+)")
 
 
@@ -29,6 +29,15 @@ class Piece(NamedTuple):
 
 def entry_name(space: str, group: int, block_hash: bytes) -> str:
     return f"{space}-{group}-{block_hash.hex()}"
+
+
+def peer_space_of(space: str, transfer_engines: set[str]) -> str:
+    """No transfer engine can read from another, so peers need the same one as well as the same space."""
+    return "+".join([space, *sorted(transfer_engines)])
+
+
+def space_in(peer_space: str) -> str:
+    return peer_space.partition("+")[0]
 
 
 def group_and_key(entry: str) -> tuple[int, int]:
