@@ -1,9 +1,9 @@
 """Every private name that warmpod patches, overrides, calls or reads, under the feature that needs it.
 
-A name is private unless vLLM documents it as a flag, a config field or a route. Ascend's plugin is reached only
-through the vLLM classes that it extends, so none of its own names is here.
+A name is private unless vLLM documents it as a flag, a config field or a route.
 
-A pod looks for each name before it builds its engine. Tests hold the list to the code and to each release.
+A pod looks for each name before it builds its engine, except those of Ascend's plugin. Tests hold the list to the code
+and to each release.
 """
 
 from typing import NamedTuple
@@ -75,6 +75,7 @@ _TABLE: dict[str, list[Row]] = {
     ],
     "isolation": [
         (ENGINE, "engine_core generate encode"),
+        ("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs"),
         (CORE_CLIENT, "add_request_async"),
         (CORE_REQUEST, "cache_salt params trace_headers request_id external_req_id"),
         ("vllm.sampling_params:SamplingParams", "skip_reading_prefix_cache extra_args"),
@@ -84,6 +85,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.outputs:PoolingRequestOutput", "num_cached_tokens prompt_token_ids"),
     ],
     "cpu_fixes": [
+        ("torch.cpu", "_init_amx"),
         ("vllm._custom_ops", "causal_conv1d_fwd_cpu", (V30, V32)),
         ("vllm._cpu_ops", "causal_conv1d_fwd_cpu", (V35,)),
         (f"{MAMBA}.abstract:MambaBase", "get_kv_cache_spec", (V30, V32)),
@@ -95,6 +97,9 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.v1.engine.core:EngineCore", "scheduler"),
         (CORE_CLIENT, "call_utility_async"),
         (SCHEDULER, "add_request schedule update_from_output reset_prefix_cache get_num_unfinished_requests"),
+        (SCHEDULER, "vllm_config _mamba_block_aligned_split"),
+        ("vllm.config:KVTransferConfig", "is_kv_consumer"),
+        (REQUEST, "num_computed_tokens num_tokens"),
         (STEP, "total_num_scheduled_tokens num_scheduled_tokens"),
         ("vllm.v1.engine:EngineCoreOutputs", "outputs"),
         ("vllm.v1.engine:EngineCoreOutput", "request_id prefill_stats"),
@@ -167,6 +172,9 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.multimodal.inputs:PlaceholderRange", "offset"),
     ],
     "pool": [
+        (SCHEDULER, "recompute_kv_load_failures defer_block_free"),
+        ("vllm.config:VllmConfig", "max_concurrent_batches"),
+        ("vllm.config:KVTransferConfig", "is_kv_producer"),
         (CONNECTORS, "KVConnectorMetadata KVConnectorTransferResults"),
         (f"{CONNECTORS}:KVConnectorWorkerMetadata", "aggregate"),
         (f"{CONNECTORS}:SupportsHMA", "request_finished_all_groups"),
@@ -246,6 +254,14 @@ _TABLE: dict[str, list[Row]] = {
     ],
 }
 
+# A pod does not look for these: without a class it is routed by load, and without the attribute the rule is vLLM's.
+ASCEND_PATCHES = "vllm_ascend.patch.platform"
+_ASCEND_TABLE: list[Row] = [
+    (f"{ASCEND_PATCHES}.patch_kv_cache_coordinator", "AscendHybridKVCacheCoordinator", (V30, V35)),
+    (f"{ASCEND_PATCHES}.patch_kv_cache_coordinator:AscendHybridKVCacheCoordinator", "skips_eagle_block_drop", (V30,)),
+    (f"{ASCEND_PATCHES}.patch_mamba_manager", "AscendMambaManager", (V30, V35)),
+]
+
 
 def _names_in(feature: str, place: str, attributes: str, releases: tuple[Release, ...] = TESTED) -> list[PrivateName]:
     module, _, owner = place.partition(":")
@@ -253,3 +269,4 @@ def _names_in(feature: str, place: str, attributes: str, releases: tuple[Release
 
 
 PRIVATE_NAMES = [name for feature, rows in _TABLE.items() for row in rows for name in _names_in(feature, *row)]
+ASCEND_NAMES = [name for row in _ASCEND_TABLE for name in _names_in("prediction", *row)]

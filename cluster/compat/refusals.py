@@ -13,9 +13,10 @@ CONNECTOR_REFUSALS = (
     "Encoder-decoder models are not currently supported with KV connectors",
     # The extensible cache of vLLM 0.35
     "KV connectors with the extensible KV cache need a block-compact layout",
-    # vllm-ascend: platform.py, and the 310P's model runner
+    # vllm-ascend: platform.py, and the 310P's model runners
     "Hybrid models do not support recompute mode kv load failure policy",
     "KV cache transfer is not supported for 310P",
+    "KV cache transfer is not supported by model runner v2 on 310P",
 )
 MATCH_UNIT_REFUSALS = ("Invalid prefix_match_unit=",)  # v1/core/kv_cache_utils.py
 

@@ -1,6 +1,7 @@
 """The vLLM releases that warmpod is tested with."""
 
 import re
+import sys
 from importlib import import_module
 
 from cluster.errors import WarmpodError
@@ -13,6 +14,11 @@ TESTED: tuple[Release, ...] = (V30, V32, V35)
 
 def installed_version() -> str:
     return str(import_module("vllm").__version__)
+
+
+def has_ascend_030() -> bool:
+    """Whether this process runs under the Ascend plugin of vLLM 0.30, which patches more than later ones do."""
+    return "vllm_ascend" in sys.modules and release_of(installed_version()) == V30
 
 
 def release_of(version: str) -> Release | None:

@@ -10,6 +10,8 @@ import zmq
 from msgspec import msgpack
 
 from cluster.compat.presence import replace_name
+from cluster.compat.releases import has_ascend_030
+from cluster.engine.kv_role import keep_chunks_aligned
 from cluster.engine.pace import Pace
 from cluster.engine.reporter import Reporter, Send
 from cluster.engine.unwritten import UnwrittenPages
@@ -31,6 +33,8 @@ def hooked(scheduler_cls: type, open_channel: Callable[[], Send], off: Collectio
     class Hooked(scheduler_cls):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
+            if has_ascend_030():  # not one of the guards: a pod without those may still have a connector
+                keep_chunks_aligned(self)
             self.warmpod_pages: UnwrittenPages | None = None
             pulse_path = os.environ.get(PULSE_VARIABLE)
             self.warmpod_pace = Pace(open_pulse(pulse_path)) if pulse_path and "flow" not in off else None

@@ -11,6 +11,7 @@ from vllm.v1.core import kv_cache_coordinator, kv_cache_utils
 from vllm.v1.request import Request
 
 from cluster.compat.features import Unpredictable
+from cluster.compat.releases import has_ascend_030
 from cluster.config.flags import HASH_ALGORITHM
 from cluster.prefix.keys import probe_prompts, probes_of, short_key
 from cluster.prefix.layout import CacheGroup, Kind, Layout, Scheme
@@ -24,6 +25,9 @@ KINDS: dict[str, Kind] = {
     "ChunkedLocalAttentionManager": "chunked",
     "DFlashSlidingWindowManager": "draft_window",
 }
+# vllm-ascend 0.30 defines these look-ups anew (patch/platform/patch_kv_cache_coordinator.py, patch_mamba_manager.py).
+# They follow vLLM's rules but for `skips_eagle_block_drop`. Another release's may differ, and so stay unknown.
+ASCEND_030_RULES = {"AscendHybridKVCacheCoordinator": "HybridKVCacheCoordinator", "AscendMambaManager": "MambaManager"}
 
 
 def read_layout(scheduler: Any) -> Layout:
@@ -56,7 +60,8 @@ def read_layout(scheduler: Any) -> Layout:
 
 
 def _rule_owner(holder: Any) -> str:
-    return str(holder.find_longest_cache_hit.__qualname__.partition(".")[0])
+    owner = str(holder.find_longest_cache_hit.__qualname__.partition(".")[0])
+    return ASCEND_030_RULES.get(owner, owner) if has_ascend_030() else owner
 
 
 def _read_group(coordinator: Any, members: list[int], match_tokens: int) -> CacheGroup:
@@ -72,7 +77,8 @@ def _read_group(coordinator: Any, members: list[int], match_tokens: int) -> Cach
         span_tokens = settings.attention_chunk_size
     elif kind == "draft_window":
         span_tokens = manager.sliding_window_reach(manager.manager_config)
-    draft = getattr(manager, "use_eagle", False)  # only in vLLM 0.32
+    # Only up to vLLM 0.32. With no connector, Ascend's coordinator keeps the end of a draft group's match.
+    draft = getattr(manager, "use_eagle", False) and not getattr(coordinator, "skips_eagle_block_drop", False)
     margin_tokens = 0
     if draft and kind != "mamba" and len(coordinator.single_type_managers) > 1:
         margin_tokens = min(manager.block_size, match_tokens) if kind == "full" else manager.block_size

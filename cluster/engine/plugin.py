@@ -15,11 +15,14 @@ def register() -> None:
     import torch
     from vllm.platforms import current_platform
 
+    from cluster.engine.kv_role import keep_embeds_opt_in
+
+    keep_embeds_opt_in()
     off = os.environ.get(OFF_VARIABLE, "").split(",")
     if "hook" not in off:
         _hook_scheduler(off)
-    if current_platform.is_cpu():
-        # Linux kills a process that uses AMX without asking. A large matrix product asks, and attention does not.
+    # Linux kills a process that uses AMX without asking. A large matrix product asks, and attention does not.
+    if current_platform.is_cpu() and hasattr(torch.cpu, "_init_amx"):  # only a hybrid is refused without the name
         torch.cpu._init_amx()
     if current_platform.is_cpu() and "cpu_fixes" not in off:
         from cluster.engine import cpu_fixes

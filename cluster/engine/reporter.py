@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import msgpack
 
 from cluster.compat.features import FEATURES, Unpredictable, describe_loss
+from cluster.engine.kv_role import prepare_for_restores
 from cluster.engine.speed import Speedometer
 from cluster.pool.peers import Offer
 from cluster.protocol.pod_info import EngineLoad, PoolInfo
@@ -74,6 +75,7 @@ class Reporter:
     def _open_pool(self) -> None:
         connector, hello = self._scheduler.connector, self._hello
         if _is_ours(connector):
+            prepare_for_restores(self._scheduler)
             if hello.layout is None:
                 raise Unpredictable("its layout is unknown")
             self._tiers = connector.open_tiers(hello.layout)

@@ -8,6 +8,7 @@ from msgspec import json
 from msgspec.structs import replace
 from vllm.config import KVTransferConfig
 
+from cluster.engine.kv_role import RolelessTransferConfig
 from cluster.protocol.reports import POOL_VARIABLE, PoolSettings
 
 
@@ -26,10 +27,18 @@ def add_pool(args: Namespace, model_config: Any, settings: PoolSettings | None, 
     folder = settings.folder or os.environ["VLLM_RPC_BASE_PATH"]
     settings = replace(settings, adapters=adapters, hardware=hardware, folder=folder)
     os.environ[POOL_VARIABLE] = json.encode(settings).decode()
-    args.kv_transfer_config = KVTransferConfig(
-        kv_connector="PoolConnector",
-        kv_connector_module_path="cluster.engine.connector.pool_connector",
-        kv_role="kv_both",
-        kv_load_failure_policy="recompute",
-    )
+    args.kv_transfer_config = _transfer_config(hardware)
     return None
+
+
+def _transfer_config(hardware: str) -> Any:
+    connector = {
+        "kv_connector": "PoolConnector",
+        "kv_connector_module_path": "cluster.engine.connector.pool_connector",
+        "kv_role": "kv_both",
+    }
+    if "ASCEND" in hardware.upper():
+        # The plugin refuses `recompute` for a hybrid (platform.py), where vLLM cannot recompute single blocks. Our
+        # connector fails a restore as a whole, which vLLM can recompute, so the hook tells the scheduler to.
+        return RolelessTransferConfig(**connector, kv_load_failure_policy="fail")
+    return KVTransferConfig(**connector, kv_load_failure_policy="recompute")

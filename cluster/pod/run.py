@@ -25,6 +25,7 @@ from cluster.compat.accepting import accept_in_bulk
 from cluster.compat.features import OFF_VARIABLE
 from cluster.compat.tokenizing import add_shortcut, fingerprint, plain_backend
 from cluster.config.vllm_args import add_cache_defaults, parse_flags
+from cluster.engine.kv_role import keep_embeds_opt_in
 from cluster.index import leases
 from cluster.index.mirror import POLL_S
 from cluster.index.publisher import Publisher
@@ -64,6 +65,7 @@ async def run(spec: PodSpec) -> None:
     off, problems = choose_features(spec, needs_cpu_fixes=current_platform.is_cpu() and has_state)
     os.environ[OFF_VARIABLE] = ",".join(off)
     os.environ[STORE_VARIABLE] = str(int("stored_responses" not in off))
+    keep_embeds_opt_in()  # vLLM has loaded its plugins here before ours could know that this is a pod
     add_cache_defaults(args, model_config, spec.fine_unit and "guards" not in off)
     hardware = "cpu" if current_platform.is_cpu() else current_platform.get_device_name()
     pool_note = add_pool(args, model_config, None if "pool" in off else spec.pool, f"{spec.info.device} {hardware}")

@@ -11,7 +11,7 @@ import vllm.config
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from cluster.compat.features import FEATURES
-from cluster.compat.private_names import PRIVATE_NAMES
+from cluster.compat.private_names import ASCEND_NAMES, PRIVATE_NAMES
 from cluster.config.vllm_args import FlexibleArgumentParser, cli_args
 from tests.support.real import ROOT
 
@@ -23,7 +23,8 @@ BESIDE_VLLM = (
 SEAM = [
     tree for path, tree in OURS.items() if any(path.is_relative_to(ROOT / "cluster" / each) for each in BESIDE_VLLM)
 ]
-LISTED = {name.attribute for name in PRIVATE_NAMES} | {name.owner for name in PRIVATE_NAMES}
+EVERY_NAME = PRIVATE_NAMES + ASCEND_NAMES
+LISTED = {name.attribute for name in EVERY_NAME} | {name.owner for name in EVERY_NAME}
 # The attributes that the code takes from objects that are not vLLM's. Add to it only what another library documents.
 OF_OTHER_LIBRARIES = """
 _replace accept add_argument add_done_callback add_reader add_signal_handler args as_strided backend_tokenizer bind
@@ -110,7 +111,7 @@ def test_each_listed_name_is_in_the_code():
     words |= {node.attr for node in nodes(SEAM, ast.Attribute)} | {node.id for node in nodes(SEAM, ast.Name)}
     words |= {node.name for node in nodes(SEAM, ast.FunctionDef | ast.AsyncFunctionDef)}
     words |= {node.arg for node in nodes(SEAM, ast.keyword)} | {node.value for node in nodes(SEAM, ast.Constant)}
-    assert [name.label for name in PRIVATE_NAMES if name.attribute not in words] == []
+    assert [name.label for name in EVERY_NAME if name.attribute not in words] == []
 
 
 def test_each_feature_has_names_and_its_modules_exist():

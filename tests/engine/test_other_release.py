@@ -18,8 +18,10 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
     [
         (OTHER, "scheduler steering render profiles private_names self_test"),
         ("0.30.0", "scheduler profiles private_names"),
-        pytest.param(OTHER, "pool peers tokenizing renamed", marks=pytest.mark.long),
-        pytest.param("0.30.0", "pool peers render steering tokenizing renamed self_test", marks=pytest.mark.long),
+        pytest.param(OTHER, "pool peers tokenizing renamed kv_role", marks=pytest.mark.long),
+        pytest.param(
+            "0.30.0", "pool peers render steering tokenizing renamed self_test kv_role", marks=pytest.mark.long
+        ),
     ],
 )
 def test_on_another_vllm_release(release, modules):
