@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import shutil
+import sys
 import time
 from collections import Counter, deque
 from dataclasses import fields
@@ -50,6 +51,7 @@ from tests.support.model import Workers
 
 IS_030 = vllm.__version__.startswith("0.30")
 IS_035 = hasattr(interface, "KVCacheGroup")
+ON_ASCEND = "vllm_ascend" in sys.modules
 CONTEXT = 1 << 19
 
 
@@ -129,13 +131,16 @@ class Engine:
         built = [_group(f"layer{index}", *group, inside_pass=inside_pass) for index, group in enumerate(groups)]
         cache_config = interface.KVCacheConfig(blocks, [], built, prefix_cache_retention_interval=0)
         block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
-        self.messages, self.counts, self.store_news, self._workers = [], Counter(), [], None
+        self._open_books(overlap)
         if pool:
             unset = dict.fromkeys(["kv_transfer_config", "kv_offloading_size", "lora_modules", "default_mm_loras"])
             self._folder = TemporaryDirectory(prefix="warmpod-test-")
             pool = msgspec.structs.replace(pool, folder=self._folder.name)
-            add_pool(args := SimpleNamespace(enable_prefix_caching=True, **unset), None, pool, "cpu")
+            hardware = "Ascend910B3" if ON_ASCEND else "cpu"
+            add_pool(args := SimpleNamespace(enable_prefix_caching=True, **unset), None, pool, hardware)
             config.kv_transfer_config = args.kv_transfer_config
+            if ON_ASCEND:  # as the plugin's planner does (patch_kv_cache_utils.py)
+                cache_config.kv_transfer_config = args.kv_transfer_config
             config.parallel_config.world_size = config.parallel_config.tensor_parallel_size = ranks
             self._workers = Workers(config, cache_config, groups, ranks)
         scheduler_cls = AsyncScheduler if overlap else Scheduler
@@ -148,6 +153,9 @@ class Engine:
         os.environ.pop(POOL_VARIABLE, None)
         kv_cache_utils.init_none_hash(sha256_cbor)
         self._hasher = kv_cache_utils.get_request_block_hasher(unit, sha256_cbor, *([draft] if IS_035 else []))
+
+    def _open_books(self, overlap):
+        self.messages, self.counts, self.store_news, self._workers = [], Counter(), [], None
         self._in_flight, self._depth = deque(), 2 if overlap else 1
         self._ids = count()
         self.hits, self.external, self.answers = {}, {}, {}
