@@ -13,7 +13,7 @@ from cluster.config.config_file import load_config
 from cluster.config.roles import check_roles
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
-from cluster.launch.serve_file import container_of, pods_deployment, scaling
+from cluster.launch.serve_file import EVICTOR_DEPLOYMENT, ROUTERS_DEPLOYMENT, container_of, pods_deployment, scaling
 
 
 def build(args: dict[str, Any]) -> Any:
@@ -37,10 +37,11 @@ def build(args: dict[str, Any]) -> Any:
     node_pods = sum(group.most_pods for group in config.groups)
     others = [] if part else [_pods(config, group, node_pods, secret, token) for group in config.groups]
     if config.store:
-        others.append(serve.deployment(EvictorActor, name="keeper", ray_actor_options={"num_cpus": 0}).bind(config))
+        evictor = serve.deployment(EvictorActor, name=EVICTOR_DEPLOYMENT, ray_actor_options={"num_cpus": 0})
+        others.append(evictor.bind(config))
     router = serve.deployment(
         RouterActor,
-        name="router",
+        name=ROUTERS_DEPLOYMENT,
         num_replicas=config.routers,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=100_000,  # the router has a queue of its own
