@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import transformers
-from vllm.config import VllmConfig
+from vllm.config import DeviceConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 
@@ -26,7 +26,7 @@ CHAT = [{"role": "user", "content": [{"type": "image_embeds", "image_embeds": ""
 @pytest.fixture
 def pooled_vision_model(tmp_path, monkeypatch):
     """Builds the config of an engine that takes images and has our connector."""
-    transformers.LlavaConfig(architectures=["LlavaForConditionalGeneration"]).save_pretrained(tmp_path)
+    transformers.Gemma3Config(architectures=["Gemma3ForConditionalGeneration"]).save_pretrained(tmp_path)
     monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())  # a new process takes seconds
     monkeypatch.setenv(POOL_VARIABLE, "")
     unset = dict.fromkeys(["kv_transfer_config", "kv_offloading_size", "lora_modules", "default_mm_loras"])
@@ -34,10 +34,8 @@ def pooled_vision_model(tmp_path, monkeypatch):
     add_pool(args, None, PoolSettings(host_bytes=1, folder=str(tmp_path)), "cpu")
 
     def build(**flags):
-        engine_args = EngineArgs(
-            str(tmp_path), skip_tokenizer_init=True, kv_transfer_config=args.kv_transfer_config, **flags
-        )
-        return engine_args.create_engine_config()
+        model_config = EngineArgs(str(tmp_path), skip_tokenizer_init=True, **flags).create_model_config()
+        return VllmConfig(model_config, device_config=DeviceConfig("cpu"), kv_transfer_config=args.kv_transfer_config)
 
     return build
 
