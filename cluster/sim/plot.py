@@ -8,6 +8,7 @@ CHARTS = {
     "hit_rate": ("Hit rate", "{:.1%}"),
     "ttft_mean_s": ("Mean TTFT", "{:.3g} s"),
     "ttft_p90_s": ("P90 TTFT", "{:.3g} s"),
+    "tbt_p99_s": ("P99 TBT", "{:.3g} s"),
     "capacity_per_s": ("Capacity", "{:.3g}/s"),
 }
 ROW, TOP, NAMES, BAR, GAP = 22, 64, 170, 170, 70  # in pixels

@@ -15,12 +15,14 @@ from cluster.protocol.pod_info import RenderSettings
 from cluster.routing.cost import Match, choose
 from cluster.routing.order import Prefill
 from cluster.routing.placement import SupersededCheckpoints
-from cluster.routing.plan import Planner
-from cluster.routing.request import HashedPrompt, Rendering, RoutedRequest
+from cluster.routing.plan import Plan, Planner
+from cluster.routing.request import HashedPrompt, Prefilled, Rendering, RoutedRequest
 from cluster.routing.sources import Copies
+from cluster.routing.split import tell_decode_pod
 from cluster.sim.model.device_cache import Run
 from cluster.sim.model.pods import Memory, SimulatedFleet
 from cluster.sim.setup import ATTENTION
+from cluster.sim.split_requests import SplitRequest, SplitRequests
 from cluster.sim.traces import Request
 from cluster.sim.view import SimulatedView
 
@@ -59,7 +61,15 @@ class SimulatedRouter:
         self._policy, self._fleet, self._layout = policy, fleet, fleet.holders.layout
         self._view = SimulatedView(fleet, policy.peers)
         rng = Random(fleet.setup.seed)
-        self._planner = Planner(self._view, policy.placing, True, rng, mark_tokens=self._layout.match_tokens)
+        self._planner = Planner(
+            self._view,
+            policy.placing,
+            True,
+            rng,
+            mark_tokens=self._layout.match_tokens,
+            split_tokens=fleet.setup.split_tokens,
+        )
+        self.splits = SplitRequests(fleet, self._view)
         # What the baselines remember.
         self._turns, self._last_chosen = count(1), dict.fromkeys(fleet.engines, 0)
         self._homes: dict[int, str] = {}  # from the last key of a prompt to its pod
@@ -68,6 +78,7 @@ class SimulatedRouter:
         self._superseded = SupersededCheckpoints()
 
     def route(self, request: Request) -> tuple[str, Run]:
+        """Gives the request's first leg. `splits` sends the second, if it has one."""
         for pod, engine in self._fleet.engines.items():
             while engine.announced:
                 self._view.unannounced.remove(pod, engine.announced.pop())
@@ -84,7 +95,7 @@ class SimulatedRouter:
     def _plan(self, request: Request, prompt: HashedPrompt) -> tuple[str, Run]:
         """A baseline chooses the pod itself. Its engines still know each hit, for the order of their queues."""
         rendering = Rendering([prompt], anchors=list(request.anchors))
-        routed = RoutedRequest(prompt_tokens=request.tokens, renderings={RenderSettings(): rendering})
+        routed = RoutedRequest(prompt_tokens=request.tokens, renderings={RenderSettings(): rendering}, generates=True)
         ready = self._view.ready_pods()
         if self._policy.rule == "hybrid-index":
             plan = self._planner.plan(routed, ready)
@@ -93,6 +104,20 @@ class SimulatedRouter:
             chosen = [ready.by_id[self._baselines_pod(request)]]
             plan = self._planner.plan_among(routed, ready, chosen, compared=chosen)
         self._planner.remember(routed, plan)
+        if not plan.prefill:
+            return plan.pod.id, self._leg(request, plan, request.answer_tokens)
+
+        # Nothing fails in a replay, so what the decode pod will be told is known already.
+        first = plan.prefill
+        prefilled = Prefilled(first.pod, first.hints, saved=True, cached_tokens=first.hints.predicted_tokens)
+        tell_decode_pod(plan.hints, plan.pod, prefilled, request.tokens)
+        prefill_leg = self._leg(request, first, first.hints.answer_tokens)
+        decode_leg = self._leg(request, plan, request.answer_tokens)
+        prefill_leg.decode_leg, decode_leg.ticket = decode_leg, str(next(self._turns))
+        self.splits.add(SplitRequest(prompt, first.pod.id, prefill_leg, plan.pod.id, decode_leg))
+        return first.pod.id, prefill_leg
+
+    def _leg(self, request: Request, plan: Plan, answer_tokens: int) -> Run:
         scheduler_hints = plan.hints.scheduler_hints
         prefill = Prefill(
             request.keys,
@@ -108,8 +133,8 @@ class SimulatedRouter:
             else self._superseded_by_vllm(request, scheduler_hints.hit_tokens)
         )
         copies = Copies(scheduler_hints.hot_tokens, scheduler_hints.holders)
-        return plan.pod.id, Run(
-            prefill, request.keys, request.answer_tokens, plan.hints.restore, superseded, plan.sources, copies
+        return Run(
+            prefill, request.keys, answer_tokens, plan.hints.restore, superseded, scheduler_hints.sources, copies
         )
 
     def _superseded_by_vllm(self, request: Request, hit_tokens: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cluster.config.settings import SPLIT_TOKENS
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
 
 ATTENTION, MAMBA = range(2)  # the layout's groups
@@ -25,6 +26,13 @@ class Setup:
     step_tokens: int = 8192
     slots: int = 256
     seed: int = 0
+    prefill_pods: int = 0  # of the pods; if there are any, the others are decode pods
+    prefill_step_tokens: int | None = None  # of prefill pods; by default, the others'
+    split_tokens: int = SPLIT_TOKENS
+
+    @property
+    def prefill_pods_step_tokens(self) -> int:
+        return self.prefill_step_tokens or self.step_tokens
 
     @property
     def entry_pages(self) -> tuple[int, int]:

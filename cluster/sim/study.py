@@ -3,11 +3,11 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from math import sqrt
+from math import inf, sqrt
 
 from cluster.sim.arrivals import arrivals, own_rate
 from cluster.sim.policies import NAMED, STORE_SHARES, TREE_SETTINGS, RoutingPolicy
-from cluster.sim.replay import P90_GOAL_S, Overloaded, Result, replay
+from cluster.sim.replay import Goal, Overloaded, Result, replay
 from cluster.sim.setup import Setup
 from cluster.sim.traces import Trace
 
@@ -19,8 +19,9 @@ PRECISION, RATE_RANGE, MOST_PODS = 1.05, 64, 512
 class Study:
     trace: Trace
     setup: Setup
+    tbt_goal_s: float = inf  # for the P99 time between tokens
     _results: dict[tuple[RoutingPolicy, float], Result] = field(default_factory=dict)  # by the rate of the replay
-    _overloaded: set[tuple[RoutingPolicy, float]] = field(default_factory=set)
+    _overloaded: dict[tuple[RoutingPolicy, float], Goal] = field(default_factory=dict)
 
     @property
     def usual_rate(self) -> float:
@@ -31,15 +32,15 @@ class Study:
         return min((self._replay(each, rate, False) for each in _tunings(policy)), key=lambda each: each.ttft_mean_s)
 
     def carries(self, policy: RoutingPolicy, rate: float) -> bool:
-        for each in _tunings(policy):
-            if (each, rate) in self._overloaded:
-                continue
+        return any(self.missed_goal(each, rate) is None for each in _tunings(policy))
+
+    def missed_goal(self, policy: RoutingPolicy, rate: float) -> Goal | None:
+        if (policy, rate) not in self._overloaded:
             try:
-                if self._replay(each, rate, True).ttft_p90_s < P90_GOAL_S:
-                    return True
-            except Overloaded:
-                self._overloaded.add((each, rate))
-        return False
+                return self._replay(policy, rate, True).missed_goal(self.tbt_goal_s)
+            except Overloaded as overloaded:
+                self._overloaded[policy, rate] = overloaded.goal
+        return self._overloaded[policy, rate]
 
     def capacity(self, policy: RoutingPolicy, guess: float) -> float:
         """The highest rate that it carries, to within 5%. It is 0 below, and stops above, the range searched."""
@@ -56,7 +57,7 @@ class Study:
     def pods_needed(self, host_ratio: float, rate: float) -> int | None:
         """The fewest with which warmpod carries the rate, if any number does."""
         policy = NAMED["warmpod" if host_ratio else "warmpod-device"]
-        return _least(
+        return least_enough(
             lambda pods: Study(self.trace, replace(self.setup, pods=pods, host_ratio=host_ratio)).carries(policy, rate)
         )
 
@@ -65,7 +66,9 @@ class Study:
             gc.disable()  # it would walk every key again and again
             try:
                 requests = arrivals(self.trace, rate, self.setup.seed)
-                self._results[policy, rate] = replay(policy, requests, self.setup, self.trace.unit_tokens, give_up)
+                self._results[policy, rate] = replay(
+                    policy, requests, self.setup, self.trace.unit_tokens, give_up, self.tbt_goal_s
+                )
             finally:
                 gc.enable()
         return self._results[policy, rate]
@@ -79,8 +82,9 @@ def _tunings(policy: RoutingPolicy) -> list[RoutingPolicy]:
     return [policy]
 
 
-def _least(enough: Callable[[int], bool]) -> int | None:
-    low, high = 0, 1
+def least_enough(enough: Callable[[int], bool], known: int = 1) -> int | None:
+    """The least number of pods that is enough. The search starts from one that is `known` to be, if there is any."""
+    low, high = 0, known
     while not enough(high):
         if high >= MOST_PODS:
             return None

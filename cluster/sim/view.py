@@ -20,19 +20,20 @@ class SimulatedView:
         self.holders = {fleet.holders.layout: fleet.holders}
         self.stored_keys = fleet.store_keys
         self.unannounced = UnannouncedPrompts()
+        self.reserved = dict.fromkeys(fleet.engines, 0)  # answers to come, whose prompts prefill pods have
         self.speed = _speed(fleet.setup)
         self._fleet, self._peers = fleet, fleet.holders.everyone if peers else 0
         self._infos = [self._info(pod) for pod in fleet.engines]
+        self._prefill_pods = {info.id for info in self._infos if info.role == "prefill"}
 
     def ready_pods(self) -> ReadyPods:
         return ReadyPods(self._infos, dict.fromkeys(self._fleet.engines, self.speed), self.load)
 
     def load(self, pod: str) -> PodLoad:
         engine = self._fleet.engines[pod]
-        answer_tokens = engine.requests * USUAL_ANSWER_TOKENS
-        return PodLoad(
-            engine.requests, engine.queued_tokens, answer_tokens, engine.cache.free_tokens, engine.cache.full
-        )
+        requests = engine.requests + self.reserved[pod]
+        answer_tokens = requests if pod in self._prefill_pods else requests * USUAL_ANSWER_TOKENS
+        return PodLoad(requests, engine.queued_tokens, answer_tokens, engine.cache.free_tokens, engine.cache.full)
 
     def predicts(self, info: PodInfo) -> bool:
         return True
@@ -49,17 +50,20 @@ class SimulatedView:
     def _info(self, pod: str) -> PodInfo:
         fleet, setup = self._fleet, self._fleet.setup
         host_bytes = int(setup.host_ratio * setup.pages * setup.page_mib * 2**20)
+        peer_space = "fleet" if self._peers else None
+        pool = PoolInfo(space=None, partial_hits=True, host_bytes=host_bytes, peer_space=peer_space, peer_address=pod)
         return PodInfo(
             id=pod,
             model="",
             group="",
+            role=fleet.role(pod),
             device="",
             node="",
             url="",
             context_tokens=ANY_CONTEXT_TOKENS,
             slots=setup.slots,
             layout=fleet.holders.layout,
-            pool=PoolInfo(space=None, partial_hits=True, host_bytes=host_bytes) if pod in fleet.pools else None,
+            pool=pool if pod in fleet.pools else None,
         )
 
 

@@ -31,6 +31,9 @@ class Run:
     hit_tokens: int | None = None  # fixed at its first admission
     restored_tokens: int = 0
     first_token_s: float | None = None
+    preempted_s: float | None = None  # when its answer last stopped for lack of pages
+    starved: int = 0  # how often it was preempted while it ran alone, since restores held the pages
+    decode_leg: "Run | None" = None  # of a split request, whose prefill leg this is
     done_tokens: int = 0
     junction: int = 0  # where attention reached past the hit
     attention: list[Page] = field(default_factory=list)

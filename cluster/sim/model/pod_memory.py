@@ -34,6 +34,11 @@ class PodMemory:
                 pages[link] += self._entry_pages[entry[0]]
         return max(link.carry(count, now_s) for link, count in pages.items())
 
+    def read_ahead(self, entries: Iterable[Entry], source: str, now_s: float) -> float:
+        """Returns the time at which those that its host memory lacks have come from that pod."""
+        pages = sum(self._entry_pages[entry[0]] for entry in entries if entry not in self.host)
+        return max(self._peers[source].outward.carry(pages, now_s), self.inward.carry(pages, now_s))
+
     def save(self, path: Path, now_s: float) -> None:
         self.host.save(path)
         if self._store:

@@ -1,9 +1,11 @@
 """The modelled pods, with an index that is always current."""
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from heapq import heapify, heappop, heapreplace
 from typing import Literal
 
+from cluster.config.settings import Role
 from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import DEVICE, HOST
 from cluster.prefix.layout import Layout
@@ -13,6 +15,7 @@ from cluster.sim.model.pod_memory import PodMemory
 from cluster.sim.model.scheduler import Engine
 from cluster.sim.model.shared_store import NAMESPACES, Store
 from cluster.sim.model.tier import Tier
+from cluster.sim.model.token_gaps import TokenGaps
 from cluster.sim.setup import MAMBA, Setup
 
 Memory = Literal["device", "host", "endless"]
@@ -30,6 +33,8 @@ class SimulatedFleet:
         self.namespaces = NAMESPACES[: len(layout.groups)] if self._store else ()
         self.engines: dict[str, Engine] = {}
         self.pools: dict[str, PodMemory] = {}
+        self.gaps = TokenGaps()
+        prefill_setup = replace(setup, step_tokens=setup.prefill_pods_step_tokens)
         for pod in map(str, range(setup.pods)):
             self.holders.add_pod(pod)
             masks, bit = self.holders.masks, self.holders.bit_of[pod]
@@ -38,7 +43,13 @@ class SimulatedFleet:
                 self.pools[pod] = PodMemory(setup, self.holders, host, self._store, self.pools)
             pages = BlockPool(setup.pages, layout, masks[DEVICE], bit)
             cache = Cache(layout, pages, masks[DEVICE], self.pools.get(pod), bit)
-            self.engines[pod] = Engine(setup, Endless(layout) if memory == "endless" else cache)
+            own_setup = prefill_setup if self.role(pod) == "prefill" else setup
+            self.engines[pod] = Engine(own_setup, Endless(layout) if memory == "endless" else cache, self.gaps)
+
+    def role(self, pod: str) -> Role | None:
+        if not self.setup.prefill_pods:
+            return None
+        return "prefill" if int(pod) < self.setup.prefill_pods else "decode"
 
     def held_checkpoints(self, keys: Sequence[int]) -> set[int]:
         return self.holders.held_among(keys, MAMBA, self.store_keys, self.namespaces)

@@ -8,11 +8,16 @@ from cluster.prefix.layout import floor_to
 from cluster.routing.order import Order
 from cluster.routing.placement import own_checkpoints
 from cluster.sim.model.device_cache import Cache, Endless, Run
+from cluster.sim.model.token_gaps import TokenGaps
 from cluster.sim.setup import Setup
+
+# A preempted answer starts again here, so two requests could go on restoring into the pages that the other needs.
+MOST_STARVED = 3  # after that, a request computes what it lacks
 
 
 class Engine:
-    def __init__(self, setup: Setup, cache: Cache | Endless) -> None:
+    def __init__(self, setup: Setup, cache: Cache | Endless, gaps: TokenGaps) -> None:
+        self._gaps = gaps
         self.cache, self.order = cache, Order[Run](cache.layout)
         self.running: dict[Run, None] = {}  # from the first admitted
         self.announced: list[str] = []  # the tickets of prefills that have ended, for the router to take
@@ -70,6 +75,7 @@ class Engine:
                 return
             quiet_steps = self._decoding[0][0] - self._steps
             steps = max(ceil(min((until_s - self.now_s) / step_s, quiet_steps)), 1)
+        self._gaps.add(step_s, steps * len(self._decoders))
         self._steps += steps
         self.now_s += steps * step_s
 
@@ -152,10 +158,15 @@ class Engine:
             victim, _ = self.running.popitem()
             self.cache.release(victim)
             victim.prefill.done_tokens = None
+            if not self.running:
+                victim.starved += 1
+            if victim.starved > MOST_STARVED:
+                victim.restore = False
             for ended in (self._ending, self._prefilled):
                 ended[:] = [each for each in ended if each is not victim]
             if victim in self._decoders:
                 self._decoders.remove(victim)
+                victim.preempted_s = self.now_s
                 self._decoding[:] = sorted(each for each in self._decoding if each[2] is not victim)
                 victim.prefill.reads = False  # it follows none
                 self.order.add(victim, victim.prefill)
@@ -165,6 +176,8 @@ class Engine:
     def _end_step(self) -> None:
         for run in self._prefilled:
             run.first_token_s = run.first_token_s or self.now_s
+            if run.preempted_s is not None:
+                self._gaps.add(self.now_s - run.preempted_s, 1)
             self.order.remove(run)
             if run.ticket:
                 self.announced.append(run.ticket)
