@@ -6,11 +6,12 @@ from msgspec import msgpack
 from cluster.prefix.keys import Prompt
 from cluster.protocol.hints import SchedulerHints
 from cluster.protocol.reports import Report
-from tests.engine.test_peers import pod  # noqa: F401
+from tests.engine import test_peers
 from tests.engine.test_pool import LAYOUTS, B
 from tests.support.prompts import tokens
 
 LONG = Prompt(tokens(1500, "split"))
+pod = test_peers.pod
 
 
 def take_progress(engine):
@@ -40,7 +41,7 @@ def from_prefill(prefill, cached_tokens):
 
 
 @pytest.mark.parametrize("layout", ["attention", "hybrid, fine unit, inside the pass, two ranks", "window and full"])
-def test_the_decode_pod_restores_up_to_the_last_unit_as_soon_as_the_prompt_is_said_to_be_saved(pod, layout):  # noqa: F811
+def test_the_decode_pod_restores_up_to_the_last_unit_as_soon_as_the_prompt_is_said_to_be_saved(pod, layout):
     prefill, decode = (pod(**LAYOUTS[layout], overlap=True, step_tokens=2 * B) for _ in range(2))
     prefill_for(prefill, decode)
     assert decode.run(LONG, scheduler_hints=from_prefill(prefill, 0)) == 0
@@ -49,7 +50,7 @@ def test_the_decode_pod_restores_up_to_the_last_unit_as_soon_as_the_prompt_is_sa
     assert not decode.counts["taken_over_bytes"]
 
 
-def test_pages_move_before_the_prompt_ends_and_are_not_read_again(pod):  # noqa: F811
+def test_pages_move_before_the_prompt_ends_and_are_not_read_again(pod):
     prefill, decode, other = (pod(unit=16, step_tokens=2 * B) for _ in range(3))
     submit = prefill._workers.execute
 
@@ -69,7 +70,7 @@ def test_pages_move_before_the_prompt_ends_and_are_not_read_again(pod):  # noqa:
     assert decode.counts["read_ahead_bytes"] + decode.counts["peer_restored_bytes"] == whole_bytes
 
 
-def test_cached_tokens_are_what_was_cached_before_and_never_more_than_was_restored(pod):  # noqa: F811
+def test_cached_tokens_are_what_was_cached_before_and_never_more_than_was_restored(pod):
     prefill, decode, cut_off = (pod(unit=16) for _ in range(3))
     prefill_for(prefill, decode)
     assert decode.run(LONG, scheduler_hints=from_prefill(prefill, 640)) == 640
@@ -77,7 +78,7 @@ def test_cached_tokens_are_what_was_cached_before_and_never_more_than_was_restor
     assert cut_off.run(LONG, scheduler_hints=SchedulerHints(most_cached_tokens=640)) == 0
 
 
-def test_an_abandoned_leg_leaves_nothing_behind(pod):  # noqa: F811
+def test_an_abandoned_leg_leaves_nothing_behind(pod):
     engine = pod(step_tokens=2 * B)
     hints = SchedulerHints(for_decode_pod=True, most_cached_tokens=0)
     request_id = engine.add(LONG, scheduler_hints=hints)

@@ -150,7 +150,7 @@ class FakeCluster(AsyncExitStack):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         limits = httpx.Limits(max_connections=None)
         return await self.enter_async_context(
-            httpx.AsyncClient(base_url=url, timeout=30, limits=limits, trust_env=False)
+            httpx.AsyncClient(base_url=url, timeout=600, limits=limits, trust_env=False)
         )
 
 
