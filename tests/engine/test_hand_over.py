@@ -13,7 +13,7 @@ from cluster.prefix.keys import Prompt
 from cluster.protocol.hints import SchedulerHints
 from cluster.protocol.pod_info import PoolInfo
 from tests.engine import test_peers
-from tests.engine.test_peers import hits_alone
+from tests.engine.test_peers import all_told, hits_alone
 from tests.engine.test_pool import FULL, PROMPT
 from tests.support.fake import info
 from tests.support.prompts import tokens
