@@ -12,7 +12,7 @@ from ray.util.metrics import Gauge
 
 from actors import directory
 from cluster.config.credentials import HF_TOKEN
-from cluster.config.devices import host_tier_bytes, profile
+from cluster.config.devices import data_parallel_size, host_tier_bytes, profile
 from cluster.config.flags import without_flag
 from cluster.config.settings import Config, Group
 from cluster.launch.serve_file import READY_FILE_VARIABLE
@@ -20,6 +20,7 @@ from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.process import PodProcess
 from cluster.pool.peers import peer_key
 from cluster.protocol.pod_info import PodInfo, RenderSettings
+from cluster.protocol.ranks import rank_infos
 from cluster.protocol.reports import PoolSettings
 
 DRAIN_S = 300
@@ -43,6 +44,7 @@ class PodActor:
             ),
             group=group.name,
             role=group.role,
+            ranks=data_parallel_size(group.flags),
             device=group.device,
             node=ray.util.get_node_ip_address(),
             url="",
@@ -63,7 +65,8 @@ class PodActor:
         self._process = PodProcess(spec, environment | group.env, Path(config.log_dir).expanduser())
         await self._process.start()
         self._serving = True
-        await asyncio.to_thread(directory.enter, config.name, self._process.spec.info.url)
+        for rank in rank_infos(self._process.spec.info):
+            await asyncio.to_thread(directory.enter, config.name, rank.url)
 
     async def check_health(self) -> None:
         if self._process.ended:
@@ -83,7 +86,8 @@ class PodActor:
         if self._serving:
             self._serving = False
             await self._process.stop(DRAIN_S)
-            await asyncio.to_thread(directory.leave, self._process.spec.cluster, self._process.spec.info.url)
+            for rank in rank_infos(self._process.spec.info):
+                await asyncio.to_thread(directory.leave, self._process.spec.cluster, rank.url)
 
 
 def _pool(config: Config, group: Group, node_pods: int, info: PodInfo, secret: str) -> PoolSettings | None:

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from cluster.config.devices import detect, profile
+from cluster.config.devices import actor_options, detect, host_tier_bytes, profile
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
 
@@ -39,6 +39,7 @@ def profile_of(device, flags="", model="m"):
         ("--kv-transfer-config {}", "has no KV connectors"),
         ("--enable-sleep-mode", "has no sleep mode"),
         ("-pp 2", "has no pipeline parallelism"),
+        ("-dp 2", "has no data parallelism"),
         ("-tp 2 -dcp 2", "has no context parallelism"),
         ("--enable-expert-parallel", "has no expert parallelism"),
         ("""--speculative-config '{"method": "eagle3"}'""", "no speculation but MTP, so not eagle3"),
@@ -52,6 +53,18 @@ def test_a_setting_that_the_310p_refuses_is_rejected_with_the_reason(flags, reas
     with pytest.raises(WarmpodError, match=re.escape(reason)):
         profile_of("310P", flags)
     assert profile_of("910b", flags).fine_unit
+
+
+def test_a_data_parallel_pod_gets_the_devices_and_the_host_memory_of_all_its_ranks():
+    def needs(flags):
+        config = Config(model="m", device="cuda", vllm_flags=flags)
+        [group] = config.groups
+        return actor_options(config, group)["num_gpus"], host_tier_bytes(config, group, {"GPU": 8}, node_pods=1)
+
+    assert needs("--data-parallel-size 4 -tp 2 --enable-expert-parallel") == needs("-tp 8")
+    assert needs("-dp 4") == needs("-tp 4") != needs("-tp 8")
+    with pytest.raises(WarmpodError, match="--data-parallel-size must be a positive whole number, not 0"):
+        needs("-dp 0")
 
 
 def test_a_model_with_mla_is_rejected_on_a_310p(tmp_path):

@@ -26,7 +26,7 @@ def print_log(remote: Remote, pod: str, follow: bool) -> None:
             if not alive:
                 return
             time.sleep(1)
-            alive = any(each["id"] == pod for each in remote.status()["pods"])
+            alive = any(pod in (each["id"], each.get("pod")) for each in remote.status()["pods"])
 
 
 def _write(part: bytes) -> None:

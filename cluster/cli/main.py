@@ -44,6 +44,7 @@ app = typer.Typer(
 class Kind(StrEnum):
     gdn = "gdn"
     mamba2 = "mamba2"
+    moe = "moe"
     window = "window"
     attention = "attention"
 

@@ -68,14 +68,23 @@ def _config(kind: str, tokenizer: Any, width: int) -> Any:
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": tokenizer.pad_token_id,
     }
+    gated_delta_net = {
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    }
     if kind == "gdn":
-        return transformers.Qwen3_5TextConfig(
-            layer_types=["linear_attention"] * 3 + ["full_attention"],
-            head_dim=64,
-            linear_num_key_heads=2,
-            linear_num_value_heads=2,
-            linear_key_head_dim=128,
-            linear_value_head_dim=128,
+        return transformers.Qwen3_5TextConfig(**gated_delta_net, **common)
+    if kind == "moe":
+        return transformers.Qwen3_5MoeTextConfig(
+            num_experts=4,
+            num_experts_per_tok=2,
+            moe_intermediate_size=width // 2,
+            shared_expert_intermediate_size=width // 2,
+            **gated_delta_net,
             **common,
         )
     if kind == "mamba2":

@@ -24,6 +24,8 @@ FEATURES = {
     "serving": Feature("cannot run vLLM's server", required=True),
     "isolation": Feature("cannot keep tenants' caches apart", required=True),
     "cpu_fixes": Feature("cannot run a model with Mamba layers on a CPU", required=True),
+    "cpu_experts": Feature("cannot spread a mixture of experts over ranks on a CPU", required=True),
+    "ranks": Feature("cannot reach a pod's data-parallel ranks one by one", required=True),
     "hook": Feature(
         "is routed by load, and reports neither its hits nor its speed",
         modules=("cluster.engine.hook", "cluster.engine.reporter"),

@@ -45,6 +45,7 @@ SPECS = "vllm.v1.kv_cache_interface"
 EVENTS = "vllm.distributed.kv_events"
 CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 CONNECTOR = f"{CONNECTORS}:KVConnectorBase_V1"
+CPU_COMMUNICATOR = "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator"
 MAMBA = "vllm.model_executor.layers.mamba"
 
 # A row is a module or `module:Class`, its names, and the releases that have them unless all do.
@@ -63,7 +64,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.renderers.chat_utils", "load_chat_template", (V32, V35)),
         ("vllm.engine.arg_utils:AsyncEngineArgs", "from_cli_args create_model_config"),
         ("vllm.config:ModelConfig", "runner_type is_hybrid is_attention_free get_sliding_window get_vocab_size"),
-        ("vllm.config:ModelConfig", "is_prefix_caching_supported get_pooling_task"),
+        ("vllm.config:ModelConfig", "is_prefix_caching_supported get_pooling_task is_moe"),
         ("vllm.logger", "configure_logging_from_args", (V32, V35)),
         ("vllm.platforms", "current_platform"),
         ("vllm.platforms.interface:Platform", "is_cpu get_device_name device_type"),
@@ -92,7 +93,18 @@ _TABLE: dict[str, list[Row]] = {
         (f"{MAMBA}.abstract:MambaBase", "get_cache_checkpoint_alignment", (V35,)),
         (f"{MAMBA}.mamba_mixer2", "MambaMixer2"),
     ],
+    "cpu_experts": [
+        (CPU_COMMUNICATOR, "all_gatherv reduce_scatterv all_gather all_reduce world_size rank_in_group"),
+        ("vllm.model_executor.layers.fused_moe.experts.cpu_moe:CPUUnquantizedExperts", "apply"),
+    ],
+    "ranks": [
+        (CORE_CLIENT, "core_engines _call_utility_async"),
+        (CORE_REQUEST, "data_parallel_rank"),
+        ("vllm.v1.engine.core:EngineCore", "reset_prefix_cache"),
+    ],
     "hook": [
+        (SCHEDULER, "parallel_config"),
+        ("vllm.config:ParallelConfig", "data_parallel_index"),
         ("vllm.config:SchedulerConfig", "get_scheduler_cls"),
         ("vllm.v1.engine.core:EngineCore", "scheduler"),
         (CORE_CLIENT, "call_utility_async"),
@@ -187,7 +199,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.model_executor.layers.attention_layer_base:AttentionLayerBase", "get_attn_backend"),
         ("vllm.envs", "environment_variables VLLM_USE_MODELSCOPE"),
         ("vllm.distributed.parallel_state", "get_world_group"),
-        ("vllm.distributed.parallel_state:GroupCoordinator", "rank world_size"),
+        ("vllm.distributed.parallel_state:GroupCoordinator", "rank"),
         ("vllm.v1.outputs:KVConnectorOutput", "kv_connector_worker_meta failed_recving"),
         (STEP, "scheduled_new_reqs kv_connector_block_state"),
         ("vllm.v1.core.sched.output:NewRequestData", "req_id num_computed_tokens"),

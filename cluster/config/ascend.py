@@ -28,6 +28,7 @@ SWITCHES_REFUSED_BY_310P = {
 }
 SIZES_REFUSED_BY_310P = {
     ("--pipeline-parallel-size", "-pp"): "pipeline parallelism",
+    ("--data-parallel-size", "-dp"): "data parallelism",
     ("--decode-context-parallel-size", "-dcp"): "context parallelism",
     ("--prefill-context-parallel-size", "-pcp"): "context parallelism",
 }

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ GIB = 1 << 30
 CPU_CACHE_BYTES = 1 * GIB  # vLLM's own default claims 92% of the machine for each engine
 DEVICE_LABEL = "warmpod/device"  # Ray's resources do not tell a 310P from a 910B, or CUDA from ROCm
 CPU_RESOURCE = "warmpod-cpu"  # in a fleet, a node with no accelerator counts as one device
-# The factors of `ParallelConfig.world_size` (config/parallel.py). Decode context parallelism shares these ranks.
+DATA_PARALLEL_FLAG = ("--data-parallel-size", "-dp")
+# The factors of `ParallelConfig.world_size_across_dp` (config/parallel.py). Decode context parallelism adds no ranks.
 RANK_FLAGS = (
     ("--tensor-parallel-size", "-tp"),
     ("--pipeline-parallel-size", "-pp"),
     ("--prefill-context-parallel-size", "-pcp"),
+    DATA_PARALLEL_FLAG,
 )
 
 
@@ -84,7 +87,7 @@ def profile(group: Group, node_pods: int = 1) -> Profile:
     """Raises if the device refuses one of the group's settings. `node_pods` share a CPU's cores."""
     if group.device == "cpu":
         return _cpu_profile(group, node_pods)
-    ranks = devices_per_pod(group.flags)
+    ranks = devices_per_pod(group.flags) // data_parallel_size(group.flags)
     flags = (["--distributed-executor-backend", "mp"] if ranks > 1 else []) + group.flags
     if group.device != "310p":
         return Profile(flags)
@@ -123,13 +126,19 @@ def _cpu_profile(group: Group, node_pods: int) -> Profile:
 
 
 def devices_per_pod(flags: list[str]) -> int:
-    devices = 1
-    for spellings in RANK_FLAGS:
-        value = flag_value(flags, *spellings) or "1"
-        if not value.isdecimal() or int(value) < 1:
-            raise WarmpodError(f"{spellings[0]} must be a positive whole number, not {value}")
-        devices *= int(value)
-    return devices
+    return prod(_size(flags, spellings) for spellings in RANK_FLAGS)
+
+
+def data_parallel_size(flags: list[str]) -> int:
+    """The number of a pod's caches. Each has a scheduler, and devices of its own."""
+    return _size(flags, DATA_PARALLEL_FLAG)
+
+
+def _size(flags: list[str], spellings: tuple[str, str]) -> int:
+    value = flag_value(flags, *spellings) or "1"
+    if not value.isdecimal() or int(value) < 1:
+        raise WarmpodError(f"{spellings[0]} must be a positive whole number, not {value}")
+    return int(value)
 
 
 def node_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

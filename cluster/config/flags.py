@@ -13,6 +13,15 @@ from typing import Any
 from cluster.config.known_flags import usual_name
 
 HASH_ALGORITHM = "sha256_cbor"  # the default pickles its input, and equal inputs can pickle differently
+# Each turns on vLLM's external or hybrid load balancing, in which one server reaches only some ranks (arg_utils.py).
+BALANCING_FLAGS = (
+    *("--data-parallel-external-lb", "-dpe", "--data-parallel-multi-port-external-lb", "-dpm"),
+    *("--data-parallel-hybrid-lb", "-dph", "--data-parallel-rank", "-dpn", "--data-parallel-start-rank", "-dpr"),
+)
+RANK_PLACING_FLAGS = (
+    *("--data-parallel-size-local", "-dpl", "--data-parallel-backend", "-dpb"),
+    *("--data-parallel-address", "-dpa", "--data-parallel-rpc-port", "-dpp"),
+)
 # vLLM flags that warmpod cannot honour, and what to do instead.
 REFUSED_FLAGS = {
     "--model": "give the model as MODEL, or as `model` in the config file",
@@ -20,6 +29,9 @@ REFUSED_FLAGS = {
     "--port": "pods choose their own port; give --port before the --",
     "--api-key": "the router checks keys; give --api-key before the --",
     "--config": "list vLLM's flags under `vllm_flags`",
+    **dict.fromkeys(BALANCING_FLAGS, "routers choose each request's rank; give only --data-parallel-size"),
+    **dict.fromkeys(RANK_PLACING_FLAGS, "a pod places its ranks itself; give only --data-parallel-size"),
+    "--enable-elastic-ep": "a pod keeps its number of ranks; let `max_pods` add pods instead",
 }
 # These change which tokens or keys a request has. The router renders once for all pods, so all must share them.
 SHARED_FLAGS = (

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
 from cluster.config import credentials
-from cluster.config.flags import REFUSED_FLAGS, SHARED_FLAGS, flag_names, flag_value, flag_words
+from cluster.config.flags import REFUSED_FLAGS, SHARED_FLAGS, flag_names, flag_words
 from cluster.config.store_urls import REDIS_SCHEMES, check_servers, store_urls
 from cluster.errors import WarmpodError
 
@@ -55,8 +55,6 @@ class _Pods(_Section):
     def _check_flags(cls, flags: list[str]) -> list[str]:
         for name in flag_names(flags) & REFUSED_FLAGS.keys():
             raise ValueError(f"{name} cannot be passed to vLLM: {REFUSED_FLAGS[name]}")
-        if flag_value(flags, "--data-parallel-size", "-dp") not in (None, "1"):
-            raise ValueError("--data-parallel-size would hide several caches in one pod: raise `pods` instead")
         return flags
 
     @model_validator(mode="after")

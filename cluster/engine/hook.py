@@ -19,15 +19,15 @@ from cluster.protocol.pulse import PULSE_VARIABLE, open_pulse
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
 
 
-def pod_channel() -> Send:
+def pod_channel(rank: int) -> Send:
     """An ordered channel to the pod's server process. Its queue has no limit, so sending neither blocks nor drops."""
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
     socket.sndhwm, socket.linger = 0, 0
-    socket.connect(os.environ[HOOK_ADDRESS_VARIABLE])
+    socket.connect(os.environ[HOOK_ADDRESS_VARIABLE].splitlines()[rank])
     return lambda message: socket.send(msgpack.encode(message))
 
 
-def hooked(scheduler_cls: type, open_channel: Callable[[], Send], off: Collection[str] = ()) -> type:
+def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collection[str] = ()) -> type:
     """The features that are `off` touch none of their names."""
 
     class Hooked(scheduler_cls):  # type: ignore[misc]
@@ -38,7 +38,9 @@ def hooked(scheduler_cls: type, open_channel: Callable[[], Send], off: Collectio
             self.warmpod_pages: UnwrittenPages | None = None
             pulse_path = os.environ.get(PULSE_VARIABLE)
             self.warmpod_pace = Pace(open_pulse(pulse_path)) if pulse_path and "flow" not in off else None
-            self.warmpod = Reporter(self, open_channel(), off, self.warmpod_guard)
+            # The ranks of a dense model each have `data_parallel_rank` 0, as if they were alone (v1/engine/core.py).
+            send = open_channel(self.parallel_config.data_parallel_index)
+            self.warmpod = Reporter(self, send, off, self.warmpod_guard)
 
         def warmpod_guard(self) -> None:
             self.warmpod_pages = UnwrittenPages(self.kv_cache_manager)

@@ -29,6 +29,10 @@ def register() -> None:
 
         cpu_fixes.split_mamba2_prefills()
         cpu_fixes.allow_one_token_prefills()
+    if current_platform.is_cpu() and "cpu_experts" not in off:
+        from cluster.engine.cpu_experts import allow_spread_experts
+
+        allow_spread_experts()
 
 
 def _hook_scheduler(off: list[str]) -> None:

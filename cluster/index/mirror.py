@@ -20,6 +20,7 @@ from cluster.prefix.holdings import TIERS
 from cluster.prefix.key_log import Steps
 from cluster.prefix.layout import Layout
 from cluster.protocol.pod_info import EngineLoad, PodInfo, RouterLoad
+from cluster.protocol.ranks import whole_id
 from cluster.protocol.versions import translate
 
 T = TypeVar("T")
@@ -75,6 +76,10 @@ class Mirror:
                 for pod in self.pods.values():
                     pod.missing_since = None
                 await asyncio.sleep(POLL_S)
+
+    def find(self, pod_id: str) -> list[MirroredPod]:
+        """The pod or the rank with this id, or all the ranks of a data-parallel pod with it."""
+        return [pod for pod in self.pods.values() if pod_id in (pod.info.id, whole_id(pod.info))]
 
     def adopt(self, info: PodInfo) -> None:
         if info.state == "gone":

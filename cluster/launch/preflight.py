@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from cluster.config.devices import CPU_CACHE_BYTES, GIB, detect, node_memory_bytes
+from cluster.config.devices import CPU_CACHE_BYTES, GIB, data_parallel_size, detect, node_memory_bytes
 from cluster.config.flags import flag_value
 from cluster.config.settings import Config, DeviceName, Group
 from cluster.errors import WarmpodError
@@ -104,11 +104,11 @@ def check_store_folder(folder: str) -> None:
 def check_memory(config: Config) -> None:
     needed = config.routers * ROUTER_BYTES
     for group in config.groups:
-        pod_bytes = ENGINE_BYTES + (group.host_memory or 0)
+        rank_bytes = ENGINE_BYTES
         if group.device == "cpu":
-            pod_bytes += sum(file.stat().st_size for file in Path(group.model).glob("*.safetensors"))
-            pod_bytes += _bytes(flag_value(group.flags, "--kv-cache-memory-bytes") or str(CPU_CACHE_BYTES))
-        needed += group.least_pods * pod_bytes
+            rank_bytes += sum(file.stat().st_size for file in Path(group.model).glob("*.safetensors"))
+            rank_bytes += _bytes(flag_value(group.flags, "--kv-cache-memory-bytes") or str(CPU_CACHE_BYTES))
+        needed += group.least_pods * (data_parallel_size(group.flags) * rank_bytes + (group.host_memory or 0))
     if needed > (available := min(psutil.virtual_memory().available, node_memory_bytes())):
         raise WarmpodError(
             f"Too little memory: {config.wanted_pods} pod(s) and {config.routers} router(s) need at least "

@@ -62,9 +62,8 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                 progress = " ".join(status["problems"]) or "Replacing what has changed."
                 running = all(each.status == "RUNNING" for each in applications)
                 serving = {pod["state"] for pod in status["pods"]} == {"ready"}
-                all_but_redis = (
-                    running and progress.startswith(REDIS_AWAY) and len(status["pods"]) >= config.wanted_pods
-                )
+                count = sum(not pod.get("rank") for pod in status["pods"])  # a pod has a row for each rank
+                all_but_redis = running and progress.startswith(REDIS_AWAY) and count >= config.wanted_pods
                 if (running and status["state"] == "ready") or (
                     (short_of_devices or all_but_redis) and serving and call(f"{base_url(config)}/health", None)
                 ):

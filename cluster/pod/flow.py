@@ -61,7 +61,7 @@ class Flow:
         for sequences in [self._by_owner[owner] for owner in self._holding]:
             await self._send_held(sequences)
         outputs = await self._get_output()
-        self._pulse.read_output_at = outputs.timestamp
+        self._pulse.read_output_at = max(self._pulse.read_output_at, outputs.timestamp)  # ranks overtake each other
         return outputs
 
     async def _send_held(self, sequences: _Sequences) -> None:

@@ -2,7 +2,7 @@
 
 import hmac
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
@@ -20,8 +20,9 @@ from cluster.compat.tokenizing import text_digest
 from cluster.pod.crashes import Crashes
 from cluster.pod.flow import Flow
 from cluster.pod.hand_over import take_over
+from cluster.pod.per_rank.rank import Rank, pod_gauges
 from cluster.pod.prefill_leg import PrefillLeg, stop_after_prompt
-from cluster.pod.tracker import RequestTracker, TrackedRequest
+from cluster.pod.tracker import TrackedRequest
 from cluster.prefix.keys import tenants_salt
 from cluster.protocol import pod_api
 from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS
@@ -33,9 +34,11 @@ from cluster.protocol.pod_api import (
     SUSPECT,
 )
 from cluster.protocol.pulse import Pulse
+from cluster.protocol.ranks import split_path
 from cluster.protocol.versions import decode_hints
 
 current_request: ContextVar[TrackedRequest | None] = ContextVar("request", default=None)
+_current_rank: ContextVar[Rank] = ContextVar("rank")
 
 
 class Front:
@@ -47,11 +50,11 @@ class Front:
         # Every route reaches the engine through this one call, with its parameters final.
         self._add_request = replace_name(engine.engine_core, "add_request_async", self._submit)
 
-    def attach(self, app: ASGIApp, tracker: RequestTracker, read_reports: Callable[[], None]) -> None:
+    def attach(self, app: ASGIApp, ranks: Sequence[Rank]) -> None:
         """The self-test attaches its own first, so that its requests are in no count of the pod's."""
-        self._app, self._tracker, self._read_reports = app, tracker, read_reports
+        self._app, self._ranks = app, {rank.core.rank: rank for rank in ranks}
         if self._flow:
-            self._flow.slots = tracker.publisher.info.slots
+            self._flow.slots = ranks[0].publisher.info.slots
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -59,15 +62,20 @@ class Front:
         headers = Headers(scope=scope)
         if not hmac.compare_digest(headers.get(SECRET_HEADER, "").encode(), self._secret):
             return await JSONResponse({"error": "This port is for warmpod's routers."}, 401)(scope, receive, send)
-        if response := await self._own_answer(Request(scope, receive)):
+        number, path = split_path(scope["path"])
+        if number not in self._ranks:
+            return await JSONResponse({"error": f"This pod has no rank {number}."}, 404)(scope, receive, send)
+        rank, scope = self._ranks[number], {**scope, "path": path}
+        if response := await self._own_answer(rank, Request(scope, receive)):
             return await response(scope, receive, send)
         if HINTS_HEADER not in headers:
             return await self._app(scope, receive, send)
         hints = decode_hints(headers[HINTS_HEADER])
         if hints.answered_tokens and not self._resumes:  # the router then tries another pod
             return await Response(status_code=503, headers={FAILED_HEADER: "1"})(scope, receive, send)
-        tracked = self._tracker.open(hints)
+        tracked = rank.tracker.open(hints)
         token = current_request.set(tracked)
+        _current_rank.set(rank)
         app = self._app
         if hints.decode_url:
             app = partial(PrefillLeg(self._engine, tracked, self._to_pods).run, self._app)
@@ -79,8 +87,8 @@ class Front:
             current_request.reset(token)
             if self._flow:
                 self._flow.forget(tracked)
-            self._read_reports()  # so that routers hear of its blocks no later than of its end
-            self._tracker.close(tracked)
+            rank.read_reports()  # so that routers hear of its blocks no later than of its end
+            rank.tracker.close(tracked)
 
     @cached_property
     def _to_pods(self) -> aiohttp.ClientSession:
@@ -88,26 +96,28 @@ class Front:
         return aiohttp.ClientSession(connector=connector, headers={SECRET_HEADER: self._secret.decode()})
 
     def drain(self) -> bool:
-        publisher = self._tracker.publisher
-        publisher.info = replace(publisher.info, state="draining")
-        publisher.wake()
+        for rank in self._ranks.values():
+            rank.publisher.info = replace(rank.publisher.info, state="draining")
+            rank.publisher.wake()
         return True
 
-    async def _own_answer(self, request: Request) -> Response | None:
+    async def _own_answer(self, rank: Rank, request: Request) -> Response | None:
         path = request.scope["path"]
         match path:
             case pod_api.RESET_PATH | pod_api.DRAIN_PATH:
-                done = await self._engine.reset_prefix_cache() if path == pod_api.RESET_PATH else self.drain()
-                self._read_reports()
-                return JSONResponse({"done": done, "update": self._tracker.publisher.wake()})
+                done = await rank.core.reset_cache() if path == pod_api.RESET_PATH else self.drain()
+                rank.read_reports()
+                return JSONResponse({"done": done, "update": rank.publisher.wake()})
             case pod_api.TAKE_OVER_PATH:
-                return await take_over(self._engine, self._tracker.publisher, await request.body())
+                return await take_over(rank.core, rank.publisher, await request.body())
             case pod_api.GAUGES_PATH:
-                return JSONResponse(self._tracker.gauges())
+                return JSONResponse(pod_gauges([each.tracker for each in self._ranks.values()]))
             case pod_api.INFO_PATH:
-                return Response(msgpack.encode(self._tracker.publisher.info))
+                return Response(msgpack.encode(rank.publisher.info))
             case pod_api.ALIVE_PATH:
                 return Response(status_code=503 if self._engine.errored else 200)
+            case "/metrics" if rank.core.rank:  # a router of an earlier release asks each rank
+                return Response("# The first rank gives the metrics of all.\n", media_type="text/plain")
         return None
 
     def _unless_dead(self, send: Send, tracked: TrackedRequest) -> Send:
@@ -131,7 +141,8 @@ class Front:
 
     async def _submit(self, request: Any) -> None:
         if tracked := current_request.get():
-            hints = tracked.hints
+            hints, rank = tracked.hints, _current_rank.get()
+            rank.core.claim(request)
             request.cache_salt = tenants_salt(hints.scheduler_hints.tenant, request.cache_salt)
             for name in INTERNAL_FIELDS:  # a form's fields, unlike a JSON body's, come here unread
                 (getattr(request.params, "extra_args", None) or {}).pop(name, None)
@@ -145,7 +156,7 @@ class Front:
             }
             request.trace_headers |= {} if hints.restore else {NO_RESTORE: ""}
             reads_cache = not request.params.skip_reading_prefix_cache
-            self._tracker.submit(tracked, request.external_req_id, request.request_id, reads_cache)
+            rank.tracker.submit(tracked, request.external_req_id, request.request_id, reads_cache)
             if tracked.answered:
                 from cluster.pod.answer_replay import replay_answer  # it imports names that may be gone
 

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import aiohttp
 from msgspec import DecodeError, msgpack
@@ -17,6 +16,7 @@ from cluster.index import leases
 from cluster.index.mirror import POLL_S
 from cluster.index.publisher import Publisher
 from cluster.index.schema import UNREADABLE, Names
+from cluster.pod.per_rank.core import RankCore
 from cluster.pod.spec import PodSpec
 from cluster.pool.peers import Offer
 from cluster.pool.store.names import space_in
@@ -31,21 +31,21 @@ OFFER_S = 20.0
 log = logging.getLogger(__name__)
 
 
-async def hand_over(engine: Any, publisher: Publisher, spec: PodSpec) -> None:
+async def hand_over(core: RankCore, publisher: Publisher, spec: PodSpec) -> None:
     """Called after the last request. The pod then stays for as long as its engine reports that it is storing."""
     pool = publisher.info.pool
     if pool and pool.space:
-        await engine.engine_core.call_utility_async("warmpod_hand_over", HAND_OVER_S)
+        await core.call("warmpod_hand_over", HAND_OVER_S)
     elif pool and pool.peer_space:
         try:
             async with asyncio.timeout(HAND_OVER_S):
-                await _hand_to_peers(engine, publisher, spec)
+                await _hand_to_peers(core, publisher, spec)
         except (OSError, RedisError) as error:  # TimeoutError is an OSError
             log.warning("The hand-over to other pods ended early: %r", error)
         await asyncio.sleep(2 * POLL_S)  # routers name this pod as a source until they hear of the new copies
 
 
-async def take_over(engine: Any, publisher: Publisher, body: bytes) -> Response:
+async def take_over(core: RankCore, publisher: Publisher, body: bytes) -> Response:
     """Answers another pod's offer at `TAKE_OVER_PATH`, with how many of its entries this pod now holds."""
     info = publisher.info
     if info.state != "ready" or not (info.pool and info.pool.peer_space):
@@ -56,7 +56,7 @@ async def take_over(engine: Any, publisher: Publisher, body: bytes) -> Response:
         return Response(f"This is no offer: {error}", 400)
     if not all(each.entry.startswith(space_in(info.pool.peer_space)) for each in offer.entries):
         return Response("These entries are of another space.", 400)
-    return JSONResponse(await engine.engine_core.call_utility_async("warmpod_take_over", body))
+    return JSONResponse(await core.call("warmpod_take_over", body))
 
 
 async def spread(offer: Offer, part_entries: int, peers: list[Callable[[Offer], Awaitable[int]]]) -> int:
@@ -78,10 +78,10 @@ async def spread(offer: Offer, part_entries: int, peers: list[Callable[[Offer], 
     return placed
 
 
-async def _hand_to_peers(engine: Any, publisher: Publisher, spec: PodSpec) -> None:
+async def _hand_to_peers(core: RankCore, publisher: Publisher, spec: PodSpec) -> None:
     while publisher.engine.storing:
         await asyncio.sleep(POLL_S)
-    offer = msgpack.decode(await engine.engine_core.call_utility_async("warmpod_last_copies"), type=Offer)
+    offer = msgpack.decode(await core.call("warmpod_last_copies"), type=Offer)
     if not offer.entries:
         return
     mean_entry_bytes = publisher.engine.host_bytes // len(offer.entries)  # too high if some are spare, which is safe

@@ -25,7 +25,8 @@ def add_pool(args: Namespace, model_config: Any, settings: PoolSettings | None, 
         return "The Ascend 310P refuses every KV connector, so its pods run without the pooled cache."
     adapters = [adapter.path for adapter in args.lora_modules or ()] + list((args.default_mm_loras or {}).values())
     folder = settings.folder or os.environ["VLLM_RPC_BASE_PATH"]
-    settings = replace(settings, adapters=adapters, hardware=hardware, folder=folder)
+    host_bytes = settings.host_bytes // args.data_parallel_size
+    settings = replace(settings, host_bytes=host_bytes, adapters=adapters, hardware=hardware, folder=folder)
     os.environ[POOL_VARIABLE] = json.encode(settings).decode()
     args.kv_transfer_config = _transfer_config(hardware)
     return None

@@ -32,6 +32,8 @@ from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
 from cluster.pod.front import Front, handed_ids
 from cluster.pod.hand_over import hand_over
+from cluster.pod.per_rank.core import RankCore, open_hooks
+from cluster.pod.per_rank.rank import Rank
 from cluster.pod.pool_args import add_pool
 from cluster.pod.response_store import STORE_VARIABLE, bound_store
 from cluster.pod.self_test import run_self_test
@@ -41,7 +43,8 @@ from cluster.pod.tracker import RequestTracker
 from cluster.pod.trial import Trial
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.pulse import PULSE_VARIABLE, Pulse, open_pulse
-from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, Hello, Report
+from cluster.protocol.ranks import as_rank
+from cluster.protocol.reports import Hello, Report
 from cluster.protocol.versions import VERSION
 
 HELLO_TIMEOUT_MS = 5000
@@ -62,7 +65,9 @@ async def run(spec: PodSpec) -> None:
         logger.configure_logging_from_args(args)
     # Only now, since a platform's plugin patches vLLM while the flags are read, and the search imports its modules.
     has_state = model_config.is_hybrid or model_config.is_attention_free
-    off, problems = choose_features(spec, needs_cpu_fixes=current_platform.is_cpu() and has_state)
+    spreads_experts = model_config.is_moe and (spec.info.ranks > 1 or args.enable_expert_parallel)
+    on_cpu = current_platform.is_cpu()
+    off, problems = choose_features(spec, on_cpu and has_state, needs_cpu_experts=on_cpu and spreads_experts)
     os.environ[OFF_VARIABLE] = ",".join(off)
     os.environ[STORE_VARIABLE] = str(int("stored_responses" not in off))
     keep_embeds_opt_in()  # vLLM has loaded its plugins here before ours could know that this is a pod
@@ -72,10 +77,7 @@ async def run(spec: PodSpec) -> None:
     notes = spec.info.notes + ((pool_note,) if pool_note else ())
     info = replace(spec.info, hardware=hardware, notes=notes, problems=tuple(problems))
     args.kv_events_config = args.kv_events_config or KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-    hook: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
-    hook.rcvhwm, hook.linger = 0, 0
-    os.environ[HOOK_ADDRESS_VARIABLE] = f"ipc://{os.environ['VLLM_RPC_BASE_PATH']}/hook"
-    hook.bind(os.environ[HOOK_ADDRESS_VARIABLE])
+    hooks = open_hooks(info.ranks)
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)
@@ -85,21 +87,25 @@ async def run(spec: PodSpec) -> None:
         if "handed_ids" not in off and (tokenizer := fingerprint(plain_backend(engine.renderer))):
             info = replace(info, tokenizer=tokenizer)
             add_shortcut(engine.renderer, handed_ids)
-        hello = Hello(None, (), []) if "hook" in off else _await_hello(hook)
-        info = _ready_info(info, args, engine, tasks, hello)
         pulse = open_pulse(os.environ[PULSE_VARIABLE])
         front = Front(engine, spec.secret, pulse, off)
-        trial = Trial(engine, app, front, hook, pulse, replace(spec, info=info), off)
-        if note := await run_self_test(trial, hello.failed, os.environ["VLLM_RPC_BASE_PATH"]):
-            info = replace(info, notes=(*info.notes, note))
-        publisher = Publisher(leases.connect(spec.redis_url), Names(spec.cluster), info)
-        tracker = RequestTracker(publisher)
-        front.attach(app, tracker, _follow(hook, tracker))
+
+        async def start_rank(core: RankCore) -> Rank:
+            hello = Hello(None, (), []) if "hook" in off else _await_hello(core.hook)
+            own = _ready_info(as_rank(info, core.rank), args, engine, tasks, hello)
+            trial = Trial(engine, app, front, core, pulse, replace(spec, info=own), off)
+            if note := await run_self_test(trial, hello.failed, os.environ["VLLM_RPC_BASE_PATH"]):
+                own = replace(own, notes=(*own.notes, note))
+            tracker = RequestTracker(Publisher(leases.connect(spec.redis_url), Names(spec.cluster), own))
+            return Rank(core, tracker, _follow(core.hook, tracker))
+
+        ranks = [await start_rank(RankCore(engine, rank, hook)) for rank, hook in enumerate(hooks)]
+        front.attach(app, ranks)
         accept_in_bulk()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, front.drain)
         server = _DrainingServer(uvicorn.Config(front, access_log=False, timeout_keep_alive=KEEP_ALIVE_S, ws="none"))
         app.state.server = server  # vLLM's error handlers stop it when the engine is dead
-        await _serve(server, spec, engine, publisher, pulse)
+        await _serve(server, spec, engine, ranks, pulse)
 
 
 def _await_hello(hook: zmq.Socket[bytes]) -> Hello:
@@ -144,12 +150,13 @@ def _follow(hook: zmq.Socket[bytes], tracker: RequestTracker) -> Callable[[], No
     return read_reports
 
 
-async def _serve(server: uvicorn.Server, spec: PodSpec, engine: Any, publisher: Publisher, pulse: Pulse) -> None:
+async def _serve(server: uvicorn.Server, spec: PodSpec, engine: Any, ranks: list[Rank], pulse: Pulse) -> None:
     """Serves until the engine dies, or until a drain has ended the last request and handed the cache over."""
     serving = asyncio.create_task(server.serve([socket.socket(fileno=spec.socket_fd)]))
     while not (server.started or serving.done()):
         await asyncio.sleep(0.01)
-    publishing = asyncio.create_task(publisher.run())
+    publishers = [rank.publisher for rank in ranks]
+    publishing = [asyncio.create_task(publisher.run()) for publisher in publishers]
 
     async def pause() -> None:
         pulse.turned_at = time.monotonic()
@@ -157,23 +164,25 @@ async def _serve(server: uvicorn.Server, spec: PodSpec, engine: Any, publisher: 
         if engine.errored:
             await asyncio.sleep(LAST_WORDS_S)
             raise engine.dead_error
-        for task in (serving, publishing):
+        for task in (serving, *publishing):
             if task.done():
                 raise task.exception() or RuntimeError("the API server stopped")
 
     quiet_polls = 0
     while quiet_polls < 4:  # routers learn of a drain at their next poll, and may send requests until then
-        quiet_polls = quiet_polls + 1 if publisher.info.state == "draining" and not publisher.shares else 0
+        quiet = all(publisher.info.state == "draining" and not publisher.shares for publisher in publishers)
+        quiet_polls = quiet_polls + 1 if quiet else 0
         await pause()
-    handing_over = asyncio.create_task(hand_over(engine, publisher, spec))
+    handing_over = asyncio.gather(*(hand_over(rank.core, rank.publisher, spec) for rank in ranks))
     while not handing_over.done():
         await pause()
     await handing_over
     await pause()  # for the report that it has begun
-    while publisher.engine.storing or publisher.shares:
+    while any(publisher.engine.storing or publisher.shares for publisher in publishers):
         await pause()
     with suppress(TimeoutError):
-        await asyncio.wait_for(publisher.flush(), leases.TIMEOUT_S)
-    publishing.cancel()
+        await asyncio.wait_for(asyncio.gather(*(publisher.flush() for publisher in publishers)), leases.TIMEOUT_S)
+    for task in publishing:
+        task.cancel()
     server.should_exit = True
     await serving

@@ -163,7 +163,7 @@ async def check_order(trial: Trial) -> None:
     for pause_s in PAUSES_S:
         prompts = [trial.new_prompt(LONG_TOKENS), trial.new_prompt(SHORT_TOKENS)]
         hints = trial.hints(scheduler_hints=SchedulerHints(tenant=trial.tenant, short_first=True))
-        pause = trial.engine.engine_core.call_utility_async("warmpod_pause", pause_s)
+        pause = trial.core.call("warmpod_pause", pause_s)
         await asyncio.gather(pause, trial.send(prompts, hints))
         if trial.prefills[0].prompt_tokens < trial.prefills[1].prompt_tokens:
             return

@@ -107,8 +107,6 @@ class RequestTracker:
         self.publisher.wake()
 
     def gauges(self) -> dict[str, float]:
-        """For the pod's actor, and for Ray's autoscaler and metrics."""
-        counters = self.publisher.counters
         engine, shares = self.publisher.engine, self.publisher.shares.values()
         queued_tokens = max(sum(share.queued_tokens for share in shares) - engine.prefilled_tokens, 0)
         busy = self._prefilling or engine.requests
@@ -116,8 +114,6 @@ class RequestTracker:
             "queued_s": queued_tokens / (engine.prefill_tokens_per_s or USUAL_PREFILL_TOKENS_PER_S),
             "fullness": max(engine.requests / self.publisher.info.slots, engine.held_share),
             "stalled_s": time.monotonic() - self._progress_at if self._reporting and busy else 0,
-            "hbm_hit_rate": counters.hbm_hit_tokens / max(counters.hbm_query_tokens, 1),
-            "external_hit_rate": counters.external_hit_tokens / max(counters.external_query_tokens, 1),
         }
 
     def _count(self, prefill: EndedPrefill, tracked: TrackedRequest, reads_cache: bool) -> None:

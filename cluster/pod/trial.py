@@ -10,7 +10,6 @@ from functools import partial
 from random import Random
 from typing import Any
 
-import zmq
 from fastapi import FastAPI
 from msgspec import json, msgpack
 from msgspec.structs import replace
@@ -21,11 +20,14 @@ from cluster.index import leases
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
 from cluster.pod.front import Front, current_request
+from cluster.pod.per_rank.core import RankCore
+from cluster.pod.per_rank.rank import Rank
 from cluster.pod.spec import PodSpec
 from cluster.pod.tracker import RequestTracker
 from cluster.protocol.hints import Hints, SchedulerHints
 from cluster.protocol.pod_api import HINTS_HEADER, SECRET_HEADER
 from cluster.protocol.pulse import Pulse
+from cluster.protocol.ranks import rank_path
 from cluster.protocol.reports import EndedPrefill, Hello, Report
 
 WAIT_S, POLL_S = 60, 0.005  # for what follows an answer: its report, and its saves
@@ -60,13 +62,13 @@ class Trial:
         engine: Any,
         app: FastAPI,
         front: Front,
-        hook: zmq.Socket[bytes],
+        core: RankCore,
         pulse: Pulse,
         spec: PodSpec,
         off: Collection[str],
     ) -> None:
         self.engine, self.pulse, self.info, self.off = engine, pulse, spec.info, off
-        self._front, self._hook, self._secret = front, hook, spec.secret
+        self.core, self._front, self._hook, self._secret = core, front, core.hook, spec.secret
         # Of the pooling tasks that a model supports, vLLM serves only one.
         task = "generate" if "generate" in self.info.tasks else engine.model_config.get_pooling_task(self.info.tasks)
         self.task = task if task in TASKS else None
@@ -83,7 +85,7 @@ class Trial:
         # vLLM's routes without the middleware, which may be the operator's own and turn a stranger away.
         routes = FastAPI(routes=app.routes)
         routes.state = app.state
-        front.attach(routes, self._tracker, self._read_reports)
+        front.attach(routes, [Rank(core, self._tracker, self._read_reports)])
 
     async def begin(self) -> None:
         for method in ("generate", "encode"):
@@ -91,14 +93,14 @@ class Trial:
         if self._mutes_metrics:
             replace_name(self.engine.logger_manager, "record", lambda *args, **options: None)
         if "hook" not in self.off:
-            await self.engine.engine_core.call_utility_async("warmpod_begin_self_test")
+            await self.core.call("warmpod_begin_self_test")
 
     async def end(self) -> None:
         """Leaves the engine as it was, and the hook's socket at the first report of a fresh pod."""
         if self.engine.vllm_config.cache_config.enable_prefix_caching:
             await self.reset_device_cache()
         if "hook" not in self.off:
-            await self.engine.engine_core.call_utility_async("warmpod_end_self_test")
+            await self.core.call("warmpod_end_self_test")
             await self._wait_for(lambda: self._ended, "the hook did not end the self-test", "hook")
         del self.engine.generate, self.engine.encode
         if self._mutes_metrics:
@@ -140,7 +142,7 @@ class Trial:
 
     async def reset_device_cache(self) -> None:
         deadline = time.monotonic() + WAIT_S
-        while not await self.engine.reset_prefix_cache():  # a connector may still hold some blocks
+        while not await self.core.reset_cache():  # a connector may still hold some blocks
             if time.monotonic() > deadline:
                 raise CheckFailed("the device's cache cannot be reset")
             await asyncio.sleep(10 * POLL_S)
@@ -178,6 +180,7 @@ class Trial:
             (SECRET_HEADER.encode(), self._secret.encode()),
             (HINTS_HEADER.encode(), json.encode(hints)),
         ]
+        path = rank_path(self.core.rank) + path
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
         await self._front(scope, receive, send)
         if sent[0]["status"] != 200:

@@ -36,6 +36,8 @@ class PodInfo(Struct, kw_only=True):
     render_settings: RenderSettings = field(default=RenderSettings(), name="recipe")
     group: str
     role: Role | None = None  # without one it does both
+    ranks: int = 1  # its pod's data-parallel size
+    rank: int | None = None  # set if this is the lease of one of several ranks (ranks.py)
     state: Literal["starting", "ready", "draining", "gone"] = "starting"
     device: str
     hardware: str = ""

@@ -8,11 +8,11 @@ from cluster.prefix.layout import Layout
 from cluster.protocol.pod_info import EngineLoad, PoolInfo
 
 POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
-HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"
+HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"  # a line for each data-parallel rank
 
 
 class PoolSettings(Struct, kw_only=True):
-    host_bytes: int
+    host_bytes: int  # in an engine, the share of each data-parallel rank
     store: str | None = None
     partial_hits: bool | None = None
     adapters: list[str] = field(default_factory=list)  # the paths of LoRA adapters

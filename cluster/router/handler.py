@@ -76,7 +76,7 @@ class Handler:
             outcome = await self.sender.send(scope, request, plan, relay)
             if outcome == "answered":
                 return
-            self.retries.note_failure(request, failures, plan.pod.id, outcome)
+            self.retries.note_failure(request, failures, plan.pod, outcome)
             if relay.has_last_token:
                 return await relay.complete()
             self.retries.allow_another(request, failures, relay.can_move)
@@ -89,7 +89,7 @@ class Handler:
         with self.sender.reserving(plan):
             outcome = await self.sender.send(scope, request, plan.prefill, receipt)
         if outcome != "answered":
-            self.retries.note_failure(request, failures, pod.id, outcome)
+            self.retries.note_failure(request, failures, pod, outcome)
             self.retries.allow_another(request, failures, can_move=True)
         if receipt.succeeded:
             return Prefilled(pod, hints, saved=True, cached_tokens=receipt.hit_tokens)

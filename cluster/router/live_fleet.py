@@ -13,6 +13,7 @@ from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import DEVICE
 from cluster.prefix.layout import Layout
 from cluster.protocol.pod_info import PodInfo, RouterLoad
+from cluster.protocol.ranks import whole_id
 from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S, Speed
@@ -68,8 +69,8 @@ class LiveFleet:
         return infos[0].model if infos and infos[0].model in self.models else self.models[0]
 
     def count_healthy(self, model: str | None, failed: Container[str]) -> int:
-        avoided = self.avoided
-        return sum(pod not in avoided and pod not in failed for pod in self.ready_for(model).by_id)
+        avoided, infos = self.avoided, self.ready_for(model).infos
+        return len({whole_id(info) for info in infos if info.id not in avoided and info.id not in failed})
 
     @property
     def holders(self) -> Mapping[Layout, Holders]:

@@ -15,6 +15,7 @@ import aiohttp
 from cluster.index.mirror import Mirror
 from cluster.protocol.pod_api import ALIVE_PATH
 from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.ranks import rank_ids
 
 TICK_S = 0.25  # time is counted in ticks, so that a router that was itself stopped blames no pod
 SILENT_S, DOUBTED_TICKS, LOST_TICKS = 2.0, 4, 24
@@ -97,7 +98,8 @@ class PodWatch:
         watched.ticks += 1
         watched.lifeless_ticks += 1
         if watched.ticks > DOUBTED_TICKS:
-            self.avoid(watched.info.id)
+            for rank_id in rank_ids(watched.info):  # one server answers for them all
+                self.avoid(rank_id)
         while watched.lifeless_ticks >= LOST_TICKS and watched.aborts:
             watched.aborts.pop()()
 

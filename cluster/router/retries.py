@@ -6,6 +6,8 @@ from typing import Literal
 
 from cachetools import TTLCache
 
+from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.ranks import rank_ids, whole_id
 from cluster.router.refusal import Refusal
 from cluster.routing.request import RoutedRequest
 
@@ -25,7 +27,8 @@ MOST_SUSPECTS, SUSPECTED_S = 1000, 600
 class Failures:
     """Those of one request."""
 
-    pods: set[str] = field(default_factory=set)
+    pods: set[str] = field(default_factory=set)  # with all their ranks
+    pods_tried: int = 0
     pods_reached: int = 0
 
 
@@ -51,19 +54,20 @@ class Retries:
             self._spare_last_pods(request, failures)
         return failures
 
-    def note_failure(self, request: RoutedRequest, failures: Failures, pod: str, outcome: Outcome) -> None:
-        failures.pods.add(pod)
+    def note_failure(self, request: RoutedRequest, failures: Failures, pod: PodInfo, outcome: Outcome) -> None:
+        failures.pods.update(rank_ids(pod))
+        failures.pods_tried += 1
         if outcome == "unreached":
             return
         failures.pods_reached += 1
         if cause := _cause(request, outcome):
             healthy_pods = self._count_healthy(request.model, failures.pods) + 1
-            self._suspects[_identity(request)] = _Suspicion(pod, cause, healthy_pods)
+            self._suspects[_identity(request)] = _Suspicion(whole_id(pod), cause, healthy_pods)
 
     def allow_another(self, request: RoutedRequest, failures: Failures, can_move: bool) -> None:
         """Raises unless the request may go to one more pod."""
         if not can_move or failures.pods_reached >= ATTEMPTS or self._budget < 1:
-            raise Refusal(502, f"{len(failures.pods)} pod(s) failed before they answered.")
+            raise Refusal(502, f"{failures.pods_tried} pod(s) failed before they answered.")
         self._budget -= 1
         self._spare_last_pods(request, failures)
 

@@ -12,6 +12,7 @@ from starlette.types import Scope
 
 from cluster.protocol.hints import Hints
 from cluster.protocol.pod_api import FAILED_HEADER, HINTS_HEADER, SUSPECT
+from cluster.protocol.ranks import rank_ids
 from cluster.protocol.versions import encode_hints
 from cluster.router.checks.body import encode_body
 from cluster.router.inflight import InflightRequests
@@ -45,7 +46,8 @@ class Sender:
         finally:
             self._inflight.close(inflight, served=outcome == "answered" and relay.succeeded)
         if outcome != "answered":
-            self._watch.avoid(plan.pod.id)
+            for rank_id in rank_ids(plan.pod):
+                self._watch.avoid(rank_id)
         return outcome
 
     @contextmanager

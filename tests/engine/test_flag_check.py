@@ -129,12 +129,14 @@ def test_the_ascend_plugins_choices_pass_only_where_it_may_run():
         check(flags, device="cuda")
 
 
-@pytest.mark.parametrize("line", ["--tensor-parallel 2", "--prefill-context 2 -pp 3", "-t 4 --decode-context 2"])
+@pytest.mark.parametrize(
+    "line", ["--tensor-parallel 2", "--prefill-context 2 -pp 3", "-t 4 --decode-context 2", "-dp 3 -tp 2"]
+)
 def test_the_devices_that_we_count_are_vllms_world_size(line):
     args = parser().parse_args(flags := line.split())
-    kinds = ("tensor", "pipeline", "prefill_context", "decode_context")
+    kinds = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
     sizes = {f"{kind}_parallel_size": getattr(args, f"{kind}_parallel_size") for kind in kinds}
-    assert devices_per_pod(flags) == ParallelConfig(**sizes, distributed_executor_backend="mp").world_size > 1
+    assert devices_per_pod(flags) == ParallelConfig(**sizes, distributed_executor_backend="mp").world_size_across_dp > 1
 
 
 def test_ranks_that_only_vllm_can_see_are_not_rendered_as_one_device():

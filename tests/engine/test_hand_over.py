@@ -71,9 +71,9 @@ def test_a_peers_offer_reaches_the_engine(pod):
     async def count_entries(name, body):
         return len(msgpack.decode(body, type=peers.Offer).entries)
 
-    engine = SimpleNamespace(engine_core=SimpleNamespace(call_utility_async=count_entries))
+    core = SimpleNamespace(call=count_entries)
     publisher = SimpleNamespace(info=info("b", state="ready", pool=b.hello.pool))
-    assert asyncio.run(take_over(engine, publisher, a.scheduler.warmpod.last_copies())).body == b"5"
+    assert asyncio.run(take_over(core, publisher, a.scheduler.warmpod.last_copies())).body == b"5"
 
 
 def offer_of(entry):

@@ -30,7 +30,7 @@ def pooled_vision_model(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())  # a new process takes seconds
     monkeypatch.setenv(POOL_VARIABLE, "")
     unset = dict.fromkeys(["kv_transfer_config", "kv_offloading_size", "lora_modules", "default_mm_loras"])
-    args = Namespace(enable_prefix_caching=True, **unset)
+    args = Namespace(enable_prefix_caching=True, data_parallel_size=1, **unset)
     add_pool(args, None, PoolSettings(host_bytes=1, folder=str(tmp_path)), "cpu")
 
     def build(**flags):

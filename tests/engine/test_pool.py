@@ -283,7 +283,7 @@ def test_the_events_of_an_operators_own_connector_are_indexed():
 def test_who_gets_our_connector(monkeypatch, hardware, own, connector, note):
     monkeypatch.setattr("os.environ", {})
     unset = dict.fromkeys(["kv_offloading_size", "lora_modules", "default_mm_loras"])
-    args = SimpleNamespace(enable_prefix_caching=True, kv_transfer_config=own, **unset)
+    args = SimpleNamespace(enable_prefix_caching=True, kv_transfer_config=own, data_parallel_size=1, **unset)
     said = add_pool(args, None, PoolSettings(host_bytes=1, folder="pod"), hardware)
     assert getattr(args.kv_transfer_config, "kv_connector", None) == connector
     assert note in said if note else said is None

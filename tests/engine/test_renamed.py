@@ -20,7 +20,7 @@ from tests.support.renaming import renamed
 from tests.support.scheduler import Engine
 
 POOL = PoolSettings(host_bytes=60_000)
-SPEC = PodSpec(info=info("pod"), cluster="", flags=[], redis_url="", secret="", pool=POOL, stored_responses=1)
+SPEC = PodSpec(info=info("pod", ranks=2), cluster="", flags=[], redis_url="", secret="", pool=POOL, stored_responses=1)
 IN_THE_SCHEDULER = ("hook", "guards", "load", "prediction", "steering", "pool")
 
 
@@ -30,19 +30,19 @@ def each_name(*features):
 
 
 def test_with_no_name_renamed_a_pod_has_every_feature():
-    assert choose_features(SPEC, needs_cpu_fixes=True) == ({"dry_run"}, [])
+    assert choose_features(SPEC, needs_cpu_fixes=True, needs_cpu_experts=True) == ({"dry_run"}, [])
 
 
 @each_name(*(feature for feature in FEATURES if FEATURES[feature].required))
 def test_a_pod_refuses_to_start_without_a_required_name(name):
     with renamed(name), pytest.raises(WarmpodError, match=f"^warmpod cannot .* lacks .*{re.escape(name.label)}"):
-        choose_features(SPEC, needs_cpu_fixes=True)
+        choose_features(SPEC, needs_cpu_fixes=True, needs_cpu_experts=True)
 
 
 @each_name(*(feature for feature in FEATURES if not FEATURES[feature].required and feature != "dry_run"))
 def test_a_pod_names_the_feature_that_it_runs_without(name):
     with renamed(name):
-        off, problems = choose_features(SPEC, needs_cpu_fixes=True)
+        off, problems = choose_features(SPEC, needs_cpu_fixes=True, needs_cpu_experts=True)
     assert name.feature in off
     assert any(name.label in problem and f"`{name.feature}` is off" in problem for problem in problems)
 

@@ -29,8 +29,8 @@ class SchedulerTrial(Trial):
         self.engine = SimpleNamespace(
             model_config=SimpleNamespace(get_vocab_size=lambda: 300),
             vllm_config=engine.scheduler.vllm_config,
-            engine_core=AsyncMock(),
         )
+        self.core = AsyncMock()
 
     async def send(self, prompt, hints):
         prompts, first_message = prompt if isinstance(prompt[0], list) else [prompt], len(self.rig.messages)

@@ -22,12 +22,14 @@ DEATH = f"""\
 (MainProcess pid=6)   File "utils.py", line 1, in wait
 (MainProcess pid=6) RuntimeError: Engine core initialization failed. See root cause above.
 """
+OTHER_RANK = "(Worker_DP0 pid=9) RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:1"
 
 
 @pytest.mark.parametrize(
     ("log", "exit_code", "cause"),
     [
         (DEATH, 1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB."),
+        (DEATH + OTHER_RANK, 1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB."),
         ("usage: x\nvLLM: error: unrecognized arguments: --x\n", 2, "vLLM: error: unrecognized arguments: --x"),
         (DEATH, -signal.SIGKILL, "killed by SIGKILL, as happens when memory runs out"),
     ],

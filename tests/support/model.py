@@ -21,9 +21,9 @@ class Workers:
         for rank in range(ranks):
             pages = [torch.zeros(cache_config.num_blocks, group[1], dtype=torch.int64) for group in groups]
             worker = pool_connector.PoolConnector(config, KVConnectorRole.WORKER, cache_config)
-            with mock.patch.object(
-                pool_connector, "get_world_group", lambda r=rank: SimpleNamespace(rank=r, world_size=ranks)
-            ):
+            # As in a mixture of experts, the workers of earlier data-parallel ranks come first.
+            world = SimpleNamespace(rank=config.parallel_config.data_parallel_index * ranks + rank)
+            with mock.patch.object(pool_connector, "get_world_group", return_value=world):
                 # As a kernel with half the block size would see them.
                 worker.register_kv_caches({f"layer{i}": each.view(2 * len(each), -1) for i, each in enumerate(pages)})
             self._ranks.append((worker, pages))

@@ -78,7 +78,7 @@ class NpuEngine(Engine):
             args, self.note = pod_args(model, flags, pool and replace(pool, folder=self._folder.name))
             config = checked_config(args)
             self._open_books(config.scheduler_config.async_scheduling)
-            scheduler_cls = hooked(config.scheduler_config.get_scheduler_cls(), lambda: self._receive)
+            scheduler_cls = hooked(config.scheduler_config.get_scheduler_cls(), lambda rank: self._receive)
             with mock.patch.object(type(config.scheduler_config), "get_scheduler_cls", return_value=scheduler_cls):
                 core = start_core(config)
         self.scheduler, self._hasher = core.scheduler, core.request_block_hasher

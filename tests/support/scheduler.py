@@ -94,7 +94,10 @@ def _group(name, kind, block, span=0, inside_pass=False):
 
 
 class Engine:
-    """`groups` holds (kind, block) or (kind, block, span). `draft` is how many tokens speculation looks ahead."""
+    """`groups` holds (kind, block) or (kind, block, span). `draft` is how many tokens speculation looks ahead.
+
+    `data_parallel` is this scheduler's rank, and how many there are.
+    """
 
     def __init__(
         self,
@@ -109,6 +112,7 @@ class Engine:
         ranks=1,
         step_tokens=256,
         off=(),
+        data_parallel=(0, 1),
     ):
         config = copy.deepcopy(_base_config())
         config.scheduler_config = SchedulerConfig(
@@ -118,6 +122,7 @@ class Engine:
             async_scheduling=overlap,
         )
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+        config.parallel_config.data_parallel_index, data_parallel_size = data_parallel
         settings = config.cache_config
         settings.enable_prefix_caching, settings.prefix_caching_hash_algo = True, "sha256_cbor"
         settings.block_size, settings.num_gpu_blocks = min(group[1] for group in groups), blocks
@@ -135,9 +140,10 @@ class Engine:
         if pool:
             unset = dict.fromkeys(["kv_transfer_config", "kv_offloading_size", "lora_modules", "default_mm_loras"])
             self._folder = TemporaryDirectory(prefix="warmpod-test-")
-            pool = msgspec.structs.replace(pool, folder=self._folder.name)
+            pool = msgspec.structs.replace(pool, folder=pool.folder or self._folder.name)
             hardware = "Ascend910B3" if ON_ASCEND else "cpu"
-            add_pool(args := SimpleNamespace(enable_prefix_caching=True, **unset), None, pool, hardware)
+            args = SimpleNamespace(enable_prefix_caching=True, data_parallel_size=data_parallel_size, **unset)
+            add_pool(args, None, pool, hardware)
             config.kv_transfer_config = args.kv_transfer_config
             if ON_ASCEND:  # as the plugin's planner does (patch_kv_cache_utils.py)
                 cache_config.kv_transfer_config = args.kv_transfer_config
@@ -145,7 +151,7 @@ class Engine:
             self._workers = Workers(config, cache_config, groups, ranks)
         scheduler_cls = AsyncScheduler if overlap else Scheduler
         if hook:
-            scheduler_cls = hooked(scheduler_cls, lambda: self._receive, off)
+            scheduler_cls = hooked(scheduler_cls, self._open_channel, off)
         config.num_hash_lookahead_tokens = draft  # read by 0.35 alone
         self.scheduler = scheduler_cls(config, cache_config, StructuredOutputManager(config), block, unit)
         if pool:
@@ -168,6 +174,10 @@ class Engine:
         self.scheduler.connector.shutdown()
         self._workers.close()
         self._folder.cleanup()
+
+    def _open_channel(self, rank):
+        self.channel = rank
+        return self._receive
 
     def _receive(self, message):
         message = msgpack.decode(msgpack.encode(message), type=Hello | Report)

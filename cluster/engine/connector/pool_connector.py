@@ -26,7 +26,10 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = json.decode(os.environ[POOL_VARIABLE], type=PoolSettings)
+        settings = json.decode(os.environ[POOL_VARIABLE], type=PoolSettings)
+        folder = f"{settings.folder}/pool{vllm_config.parallel_config.data_parallel_index}"
+        os.makedirs(folder, exist_ok=True)
+        self._settings = replace(settings, folder=folder)
         self._tiers: Tiers | None = None  # until the hook has read the layout, the connector does nothing
         self._mover: Mover | None = None
 
@@ -82,10 +85,12 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        world = get_world_group()
+        # The world of a mixture of experts has the workers of all data-parallel ranks (distributed/parallel_state.py).
+        ranks = self._vllm_config.parallel_config.world_size
+        rank = get_world_group().rank % ranks
         layers = self._vllm_config.compilation_config.static_forward_context
         backends = {name: repr(layers[name].get_attn_backend()) for name in kv_caches.keys() & layers.keys()}
-        self._mover = Mover(self._settings, kv_caches, self._kv_cache_config, world.rank, world.world_size, backends)
+        self._mover = Mover(self._settings, kv_caches, self._kv_cache_config, rank, ranks, backends)
 
     def unregister_kv_caches(self) -> None:
         self._mover = None

@@ -10,6 +10,7 @@ _PREFIX = re.compile(r"(?:\(\w+ pid=\d+\) )*(?:(?P<level>[A-Z]+) [\d-]+ [\d:]+ \
 _ERROR = re.compile(r"[\w.]*(?:Error|Exception)\w*: .|vLLM: error: ")
 # Each process on the way up from the real error adds one of these.
 _ECHOES = re.compile(r"See (root cause|stack trace)|check the stack trace|initialization failed|Error: cancelled")
+_LOST_RANK = re.compile(r"gloo.*Connection (closed|reset) by peer")  # what the other ranks say when one has died
 _FRAME = re.compile(r'\s+File "([^"]+)", line ')
 _OUR_ERROR = f"{WarmpodError.__module__}.{WarmpodError.__name__}: "
 MOST_LINES = 6
@@ -44,7 +45,7 @@ def _last_error(log: str) -> tuple[list[str], list[str]]:
         if prefix["level"] not in (None, "ERROR", "CRITICAL"):
             continuing = False
         elif _ERROR.match(text):
-            if continuing := not _ECHOES.search(text):
+            if continuing := not (_ECHOES.search(text) or _LOST_RANK.search(text)):
                 cause, cause_files = [text], files
             files = []
         elif frame := _FRAME.match(text):

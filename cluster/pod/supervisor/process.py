@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from cluster.pod.supervisor.fallback import plainer_spec
 from cluster.pod.supervisor.vitals import Vitals
 from cluster.protocol.pod_api import GAUGES_PATH, SECRET_HEADER
 from cluster.protocol.pulse import PULSE_VARIABLE, open_pulse
+from cluster.protocol.ranks import rank_ids, rank_infos
 
 FAILURE_KEPT_S = 600
 LOOK_EVERY_S, STOPPED_LOOKS, SILENT_LOOKS, BUSY_LOOKS, CLOSED_LOOKS, LONGEST_STEP_S = 1, 10, 10, 100, 60, 600
@@ -49,12 +51,16 @@ class PodProcess:
         self._redis, self._names = leases.connect(spec.redis_url), Names(spec.cluster)
         log_dir.mkdir(parents=True, exist_ok=True)
         self.log_path = log_dir / f"{info.id}.log"
+        if info.ranks > 1:  # routers look for a log under the id that they know
+            for rank_id in rank_ids(info):
+                (log_dir / f"{rank_id}.log").symlink_to(self.log_path.name)
         self.ended: str | None = None  # why the pod no longer serves
 
     async def start(self) -> None:
         """Returns once the pod serves, or raises with the engine's own error."""
         with suppress(RedisError, OSError):
-            pipe = self._redis.pipeline().hset(self._names.nodes, self.spec.info.id, self.spec.info.node)
+            nodes = dict.fromkeys([self.spec.info.id, *rank_ids(self.spec.info)], self.spec.info.node)
+            pipe = self._redis.pipeline().hset(self._names.nodes, mapping=nodes)
             await pipe.expire(self._names.nodes, RECORDS_KEPT_S).execute()
         while cause := await self._try_start():
             verdict = Verdict.take(self._sockets.name)
@@ -112,7 +118,7 @@ class PodProcess:
         info = replace(self.spec.info, pid=self._process.pid)
         async with self._session() as http:
             while self._process.poll() is None:
-                await self._write("starting", info.id, info, lease_s=3)
+                await self._write("starting", {rank.id: rank for rank in rank_infos(info)}, lease_s=3)
                 with suppress(aiohttp.ClientError, TimeoutError):
                     async with http.get(f"{info.url}/health") as reply:
                         if reply.ok:
@@ -183,20 +189,26 @@ class PodProcess:
     async def _leave(self, failure: str | None) -> None:
         info = self.spec.info
         self._sockets.cleanup()
-        await self._write("pods", info.id, replace(info, state="gone"))
+        await self._write("pods", {rank.id: replace(rank, state="gone") for rank in rank_infos(info)})
         self.ended = (
             f"Pod {info.id} {failure or 'was drained'} (`warmpod logs {info.id}`; {self.log_path} on {info.node})"
         )
         if failure:
-            await self._write("failures", info.group, Failure(info.id, self.ended), lease_s=FAILURE_KEPT_S)
+            await self._write("failures", {info.group: Failure(info.id, self.ended)}, lease_s=FAILURE_KEPT_S)
 
     async def _extend_lease(self) -> None:
+        pipe = self._redis.pipeline()
+        for rank_id in rank_ids(self.spec.info):
+            leases.extend_pod(pipe, self._names, rank_id)
         with suppress(RedisError, OSError):
-            await leases.extend_pod(self._redis.pipeline(), self._names, self.spec.info.id).execute()
+            await pipe.execute()
 
-    async def _write(self, kind: leases.Kind, member: str, record: Struct, lease_s: int = LEASE_S) -> None:
+    async def _write(self, kind: leases.Kind, records: Mapping[str, Struct], lease_s: int = LEASE_S) -> None:
+        pipe = self._redis.pipeline()
+        for member, record in records.items():
+            leases.renew(pipe, self._names, kind, member, record, lease_s)
         with suppress(RedisError, OSError):  # the routers report a Redis that is away
-            await leases.renew(self._redis.pipeline(), self._names, kind, member, record, lease_s).execute()
+            await pipe.execute()
 
 
 def _give_way(group: int) -> None:

@@ -13,6 +13,7 @@ from starlette.routing import BaseRoute, Route
 
 from cluster.index.mirror import Mirror, MirroredPod
 from cluster.protocol.pod_api import DRAIN_PATH, RESET_PATH
+from cluster.protocol.ranks import whole_id
 from cluster.router.admin import dashboard
 from cluster.router.admin.explain import Explainer
 from cluster.router.admin.metrics import metrics
@@ -81,30 +82,41 @@ class AdminEndpoints:
         part = await self.logs.fetch(request.path_params["id"], _number(request, "offset"))
         return Response(part, media_type="text/plain", headers={"x-content-type-options": "nosniff"})
 
-    async def _ask_pod(self, request: Request, path: str) -> tuple[MirroredPod, Any]:
-        pod = self.mirror.pods.get(request.path_params["id"])
-        if pod is None:
-            raise Refusal(404, f"No pod has the id {request.path_params['id']}.")
+    def _find(self, pod_id: str) -> list[MirroredPod]:
+        if ranks := self.mirror.find(pod_id):
+            return ranks
+        raise Refusal(404, f"No pod has the id {pod_id}.")
+
+    async def _ask_pod(self, pod: MirroredPod, path: str) -> Any:
         try:
             async with (
                 asyncio.timeout(POD_S),
                 self.http.post(pod.info.url + path, raise_for_status=True) as reply,
             ):
-                return pod, await reply.json()
+                return await reply.json()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Refusal(502, f"Pod {pod.info.id} did not answer.") from error
 
     async def _reset(self, request: Request) -> Response:
-        pod, outcome = await self._ask_pod(request, RESET_PATH)
+        pod_id = request.path_params["id"]
+        for rank in self._find(pod_id):
+            await self._reset_rank(rank)
+        return JSONResponse({"id": pod_id, "reset": True})
+
+    async def _reset_rank(self, pod: MirroredPod) -> None:
+        outcome = await self._ask_pod(pod, RESET_PATH)
         if not outcome["done"]:
             raise Refusal(409, f"Pod {pod.info.id} is running or storing requests, which hold cache blocks.")
         await catch_up(lambda: pod.latest.number >= outcome["update"])
-        return JSONResponse({"id": pod.info.id, "reset": True})
 
     async def _drain(self, request: Request) -> Response:
-        pod, _ = await self._ask_pod(request, DRAIN_PATH)
-        await catch_up(lambda: pod.info.state == "draining")
-        return JSONResponse({"id": pod.info.id, "state": "draining"})
+        """Any rank drains its whole pod."""
+        pod_id = request.path_params["id"]
+        asked, *_ = self._find(pod_id)
+        ranks = self._find(whole_id(asked.info))
+        await self._ask_pod(asked, DRAIN_PATH)
+        await catch_up(lambda: all(rank.info.state == "draining" for rank in ranks))
+        return JSONResponse({"id": pod_id, "state": "draining"})
 
 
 async def catch_up(mirrored: Callable[[], bool], timeout_s: float = CATCH_UP_S) -> None:

@@ -60,7 +60,7 @@ def advice_for(counters: Counters, infos: list[PodInfo], placing: bool) -> list[
     if not (coarsest := max(layouts, key=lambda layout: layout.match_tokens, default=None)):
         return []
     setup = CacheSetup(
-        host_bytes=min((info.pool.host_bytes for info in infos if info.pool), default=0),
+        host_bytes=min((info.pool.host_bytes * info.ranks for info in infos if info.pool), default=0),
         has_store=any(info.space for info in infos),
         match_tokens=coarsest.match_tokens,
         has_mamba=any(group.kind == "mamba" for group in coarsest.groups),

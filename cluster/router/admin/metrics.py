@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from cluster.index.counters import ROUTING_BOUNDS, TTFT_BOUNDS, Counters
 from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.ranks import whole_id
 
 SCRAPE_S = 3
 TIERS = ("hbm", "external")
@@ -27,8 +28,9 @@ async def metrics(http: aiohttp.ClientSession, infos: list[PodInfo], status: dic
         except (aiohttp.ClientError, TimeoutError):
             return ""
 
-    infos = sorted(infos, key=lambda info: info.id)
-    texts = dict(zip((info.id for info in infos), await asyncio.gather(*map(scrape, infos)), strict=True))
+    # One server gives the metrics of all its ranks, and vLLM's label `engine` tells them apart.
+    infos = sorted((info for info in infos if not info.rank), key=lambda info: info.id)
+    texts = dict(zip(map(whole_id, infos), await asyncio.gather(*map(scrape, infos)), strict=True))
     return await asyncio.to_thread(lambda: generate_latest(_Ours(status, totals, texts)) + _by_pod(texts).encode())
 
 
@@ -90,7 +92,8 @@ class _Ours:
         )
         states = {state: status["state"] == state for state in ("starting", "ready", "degraded")}
         yield _family("state", "1 for the cluster's state.", "state", states)
-        counts = {state: sum(pod["state"] == state for pod in pods) for state in ("starting", "ready", "draining")}
+        pod_states = [pod["state"] for pod in pods if not pod["rank"]]
+        counts = {state: pod_states.count(state) for state in ("starting", "ready", "draining")}
         yield _family("pods", "Pods.", "state", counts)
         for name, meaning in {
             "in_flight": "Requests",

@@ -46,8 +46,8 @@ class PodLogs:
             raise Refusal(502, f"Cannot read the log of pod {pod_id}: {error}") from error
 
     async def _node_of(self, pod_id: str) -> str:
-        if pod_id in self.mirror.pods:
-            return self.mirror.pods[pod_id].info.node
+        if ranks := self.mirror.find(pod_id):
+            return ranks[0].info.node
         node = await find_node(self.redis, self.names, pod_id)
         if not node:
             raise Refusal(404, f"No pod has had the id {pod_id} in the last week.")

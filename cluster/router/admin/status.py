@@ -15,6 +15,7 @@ from cluster.index.mirror import MirroredPod
 from cluster.index.schema import REDIS_AWAY, EvictorState, Failure, Names, Progress, RouterState
 from cluster.index.totals import Totals
 from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.ranks import count_whole, whole_id
 from cluster.router.admin.figures import advice_for, figures
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.router_lease import RouterLease
@@ -45,7 +46,8 @@ class Status:
         fleet, reading = self._fleet, await self._read_index()
         routers = reading.routers.values()
         for failure in reading.failures.values():
-            fleet.mirror.drop(failure.pod)  # it may not have polled since the pod's death
+            for dead in fleet.mirror.find(failure.pod):  # it may not have polled since the pod's death
+                fleet.mirror.drop(dead.info.id)
         pods = dict(fleet.mirror.pods)
         # A pod's `starting` lease outlasts its start by a moment.
         known = self._totals.pods.keys() | pods
@@ -54,7 +56,8 @@ class Status:
         missing = self._missing(reading)
         faults = [f"{REDIS_AWAY}: {reading.error}"] if reading.error else []
         notices = [failure.message for failure in reading.failures.values()]
-        notices += [f"Pod {pod.info.id} {problem}." for pod in pods.values() for problem in pod.info.problems]
+        infos = [pod.info for pod in pods.values()]
+        notices += dict.fromkeys(f"Pod {whole_id(info)} {problem}." for info in infos for problem in info.problems)
         notices += _unpaired_roles([pod.info for pod in fleet.ready_pods()])
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
         notices += [evictor.problem for evictor in reading.evictors.values() if evictor.problem]
@@ -66,7 +69,7 @@ class Status:
             "problems": faults + missing + notices,
             "notes": list(dict.fromkeys(note for pod in pods.values() for note in pod.info.notes)),
             "totals": figures(totals),
-            "advice": advice_for(totals, [pod.info for pod in pods.values()], self._config.placement),
+            "advice": advice_for(totals, infos, self._config.placement),
             "routers": [
                 {"id": name, "index_lag_s": each.lag_s, "waiting": each.waiting, "refused": each.refused}
                 for name, each in sorted(reading.routers.items())
@@ -74,7 +77,7 @@ class Status:
             "unreadable_events": totals.unreadable_events + sum(router.unreadable_updates for router in routers),
             "store": next(map(to_builtins, reading.evictors.values()), None),
             "restore_groups": _restore_groups(pods),
-            "pods": [self._row(pods[pod_id]) for pod_id in sorted(pods)],
+            "pods": [self._row(pods[pod_id]) for pod_id in sorted(pods, key=lambda name: _place(pods[name].info))],
         }
 
     def counters(self, pod: str = "") -> Counters:
@@ -110,7 +113,7 @@ class Status:
         config, ready = self._config, self._fleet.ready_pods()
         missing = []
         for group in config.groups:
-            count, wanted = sum(pod.info.group == group.name for pod in ready), group.least_pods
+            count, wanted = count_whole(pod.info for pod in ready if pod.info.group == group.name), group.least_pods
             if count < wanted:
                 where = f" in the group {group.name}" if len(config.groups) > 1 else ""
                 missing.append(f"{count} of {wanted} pods are ready{where}.")
@@ -145,6 +148,8 @@ class Status:
         load = self._fleet.known_load(pod)
         return {
             "id": info.id,
+            "pod": whole_id(info),
+            "rank": info.rank,
             "model": info.model,
             "names": info.names,
             "group": info.group,
@@ -167,6 +172,10 @@ class Status:
             "pool": _pool(pod),
             **figures(self.counters(info.id)),
         }
+
+
+def _place(info: PodInfo) -> tuple[str, int]:
+    return whole_id(info), info.rank or 0
 
 
 def _pool(pod: MirroredPod) -> dict[str, Any] | None:

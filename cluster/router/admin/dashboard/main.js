@@ -60,7 +60,8 @@ function draw() {
   show($("cluster"), data.name);
   show($("heading"), id ? views.heading(id, pod) : null);
   show($("cache"), pod && views.cache(pod));
-  show($("pod-count"), `${data.pods.filter((each) => each.state === "ready").length} of ${data.pods.length} ready`);
+  const whole = data.pods.filter((each) => !each.rank); // a data-parallel pod has a row for each rank
+  show($("pod-count"), `${whole.filter((each) => each.state === "ready").length} of ${whole.length} ready`);
   show($("pods"), views.pods(data, $("filter").value, order));
   for (const part of ["tiles", "problems", "map", "charts", "reasons", "advice", "recent"]) show($(part), views[part](data));
 }

@@ -74,7 +74,8 @@ export function map({ pods }) {
 }
 
 export function heading(id, pod) {
-  const facts = pod ? `${modelOf(pod)} on ${pod.hardware || pod.device}, node ${pod.node}, process ${pod.pid}` : "This pod is gone, or never was.";
+  const rank = Number.isInteger(pod?.rank) ? `, rank ${pod.rank} of the pod ${pod.pod}` : "";
+  const facts = pod ? `${modelOf(pod)} on ${pod.hardware || pod.device}, node ${pod.node}, process ${pod.pid}${rank}` : "This pod is gone, or never was.";
   return [h("a", { href: "#" }, "← All pods"), h("h1", { tabindex: -1 }, id, " ", pod && pill(pod.state)), h("p", { class: "muted" }, facts)];
 }
 

@@ -1,0 +1,24 @@
+"""The real schedulers of two data-parallel ranks, each with two tensor-parallel workers, in one pod's folder."""
+
+from cluster.pool.peers import peer_key
+from cluster.protocol.reports import PoolSettings
+from tests.engine.test_peers import SLOT_BYTES, run_routed
+from tests.engine.test_pool import HYBRID, PROMPT
+from tests.support.scheduler import Engine, Index
+
+
+def test_each_rank_has_its_own_channel_and_host_memory_and_restores_from_the_other(tmp_path):
+    host_bytes = 4 * 100 * SLOT_BYTES
+    pool = PoolSettings(host_bytes=host_bytes, folder=str(tmp_path), peer_host="127.0.0.1", peer_key=peer_key("secret"))
+    ranks = [Engine(HYBRID, blocks=200, pool=pool, ranks=2, data_parallel=(rank, 2)) for rank in range(2)]
+    try:
+        assert [(each.channel, each.hello.pool.host_bytes) for each in ranks] == [(n, host_bytes // 2) for n in (0, 1)]
+        # The workers of all ranks start at once, so none may write where another's scheduler reads.
+        assert len({file.read_bytes() for file in tmp_path.rglob("rank-*")}) == 4
+        index = Index(*ranks)
+        assert run_routed(index, 1, PROMPT) == (0, 0)
+        predicted, hit = run_routed(index, 0, PROMPT)
+        assert predicted == hit > 0 and ranks[0].counts["peer_restores"] == 1 and not ranks[0].faults
+    finally:
+        for engine in ranks:
+            engine.close()
