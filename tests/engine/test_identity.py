@@ -38,10 +38,10 @@ DECIDING = {
     "QuantizationConfigArgs": "linear moe ignore targets",
     "QuantSpec": "weight activation hadamard_size",
     "CacheConfig": """
-        block_size hash_block_size effective_attention_block_size cache_hit_alignment_tokens prefix_match_unit
+        effective_attention_block_size prefix_match_unit
         enable_prefix_caching prefix_caching_hash_algo kv_cache_layout cache_dtype kv_cache_dtype_skip_layers
-        skip_page_size_padded is_attention_free sliding_window swa_bounded_replay kv_sharing_fast_prefill
-        mamba_page_size_padded mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode
+        is_attention_free sliding_window swa_bounded_replay kv_sharing_fast_prefill
+        mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode
         use_replayssm replayssm_buffer_len use_kda_recoverssm""",
     "ParallelConfig": """
         tensor_parallel_size pipeline_parallel_size prefill_context_parallel_size decode_context_parallel_size
@@ -177,6 +177,18 @@ def space(changes=None, adapters=()):
 )
 def test_a_setting_that_decides_the_bytes_keeps_pods_apart(path, value):
     assert space({path: value}) != space()
+
+
+def test_pods_share_whether_or_not_their_worker_has_written_to_the_schedulers_config():
+    names = [
+        "block_size",
+        "mamba_block_size",
+        "mamba_page_size_padded",
+        "hash_block_size",
+        "cache_hit_alignment_tokens",
+    ]
+    written = {f"cache_config.{name}": 384 for name in names if hasattr(_base_config().cache_config, name)}
+    assert space(written) == space()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,16 @@ from tests.engine.test_pool import HYBRID, PROMPT
 from tests.support.scheduler import Engine, Index
 
 
+def test_pods_with_other_blocks_or_units_do_not_share():
+    pool = PoolSettings(host_bytes=100 * SLOT_BYTES, peer_host="127.0.0.1", peer_key=peer_key("secret"))
+    shapes = [(64, 64), (64, 64), (128, 128), (64, 16)]
+    engines = [Engine([("mamba", block), ("full", block)], unit, blocks=20, pool=pool) for block, unit in shapes]
+    for engine in engines:
+        engine.close()
+    first, *others = (engine.hello.pool.peer_space for engine in engines)
+    assert [space == first for space in others] == [True, False, False]
+
+
 def test_each_rank_has_its_own_channel_and_host_memory_and_restores_from_the_other(tmp_path):
     host_bytes = 4 * 100 * SLOT_BYTES
     pool = PoolSettings(host_bytes=host_bytes, folder=str(tmp_path), peer_host="127.0.0.1", peer_key=peer_key("secret"))

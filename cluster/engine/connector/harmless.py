@@ -74,6 +74,11 @@ _BY_CONTENT = {
     "ModelConfig": """
         model model_weights revision config_format hf_config hf_config_path hf_text_config hf_overrides
         word_embeddings_untied_by_checkpoint max_model_len""",
+    # A worker sets these, so the scheduler sees them only if that worker is in its own process, which it is not in a
+    # data-parallel pod (`update_block_size_for_backend`, v1/worker/gpu_worker.py). The specs and the layout have them.
+    "CacheConfig": """
+        block_size mamba_block_size mamba_page_size_padded skip_page_size_padded
+        hash_block_size cache_hit_alignment_tokens""",
     "LoRAConfig": "default_mm_loras",
     "MultiModalConfig": "mm_encoder_fp8_scale_path",
     "SpeculativeConfig": "model revision draft_load_config target_model_config target_parallel_config",
