@@ -46,6 +46,7 @@ class Kind(StrEnum):
     mamba2 = "mamba2"
     window = "window"
     attention = "attention"
+    vision = "vision"
 
 
 class Target(StrEnum):

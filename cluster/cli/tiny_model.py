@@ -7,6 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from cluster.cli.tiny_vision import add_image_marks, save_processor, with_vision_tower
 from cluster.errors import WarmpodError
 
 CONTEXT_TOKENS = 16384
@@ -44,7 +45,12 @@ def write_tiny_model(kind: str, folder: Path, tokenizer_name: str | None = None,
     tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.model_max_length = CONTEXT_TOKENS
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(_config(kind, tokenizer, width))
+    if kind == "vision":
+        add_image_marks(tokenizer)
+        model = with_vision_tower(_config("gdn", tokenizer, width), tokenizer)
+        save_processor(tokenizer, folder)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(_config(kind, tokenizer, width))
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data.fill_(LOG_DECAY)

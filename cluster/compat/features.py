@@ -23,6 +23,7 @@ class Feature:
 FEATURES = {
     "serving": Feature("cannot run vLLM's server", required=True),
     "isolation": Feature("cannot keep tenants' caches apart", required=True),
+    "media_isolation": Feature("cannot keep tenants' images apart", required=True),
     "cpu_fixes": Feature("cannot run a model with Mamba layers on a CPU", required=True),
     "hook": Feature(
         "is routed by load, and reports neither its hits nor its speed",
@@ -45,6 +46,7 @@ FEATURES = {
     "pool": Feature("has no pooled cache", needs="prediction", modules=("cluster.engine.connector", "cluster.pool")),
     "flow": Feature("lets one request take all of its slots", modules=("cluster.engine.pace",)),
     "handed_ids": Feature("tokenizes each prompt again"),
+    "images": Feature("does not report what an image held"),  # a router without it matches up to the first
     "resume": Feature("cannot go on with another pod's stream"),
     "stored_responses": Feature("stores no responses"),
     "suspects": Feature("cannot tell which request crashed its engine"),

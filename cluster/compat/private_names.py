@@ -29,6 +29,9 @@ CORE_REQUEST = "vllm.v1.engine:EngineCoreRequest"
 OUTPUT_PROCESSOR = "vllm.v1.engine.output_processor:OutputProcessor"
 RENDERER = "vllm.renderers.base:BaseRenderer"
 TOKENIZE_PARAMS = "vllm.renderers.params:TokenizeParams"
+PROCESSING = "vllm.multimodal.processing.processor"
+MEDIA_PROCESSOR = f"{PROCESSING}:BaseMultiModalProcessor"
+PROCESSOR_INPUTS = "vllm.multimodal.processing.inputs:ProcessorInputs"
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 STEP = "vllm.v1.core.sched.output:SchedulerOutput"
 REQUEST = "vllm.v1.request:Request"
@@ -63,7 +66,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.renderers.chat_utils", "load_chat_template", (V32, V35)),
         ("vllm.engine.arg_utils:AsyncEngineArgs", "from_cli_args create_model_config"),
         ("vllm.config:ModelConfig", "runner_type is_hybrid is_attention_free get_sliding_window get_vocab_size"),
-        ("vllm.config:ModelConfig", "is_prefix_caching_supported get_pooling_task"),
+        ("vllm.config:ModelConfig", "is_prefix_caching_supported get_pooling_task is_multimodal_model"),
         ("vllm.logger", "configure_logging_from_args", (V32, V35)),
         ("vllm.platforms", "current_platform"),
         ("vllm.platforms.interface:Platform", "is_cpu get_device_name device_type"),
@@ -83,6 +86,14 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.outputs:RequestOutput", "num_cached_tokens prompt_token_ids outputs"),
         ("vllm.outputs:CompletionOutput", "token_ids"),
         ("vllm.outputs:PoolingRequestOutput", "num_cached_tokens prompt_token_ids"),
+    ],
+    "media_isolation": [
+        (ENGINE, "renderer"),
+        (RENDERER, "mm_processor _mm_executor _executor"),
+        ("concurrent.futures:Executor", "submit"),
+        (PROCESSOR_INPUTS, "get_mm_hashes mm_data_items mm_uuid_items hf_processor_mm_kwargs media_io_kwargs"),
+        ("vllm.multimodal.parse:ModalityDataItems", "get_all_items_for_hash"),
+        ("vllm.multimodal.media.base:MediaWithBytes", "original_bytes"),
     ],
     "cpu_fixes": [
         ("torch.cpu", "_init_amx"),
@@ -158,7 +169,7 @@ _TABLE: dict[str, list[Row]] = {
     ],
     "steering": [
         (SCHEDULER, "_reserve_prefill_lookahead _free_blocks finished_recving_kv_req_ids"),
-        (SCHEDULER, "policy requests waiting max_num_scheduled_tokens"),
+        (SCHEDULER, "policy requests waiting max_num_scheduled_tokens scheduler_config"),
         ("vllm.v1.core.sched.request_queue:RequestQueue", "add_request remove_requests"),
         (COORDINATOR, "cache_blocks"),
         (GROUP_MANAGER, "cache_blocks"),
@@ -167,9 +178,9 @@ _TABLE: dict[str, list[Row]] = {
         (BLOCK, "ref_cnt"),
         ("vllm.v1.request:RequestStatus", "WAITING RUNNING PREEMPTED"),
         (REQUEST, "request_id status trace_headers num_computed_tokens num_prompt_tokens"),
-        (REQUEST, "has_encoder_inputs mm_features sampling_params pooling_params"),
+        (REQUEST, "mm_features sampling_params pooling_params"),
         ("vllm.multimodal.inputs:MultiModalFeatureSpec", "mm_position"),
-        ("vllm.multimodal.inputs:PlaceholderRange", "offset"),
+        ("vllm.multimodal.inputs:PlaceholderRange", "offset length"),
     ],
     "pool": [
         (SCHEDULER, "recompute_kv_load_failures defer_block_free"),
@@ -219,6 +230,21 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.renderers.hf", "HfRenderer"),
         (TOKENIZE_PARAMS, "truncate_prompt_tokens pad_prompt_tokens add_special_tokens apply_pre_tokenization"),
         (TOKENIZE_PARAMS, "return_token_offsets"),
+    ],
+    "images": [
+        (RENDERER, "_process_multimodal _process_multimodal_async"),
+        (MEDIA_PROCESSOR, "_cached_apply_hf_processor _apply_prompt_updates _recompute_cached_prompt_update"),
+        (MEDIA_PROCESSOR, "_postprocess_prompt info"),
+        (f"{PROCESSING}:MultiModalProcessingInfo", "hashes prompt_updates", (V30,)),
+        (f"{PROCESSING}:MultiModalProcessingResult", "hashes prompt_updates", (V32, V35)),
+        (f"{PROCESSING}:ResolvedPromptUpdate", "mode target content"),
+        (f"{PROCESSING}:PromptUpdateDetails", "full"),
+        (f"{PROCESSING}:PlaceholderFeaturesInfo", "item_idx start_idx length"),
+        (PROCESSING, "UpdateMode"),
+        ("vllm.multimodal.processing.context", "TimingContext"),
+        ("vllm.multimodal.processing.context:BaseProcessingInfo", "parse_mm_data"),
+        ("vllm.multimodal.media.connector:MediaConnector", "load_from_url load_from_url_async allowed_media_domains"),
+        ("vllm.utils.torch_utils", "set_default_torch_num_threads"),
     ],
     "resume": [
         (ENGINE, "output_processor"),

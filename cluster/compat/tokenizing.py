@@ -11,6 +11,7 @@ from cluster.compat.presence import replace_name
 # A text's ids, given whether special tokens are added; or None, to leave it to vLLM.
 Shortcut = Callable[[str, bool], Awaitable[list[int] | None]]
 _ENCODING_METHODS = {"__call__", "_encode_plus", "_batch_encode_plus", "_call_one"}
+_PLAIN_FIELDS = {"prompt", "cache_salt", "multi_modal_data", "multi_modal_uuids"}  # media goes in after tokenizing
 _PLAIN_CLASSES = {"TokenizerPool", "TokenizersBackend", "PreTrainedTokenizerFast", "PreTrainedTokenizerBase"}
 
 
@@ -44,7 +45,7 @@ def add_shortcut(renderer: Any, shortcut: Shortcut) -> None:
     async def tokenize_unless_known(prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
         text = prompt.get("prompt")
         changes_ids = params.truncate_prompt_tokens is not None or params.pad_prompt_tokens is not None
-        wants_more = getattr(params, "return_token_offsets", False) or prompt.keys() - {"prompt", "cache_salt"}
+        wants_more = getattr(params, "return_token_offsets", False) or prompt.keys() - _PLAIN_FIELDS
         if type(text) is str and not (changes_ids or wants_more):
             unchanged = params.apply_pre_tokenization(renderer.tokenizer, dict(prompt))["prompt"] == text
             if unchanged and (ids := await shortcut(text, bool(params.add_special_tokens))):

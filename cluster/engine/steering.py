@@ -38,14 +38,11 @@ class Steering:
         if not (text := (request.trace_headers or {}).get(SCHEDULER_HINTS)):
             return
         scheduler_hints, self._requests[request.request_id] = json.decode(text, type=SchedulerHints), request
-        request.warmpod_placing = (
-            scheduler_hints.placing and not request.has_encoder_inputs
-        )  # a chunk must not end inside media
+        request.warmpod_placing = scheduler_hints.placing
         tail, match = own_checkpoints(self._layout, request.num_prompt_tokens)[1], self._layout.match_tokens
-        end = min([tail, *(media.mm_position.offset for media in request.mm_features or ())])
-        request.warmpod_checkpoints = sorted(
-            {at for at in scheduler_hints.checkpoints if 0 < at < end and at % match == 0}
-        )
+        unbroken = self._unbroken_spans(request)
+        asked = {at for at in scheduler_hints.checkpoints if 0 < at < tail and at % match == 0}
+        request.warmpod_checkpoints = sorted(at for at in asked if not any(at in span for span in unbroken))
         request.warmpod_superseded = [at for at in scheduler_hints.superseded if 0 < at < tail]
         self._placer.reorder(request, request.warmpod_checkpoints, last=True)
         if self._reorders:
@@ -54,7 +51,7 @@ class Steering:
             )
             prefill.checkpoints, prefill.placing, prefill.tenant = (
                 request.warmpod_checkpoints,
-                request.warmpod_placing,
+                request.warmpod_placing and not unbroken,
                 scheduler_hints.tenant,
             )
             params = request.sampling_params or request.pooling_params
@@ -92,6 +89,13 @@ class Steering:
             self._served = sum(request.num_computed_tokens for request in in_turn) > before
             for follower in waiting.values():
                 scheduler.waiting.add_request(follower)
+
+    def _unbroken_spans(self, request: Any) -> list[range]:
+        """Where no chunk may end: inside an image, for a model whose attention looks both ways there."""
+        if not self._scheduler.scheduler_config.disable_chunked_mm_input:
+            return []
+        spans = [item.mm_position for item in request.mm_features or ()]
+        return [range(span.offset + 1, span.offset + span.length) for span in spans]
 
     def _chunk_tokens(self, request: Any, start: int, tokens: int) -> int:
         if start < request.num_prompt_tokens:

@@ -19,6 +19,7 @@ from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import TIERS
 from cluster.prefix.key_log import Steps
 from cluster.prefix.layout import Layout
+from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import EngineLoad, PodInfo, RouterLoad
 from cluster.protocol.versions import translate
 
@@ -44,6 +45,7 @@ class Mirror:
         self.holders: dict[Layout, Holders] = {}
         self.error: str | None = "no answer yet"  # why Redis is away
         self.unreadable_updates = 0
+        self.on_images: Callable[[dict[str, HeldImage]], None] = lambda images: None
         self.lag_s = 0.0
         self.version = 0  # grows with each change of a pod's info, and when a pod was hidden for a long change
         self._redis, self._names, self._on_announced = redis, names, on_announced
@@ -192,6 +194,8 @@ class Mirror:
     def _note_applied(self, pod: MirroredPod, update: Update) -> None:
         for ticket in update.announced:
             self._on_announced(ticket)
+        if update.images:
+            self.on_images(update.images)
         if update.protocol == 1:
             update.engine = translate(update.engine_v1, EngineLoad)
             update.shares = {router: translate(load, RouterLoad) for router, load in update.shares_v1.items()}

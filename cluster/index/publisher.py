@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from cachetools import FIFOCache
 from msgspec import msgpack
 from msgspec.structs import replace
 from redis import RedisError
@@ -25,6 +26,7 @@ from cluster.index.schema import (
     Update,
 )
 from cluster.prefix.holdings import TIERS, Holdings
+from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import EngineLoad, PodInfo, RouterLoad
 from cluster.protocol.reports import StoreNews
 from cluster.protocol.versions import VERSION, EngineLoadV1, RouterLoadV1, translate
@@ -32,6 +34,7 @@ from cluster.protocol.versions import VERSION, EngineLoadV1, RouterLoadV1, trans
 SNAPSHOT_EVERY = 2000  # updates plus changed keys, or the size of the last snapshot if that is more
 INBOX_ITEMS, INBOX_KEPT_S = 10_000, 60  # while the evictor is away; it scans the store for what it missed
 MOST_UNSENT_NEWS = 1000  # while Redis is away
+SNAPSHOT_IMAGES = 1024
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,8 @@ class Publisher:
         self.served: deque[Served] = deque(maxlen=RECENT_REQUESTS)
         self.number = 0
         self._unsent_news: list[StoreNews] = []
+        self._unsent_images: dict[str, HeldImage] = {}
+        self._latest_images: FIFOCache[str, HeldImage] = FIFOCache(SNAPSHOT_IMAGES)
         self._sampled_at = 0.0
         self._written = 0
         self._wrote = asyncio.Condition()
@@ -63,6 +68,11 @@ class Publisher:
         """Returns the number of the update that will carry the change."""
         self._changed.set()
         return self.number + 1
+
+    def add_images(self, images: dict[str, HeldImage]) -> None:
+        self._unsent_images |= images
+        self._latest_images.update(images)
+        self.wake()
 
     async def flush(self) -> None:
         """Returns once the present state is in Redis."""
@@ -96,6 +106,7 @@ class Publisher:
         news = [*self._unsent_news, *self.store_news][-MOST_UNSENT_NEWS:]
         self._unsent_news = list(map(_without_writes, news))
         self.store_news.clear()
+        self._unsent_images.clear()  # the snapshot has the latest
 
     async def _write(self) -> None:
         names, pod = self._names, self.info.id
@@ -121,7 +132,8 @@ class Publisher:
             self._until_snapshot -= 1 + sum(len(change.added) + len(change.removed) for change in update.changes)
             if snapshot_due:
                 changes = [change for tier in self.holdings for change in tier.snapshot()]
-                pipe.set(names.snapshot(pod), msgpack.encode(replace(update, changes=changes)))
+                snapshot = replace(update, changes=changes, images=dict(self._latest_images))
+                pipe.set(names.snapshot(pod), msgpack.encode(snapshot))
                 # The updates since the snapshot before stay, so that a router that lags a little needs no reload.
                 kept_updates = update.number - self._snapshot_number + 1  # trimming by id would need Redis 6.2
                 pipe.xtrim(names.updates(pod), maxlen=kept_updates, approximate=False)
@@ -148,6 +160,7 @@ class Publisher:
         announced, self.announced = self.announced, []
         changes = [change for tier in self.holdings for change in tier.take_changes()]
         update = Update(self.number, changes, announced, self.engine, self.shares, time.time(), VERSION)
+        update.images, self._unsent_images = self._unsent_images, {}
         update.engine_v1 = translate(self.engine, EngineLoadV1)
         update.shares_v1 = {router: translate(load, RouterLoadV1) for router, load in self.shares.items()}
         return update

@@ -7,6 +7,7 @@ from msgspec import DecodeError, Struct, field
 from cluster.index.counters import Counters
 from cluster.prefix.holdings import Change
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
+from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import EngineLoad, RouterLoad
 from cluster.protocol.versions import EngineLoadV1, RouterLoadV1
 
@@ -104,6 +105,7 @@ class Update(Struct):
     shares: dict[str, RouterLoad] = field(default_factory=dict, name="router_loads")
     at: float = 0  # by the pod's clock
     protocol: int = 1
+    images: dict[str, HeldImage] = field(default_factory=dict)  # by source; a snapshot has the latest
     # A pod does not know its readers' versions, so it also gives its load as version 1 did.
     engine_v1: EngineLoadV1 = field(default_factory=EngineLoadV1, name="engine")
     shares_v1: dict[str, RouterLoadV1] = field(default_factory=dict, name="shares")

@@ -32,6 +32,8 @@ from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
 from cluster.pod.front import Front, handed_ids
 from cluster.pod.hand_over import hand_over
+from cluster.pod.multimodal.image_reports import report_images
+from cluster.pod.multimodal.media_names import name_media_by_tenant
 from cluster.pod.pool_args import add_pool
 from cluster.pod.response_store import STORE_VARIABLE, bound_store
 from cluster.pod.self_test import run_self_test
@@ -62,7 +64,7 @@ async def run(spec: PodSpec) -> None:
         logger.configure_logging_from_args(args)
     # Only now, since a platform's plugin patches vLLM while the flags are read, and the search imports its modules.
     has_state = model_config.is_hybrid or model_config.is_attention_free
-    off, problems = choose_features(spec, needs_cpu_fixes=current_platform.is_cpu() and has_state)
+    off, problems = choose_features(spec, current_platform.is_cpu() and has_state, model_config.is_multimodal_model)
     os.environ[OFF_VARIABLE] = ",".join(off)
     os.environ[STORE_VARIABLE] = str(int("stored_responses" not in off))
     keep_embeds_opt_in()  # vLLM has loaded its plugins here before ours could know that this is a pod
@@ -85,6 +87,11 @@ async def run(spec: PodSpec) -> None:
         if "handed_ids" not in off and (tokenizer := fingerprint(plain_backend(engine.renderer))):
             info = replace(info, tokenizer=tokenizer)
             add_shortcut(engine.renderer, handed_ids)
+        if "media_isolation" not in off and engine.renderer.mm_processor:
+            name_media_by_tenant(engine.renderer)
+            info = replace(info, names_images=True)
+            if "images" not in off:
+                report_images(engine.renderer)
         hello = Hello(None, (), []) if "hook" in off else _await_hello(hook)
         info = _ready_info(info, args, engine, tasks, hello)
         pulse = open_pulse(os.environ[PULSE_VARIABLE])

@@ -13,6 +13,7 @@ from cluster.index.publisher import Publisher
 from cluster.index.schema import Served
 from cluster.pod.contents import Contents
 from cluster.protocol.hints import Hints, MissBounds
+from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import RouterLoad
 from cluster.protocol.reports import EndedPrefill, LegProgress, Report, StoreNews
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
@@ -34,6 +35,7 @@ class TrackedRequest:
     counted: Counters = field(default_factory=Counters)  # over its prompts so far
     prompt: list[int] = field(default_factory=list)  # the ids that the router handed over
     answered: list[int] = field(default_factory=list)  # by a pod that then failed
+    images: dict[str, HeldImage] = field(default_factory=dict)  # what the router did not know, by source
     took_ids: bool = False
     closed: bool = False
     on_progress: Callable[[LegProgress], None] | None = None  # set if its prompt is computed for a decode pod
@@ -61,6 +63,7 @@ class RequestTracker:
 
     def submit(self, tracked: TrackedRequest, prompt_id: str, request_id: str, reads_cache: bool) -> None:
         """With `n` above 1, the engine gets a prompt once for each choice. It counts once, as it does in `usage`."""
+        self._report_images(tracked)
         if prompt_id not in tracked.prompts and not tracked.closed:  # a background response outlives its request
             if not (self._prefilling or self.publisher.engine.requests):
                 self._progress_at = time.monotonic()
@@ -71,6 +74,7 @@ class RequestTracker:
                 self._legs[request_id] = tracked.on_progress
 
     def close(self, tracked: TrackedRequest) -> None:
+        self._report_images(tracked)  # vLLM may have refused the prompt for their length
         tracked.closed, tracked.prompt, tracked.answered = True, [], []
         for request_id in tracked.waiting:
             self._unreported[request_id] = self._prefilling.pop(request_id)
@@ -180,6 +184,11 @@ class RequestTracker:
         tokens = hit_tokens + sum(computed.values()), hints.predicted_tokens, hit_tokens
         self.publisher.served.append(Served(time.time(), self.publisher.info.id, hints.reason, *tokens, ttft_s, miss))
 
+    def _report_images(self, tracked: TrackedRequest) -> None:
+        if tracked.images:
+            images, tracked.images = tracked.images, {}
+            self.publisher.add_images(images)
+
     def _announce(self, tracked: TrackedRequest) -> None:
         if not tracked.announced:
             tracked.announced = True
@@ -198,7 +207,7 @@ def _before_prefill_pod(prefill: EndedPrefill, hints: Hints) -> EndedPrefill:
 
 
 def _take_bounds(miss_bounds: list[MissBounds], prompt_tokens: int) -> MissBounds:
-    """Prompts end in any order, so they are told apart by length. One with media is longer than the router knew."""
+    """Prompts end in any order, so they are told apart by length. The router may have guessed an image's."""
     for place, bounds in enumerate(miss_bounds):
         if bounds.prompt_tokens == prompt_tokens or len(miss_bounds) == 1:
             return replace(miss_bounds.pop(place), prompt_tokens=prompt_tokens)

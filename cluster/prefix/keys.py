@@ -2,8 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cluster.prefix.layout import Scheme
+
+
+class Media(NamedTuple):
+    """The tokens of a prompt that stand for an image."""
+
+    offset: int
+    length: int
+    name: str
+
+
+class GivenImage(NamedTuple):
+    """An image as a request gives it."""
+
+    url: str | None
+    uuid: str | None
+    options: str  # a hash of the request's options for loading and processing it
+    usual_processing: bool  # the request has no options for the processor
 
 
 @dataclass(frozen=True)
@@ -11,6 +29,7 @@ class Prompt:
     tokens: Sequence[int]
     salt: str | None = None
     lora: tuple[str, str] | None = None  # name and path
+    media: tuple[Media, ...] = ()  # in the order of their offsets
 
 
 @dataclass
@@ -20,6 +39,7 @@ class Call:
     prompt: Prompt
     reads_cache: bool
     text_digest: str = ""  # set if the tokens are a text's, and a pod with the same tokenizer can take them
+    images: Sequence[GivenImage] = ()  # the tokens hold only a mark for each
 
 
 def tenants_salt(tenant: str | None, salt: str | None) -> str | None:
@@ -42,14 +62,24 @@ def chain_hashes(prompt: Prompt, scheme: Scheme, digest: Callable[[object], byte
     lora = prompt.lora and (("lora", *prompt.lora) if scheme.tagged else prompt.lora[0])
     salt = prompt.salt and (("cache_salt", prompt.salt) if scheme.tagged else prompt.salt)
     every_unit, first_unit = tuple(filter(None, [lora])), tuple(filter(None, [lora, salt]))
+    tag = ("mm",) if scheme.tagged else ()
     hashes = []
     for end in range(unit, len(tokens) - lookahead + 1, unit):
         extra: object = (first_unit if end == unit else every_unit) or None
+        if prompt.media and (media := media_between(prompt.media, end - unit, end + lookahead)):
+            salts = [salt] if salt and end == unit else []
+            extra = (*every_unit, *((*tag, item.name, item.offset) for item in media), *salts)
         if lookahead:
             extra = (extra, *tokens[end : end + lookahead])
         parent = digest((parent, tuple(tokens[end - unit : end]), extra))
         hashes.append(parent)
     return hashes
+
+
+def media_between(media: Sequence[Media], start: int, end: int) -> tuple[Media, ...]:
+    """Those that overlap these tokens, with their offsets counted from `start`."""
+    overlapping = (item for item in media if item.offset < end and start < item.offset + item.length)
+    return tuple(Media(item.offset - start, item.length, item.name) for item in overlapping)
 
 
 def probes_of(scheme: Scheme, digest: Callable[[object], bytes]) -> tuple[int, ...]:

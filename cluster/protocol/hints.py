@@ -2,6 +2,8 @@
 
 from msgspec import Struct, field
 
+from cluster.protocol.images import ImageQuestion
+
 # Hints reach the scheduler among a request's trace headers, which every release carries and no client can add to.
 NO_RESTORE, SCHEDULER_HINTS = "warmpod-no-restore", "warmpod-wishes"
 
@@ -56,5 +58,6 @@ class Hints(Struct):
     text_digest: str = ""  # of the text that the prompt's ids stand for
     answered_tokens: int = 0
     weight: int = 1  # what it costs, in plain requests
+    images: list[ImageQuestion] = field(default_factory=list)
     decode_url: str = ""  # this pod only computes the prompt, and that one will answer
     prefilled: bool = False  # another pod has computed the prompt, and has counted its tokens

@@ -50,6 +50,7 @@ class PodInfo(Struct, kw_only=True):
     layout: Layout | None = None  # without one the pod is routed by load
     pool: PoolInfo | None = None
     tokenizer: str = ""  # its fingerprint, if the pod takes a router's token ids
+    names_images: bool = False  # as a router does, so that their keys agree past an image
     probes: tuple[int, ...] = ()  # the engine's keys for a few fixed prompts
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault

@@ -20,7 +20,7 @@ class Recorder:
 
     def add(self, request: RoutedRequest, plan: Plan) -> None:
         rendering, answer_tokens = request.renderings.get(plan.pod.render_settings), plan.hints.answer_tokens
-        if rendering is None or rendering.media_hash is not None:
+        if rendering is None or not rendering.whole:
             return
         for prompt in (prompt for prompt in rendering.prompts if prompt.keys):
             if self._handed - self._written >= MOST_WAITING:

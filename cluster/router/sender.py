@@ -22,6 +22,7 @@ from cluster.router.retries import Outcome
 from cluster.routing.plan import Plan
 from cluster.routing.request import RoutedRequest
 
+TOKEN_BYTES = array("I").itemsize
 NOT_FOR_PODS = HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", "x-data-parallel-rank"}
 
 
@@ -99,7 +100,7 @@ class Sender:
             body = array("I", resumer.tokens).tobytes() + body
         rendering = request.renderings.get(plan.pod.render_settings)
         if rendering and rendering.token_ids and rendering.token_ids.tokenizer == plan.pod.tokenizer:
-            hints.prompt_tokens = rendering.prompts[0].tokens
+            hints.prompt_tokens = len(rendering.token_ids.ids) // TOKEN_BYTES
             hints.text_digest = rendering.token_ids.text_digest
             body = rendering.token_ids.ids + body
         return body

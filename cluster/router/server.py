@@ -115,6 +115,7 @@ class RouterApp:
         # What this router knows of the fleet.
         self._inflight = InflightRequests(router_id=secrets.token_hex(4))
         self._mirror = Mirror(self.redis, self.names, self._inflight.announce)
+        self._mirror.on_images = renderer.learn_images
         self._store_mirror = Mirror(self.redis, self.names.of_store, self._inflight.announce)
         self.watch = PodWatch(self._mirror, self._http)
         self._tokenizers = TokenizerLoader(renderer, self._mirror)

@@ -14,7 +14,7 @@ from cluster.routing.cost import USUAL_ANSWER_TOKENS, Candidate, Match, Speed, c
 from cluster.routing.fleet_view import FleetView, ReadyPods
 from cluster.routing.placement import BRANCH, Anchor, SupersededCheckpoints, place, place_in_new_text
 from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
-from cluster.routing.request import HashedPrompt, RoutedRequest
+from cluster.routing.request import HashedPrompt, Rendering, RoutedRequest
 from cluster.routing.request_hits import RequestHits
 from cluster.routing.seen import STEP_TOKENS, SeenPrompts
 from cluster.routing.shortlist import shortlist
@@ -97,8 +97,8 @@ class Planner:
         hits = RequestHits(request, compared, self._fleet, {*failed, *self._fleet.avoided}, self._placing)
         matches = {info.id: hits.of(info.id).better(ready.speeds[info.id]) for info in eligible}
 
-        # The index cannot follow a chat past its first image, so such a chat keeps to one pod, taken to hold it all.
-        media_home = _media_home(eligible, request.media_hash) if hits.any_matched else None
+        # The index cannot follow a chat past a video, so such a chat keeps to one pod, taken to hold it all.
+        media_home = _media_home(eligible, matches, request.media_hash) if hits.any_matched else None
         whole_prompt = Match(request.prompt_tokens, request.prompt_tokens)
         candidates = [
             self._candidate(info, whole_prompt if info is media_home else matches[info.id], ready.speeds[info.id])
@@ -120,17 +120,17 @@ class Planner:
         scheduler_hints.sources = [self._fleet.peer_address(source) for source in sources]
         scheduler_hints.holders = [self._fleet.peer_address(holder) for holder in copies.holders]
         scheduler_hints.hot_tokens = copies.hot_tokens
+        rendering = request.renderings.get(pod.render_settings) or Rendering([])
         hints = Hints(
             router="",
             ticket="",
             skip_reading=request.skip_reading,
             predicted_tokens=hit_tokens,
-            exact=bool(request.prompts(pod.render_settings))
-            and request.media_hash is None
-            and self._fleet.predicts(pod),
+            exact=rendering.is_exact_on(pod) and self._fleet.predicts(pod),
             compute_tokens=request.prompt_tokens - hit_tokens,
             answer_tokens=min(request.answer_limit or USUAL_ANSWER_TOKENS, USUAL_ANSWER_TOKENS),
             weight=request.weight,
+            images=rendering.images,
             restore=decision.restore,
             reason=_reason(request, pod is media_home, decision.reason),
             miss_bounds=miss_bounds,
@@ -228,8 +228,13 @@ def _reason(request: RoutedRequest, is_media_home: bool, by_cost: str) -> str:
     return "media" if is_media_home else by_cost
 
 
-def _media_home(infos: list[PodInfo], media_hash: int | None) -> PodInfo | None:
-    """Rendezvous hashing: all routers agree, and few chats move when a pod comes or goes."""
+def _media_home(infos: list[PodInfo], matches: dict[str, Match], media_hash: int | None) -> PodInfo | None:
+    """One of the pods with the longest hit. By rendezvous hashing, all routers choose the same one."""
     if media_hash is None:
         return None
-    return max(infos, key=lambda info: hashlib.sha256(f"{media_hash} {info.id}".encode()).digest())
+
+    def rank(info: PodInfo) -> tuple[int, int, bytes]:
+        match = matches[info.id]
+        return match.hit_tokens, match.local_tokens, hashlib.sha256(f"{media_hash} {info.id}".encode()).digest()
+
+    return max(infos, key=rank)

@@ -6,6 +6,7 @@ from typing import Any
 
 from cluster.prefix.layout import Scheme
 from cluster.protocol.hints import Hints
+from cluster.protocol.images import ImageQuestion
 from cluster.protocol.pod_info import PodInfo, RenderSettings
 from cluster.routing.placement import Anchor
 
@@ -32,12 +33,17 @@ class Rendering:
     """What one tokenizer and template make of a request."""
 
     prompts: list[HashedPrompt]  # empty when the request could not be rendered
-    media_hash: int | None = None  # set for a chat with media, whose keys stop before the first
+    media_hash: int | None = None  # set for a chat with media that no pod will report, such as a video
     token_ids: TokenIds | None = None
     system: tuple[int, int] | None = None  # a chat's marks of its system prompt
     merges_reminders: bool = False
     last_share: float = 1  # of a chat's text, in its last message
     anchors: list[Anchor] = field(default_factory=list)
+    images: list[ImageQuestion] = field(default_factory=list)
+    whole: bool = True  # or else the keys stop at media that is not known, and the prompt's length is a guess
+
+    def is_exact_on(self, pod: PodInfo) -> bool:
+        return bool(self.prompts) and self.whole and (pod.names_images or not self.images)
 
 
 @dataclass

@@ -24,6 +24,7 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
             "identity kv_role pool peers split render steering tokenizing renamed self_test",
             marks=pytest.mark.long,
         ),
+        *(pytest.param(release, "image_hits image_prompts", marks=pytest.mark.long) for release in FOLDERS),
     ],
 )
 def test_on_another_vllm_release(release, modules):

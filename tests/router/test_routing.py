@@ -80,18 +80,18 @@ async def test_two_routers_see_each_others_load_and_spread_a_burst_on_one_warm_p
     assert "busy" in {reason for _, _, reason in answers}
 
 
-async def test_a_chat_with_images_is_matched_up_to_the_first_and_keeps_its_pod(http, pods):
-    def chat(image, turns):
-        content = [{"type": "text", "text": WARM}, {"type": "image_url", "image_url": {"url": f"data:,{image}"}}]
+async def test_a_chat_with_videos_is_matched_up_to_the_first_and_keeps_its_pod(http, pods):
+    def chat(video, turns):
+        content = [{"type": "text", "text": WARM}, {"type": "video_url", "video_url": {"url": f"data:,{video}"}}]
         return [{"role": "user", "content": content}] + [{"role": "user", "content": "go on"}] * turns
 
-    homes = [{await ask(http, messages=chat(image, turns)) for turns in range(4)} for image in range(16)]
+    homes = [{await ask(http, messages=chat(video, turns)) for turns in range(4)} for video in range(16)]
     assert {len({pod for pod, _, _ in home}) for home in homes} == {1}
     assert {(pod, reason) for home in homes for pod, _, reason in home} == {("a", "media"), ("b", "media")}
-    before_image = f'[{{"role": "user", "content": [{{"type": "text", "text": "{WARM}"}}, {{"type": "text", "text": "'
-    for pod in pods:
-        await warm(http, pod, before_image + 'A"}]}]')
-    assert (await ask(http, messages=chat(0, 0)))[1] == len(before_image) // 4 * 4
+    before_video = f'[{{"role": "user", "content": [{{"type": "text", "text": "{WARM}"}}, {{"type": "text", "text": "'
+    await warm(http, pods[0], before_video + 'A"}]}]')
+    on_warm_pod = (pods[0].id, len(before_video) // 4 * 4)
+    assert {(await ask(http, messages=chat(video, 0)))[:2] for video in range(16)} == {on_warm_pod}
 
 
 async def test_pods_that_cannot_be_predicted_are_routed_by_load_and_status_says_why(fleet):

@@ -66,6 +66,8 @@ async def running(work):
 class ByteRenderer(Renderer):
     """One token for each byte of the prompt, or of the messages' JSON."""
 
+    sizer = None
+
     async def _preload(self):
         self._digest = digest
 

@@ -22,11 +22,13 @@ import vllm
 from msgspec import msgpack
 from vllm.config import DeviceConfig, KVEventsConfig, ModelConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
@@ -91,6 +93,11 @@ def _group(name, kind, block, span=0, inside_pass=False):
     }[kind]
     spec = interface.MambaSpec(**state) if kind == "mamba" else interface.AttentionSpec(**attention)
     return interface.KVCacheGroup.from_layers({name: manager.layer_config(spec, **params)})
+
+
+def _image(item):
+    position = PlaceholderRange(item.offset, item.length)
+    return MultiModalFeatureSpec(data=None, modality="image", identifier=item.name, mm_position=position)
 
 
 class Engine:
@@ -164,6 +171,12 @@ class Engine:
     def faults(self):
         return {name: count for name, count in self.counts.items() if name in POOL_FAULTS}
 
+    def take_images(self, encoder_tokens=1000):
+        """The config is a text model's, which has no room for an encoder's output."""
+        self.scheduler.max_num_encoder_input_tokens = encoder_tokens
+        self.scheduler.encoder_cache_manager = EncoderCacheManager(encoder_tokens)
+        return self
+
     def close(self):
         self.scheduler.connector.shutdown()
         self._workers.close()
@@ -193,6 +206,7 @@ class Engine:
             lora_request=prompt.lora and LoRARequest(prompt.lora[0], 1, prompt.lora[1]),
             block_hasher=self._hasher,
             trace_headers=hints,
+            mm_features=[_image(item) for item in prompt.media],
         )
         self.answers[request.request_id] = []
         self.scheduler.add_request(request)

@@ -9,11 +9,12 @@ from cluster.compat.verdict import Verdict
 from cluster.pod.spec import PodSpec
 
 
-def choose_features(spec: PodSpec, needs_cpu_fixes: bool) -> tuple[set[str], list[str]]:
+def choose_features(spec: PodSpec, needs_cpu_fixes: bool, takes_media: bool = True) -> tuple[set[str], list[str]]:
     """The features that are off, and a problem for each that the pod should have had. Raises if it cannot serve."""
     wanted = dict.fromkeys(FEATURES, True)
     wanted["dry_run"] = False
     wanted["cpu_fixes"] = needs_cpu_fixes
+    wanted["media_isolation"] = wanted["images"] = takes_media
     wanted["pool"] = spec.pool is not None
     wanted["stored_responses"] = spec.stored_responses > 0
     unwanted = {name for name in FEATURES if not wanted[name]}

@@ -8,6 +8,8 @@ from typing import Any
 
 from msgspec import json
 
+from cluster.router.tokenize.media import url_of
+
 SYSTEM_ROLES = ("system", "developer")
 # With the leading system messages, these decide how a chat begins.
 SETTINGS = ("model", "system", "instructions", "tools", "chat_template", "chat_template_kwargs", "reasoning_effort")
@@ -74,5 +76,5 @@ def _is_spoken(message: dict[str, Any]) -> bool:
 
 def _text(content: Any) -> str:
     if isinstance(content, list):
-        return "".join(_text(part.get("text")) for part in content if isinstance(part, dict))
+        return "".join(_text(part.get("text") or url_of(part)) for part in content if isinstance(part, dict))
     return content if isinstance(content, str) else ""

@@ -37,6 +37,8 @@ from cluster.config.flag_trial import flags_for_rendering
 from cluster.config.vllm_args import new_parser, parse_flags
 from cluster.prefix.keys import Call, Prompt
 from cluster.router.tokenize.anchors import Anchors
+from cluster.router.tokenize.image_capture import IMAGES_KEY, NO_DOMAINS, capture_images
+from cluster.router.tokenize.image_sizer import ImageSizer
 from cluster.router.tokenize.renderer import LARGE_THREAD, TooLong
 from cluster.router.tokenize.text_pieces import TextPieces
 
@@ -77,6 +79,10 @@ class _NoEngine:
         if backend:
             self._pieces = TextPieces(backend, context_tokens=self.model_config.max_model_len)
             add_shortcut(self.renderer, self._tokenize)
+        self.sizer = None
+        if self.model_config.is_multimodal_model and not find_broken(["media_isolation", "images"]):
+            capture_images(self.renderer)
+            self.sizer = ImageSizer(self.renderer.mm_processor)
 
     async def _apply_template(self, config: Any, tokenizer: Any, conversation: list[Any], **options: Any) -> Any:
         """A short chat takes less time than the change of thread would, and a large body has a thread already."""
@@ -104,9 +110,8 @@ class _NoEngine:
         lora = lora_request and (lora_request.lora_name, lora_request.lora_path)
         run, ids = _run.get(), prompt["prompt_token_ids"]
         ids, digest = next(((packed, digest) for given, packed, digest in run.tokenized[:1] if given == ids), (ids, ""))
-        run.calls.append(
-            Call(Prompt(ids, prompt.get("cache_salt"), lora), not params.skip_reading_prefix_cache, digest)
-        )
+        reads_cache, images = not params.skip_reading_prefix_cache, prompt.get(IMAGES_KEY, ())
+        run.calls.append(Call(Prompt(ids, prompt.get("cache_salt"), lora), reads_cache, digest, images))
         return _no_result()
 
     def encode(self, prompt: Any, pooling_params: Any, **options: Any) -> AsyncIterator[None]:
@@ -143,6 +148,8 @@ class DryRun:
         self.tokenizer = engine.fingerprint
         self._tokenizer = engine.renderer.tokenizer
         self.merges: dict[tuple[str, str], bool] = {}  # by route and role, for the renderer
+        self.sizer = engine.sizer if engine.sizer and engine.sizer.usual else None  # if it can follow images
+        self.adapts_tower = app.state.args.enable_tower_connector_lora
         self.anchors = Anchors(self.calls)
         self._app = app
         self._unwinding: set[asyncio.Task[None]] = set()
@@ -159,7 +166,9 @@ class DryRun:
         args.enable_server_load_tracking = False
         model_config.quantization = None  # checking it needs the pod's device
         # Should media ever get this far, there is nowhere that it may be fetched from.
-        model_config.allowed_media_domains, model_config.allowed_local_media_path = ["invalid"], ""
+        model_config.allowed_media_domains, model_config.allowed_local_media_path = NO_DOMAINS, ""
+        if model_config.multimodal_config:
+            model_config.multimodal_config.mm_processor_cache_gb = 0  # it would keep pixels
         # The platform's checks are for an engine: on a CPU, vLLM 0.35 would ask for triton-cpu.
         with patch.object(type(platforms.current_platform), "check_and_update_config"):
             config = VllmConfig(model_config=model_config, device_config=DeviceConfig(device="cpu"))

@@ -1,10 +1,10 @@
 """Hashes only the new part of a prompt. It remembers stretches of tokens, each by the hash of all before it."""
 
+import zlib
 from array import array
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 
-from cluster.prefix.keys import Prompt, chain_hashes, short_key
+from cluster.prefix.keys import Prompt, chain_hashes, media_between, short_key
 from cluster.prefix.layout import Scheme
 from cluster.router.tokenize.shared_cache import SharedCache
 from cluster.routing.seen import marks_of
@@ -25,9 +25,10 @@ class Hashes:
         parent, keys = scheme.root, list[int]()
         for start in range(0, len(tokens), stretch):
             part, salt = tokens[start : start + stretch + lookahead], None if start else prompt.salt
-            name = (parent, scheme, salt, prompt.lora, part.tobytes())
+            media = media_between(prompt.media, start, start + len(part)) if prompt.media else ()
+            name = (parent, scheme, salt, prompt.lora, part.tobytes(), media)
             if (known := self._keys.get(name)) is None:
-                hashes = chain_hashes(replace(prompt, tokens=part, salt=salt), scheme, self._digest, parent)
+                hashes = chain_hashes(Prompt(part, salt, prompt.lora, media), scheme, self._digest, parent)
                 known = hashes[-1] if hashes else parent, list(map(short_key, hashes))
                 if len(part) == stretch + lookahead:
                     self._keys[name] = known
@@ -36,7 +37,7 @@ class Hashes:
         return keys
 
     def marks(self, prompt: Prompt, seed: Hashable) -> list[int]:
-        tokens, marks, stretch = _packed(prompt), [hash((seed, prompt.salt, prompt.lora))], STRETCH_TOKENS
+        tokens, marks, stretch = _with_image_names(prompt), [hash((seed, prompt.salt, prompt.lora))], STRETCH_TOKENS
         for start in range(0, len(tokens), stretch):
             part = tokens[start : start + stretch]
             # A mark only explains and places, so the tokens' hash will do for the tokens.
@@ -46,6 +47,17 @@ class Hashes:
                     self._marks[name] = known
             marks += known
         return marks[1:]
+
+
+def _with_image_names(prompt: Prompt) -> "array[int]":
+    """Two images of one size have the same tokens, so a hash of each one's name takes the place of its first."""
+    if not prompt.media:
+        return _packed(prompt)
+    tokens = _packed(prompt)[:]
+    for item in prompt.media:
+        if item.offset < len(tokens):
+            tokens[item.offset] = zlib.crc32(item.name.encode())
+    return tokens
 
 
 def _packed(prompt: Prompt) -> "array[int]":

@@ -14,12 +14,16 @@ from msgspec import json
 
 from cluster.compat.releases import installed_version
 from cluster.compat.validation import stop_at_first_bad_item
-from cluster.prefix.keys import probes_of, tenants_salt
+from cluster.prefix.keys import Call, probes_of, tenants_salt
 from cluster.prefix.layout import Scheme
+from cluster.protocol.images import HeldImage, media_name
 from cluster.protocol.pod_info import RenderSettings
 from cluster.router.tokenize.chat import probe_body, shape_of, shared_start
 from cluster.router.tokenize.hashes import Hashes
-from cluster.router.tokenize.media import without_media
+from cluster.router.tokenize.image_prompt import ExpandedPrompt, RequestImages, unexpanded
+from cluster.router.tokenize.media import set_images_aside, without_media
+from cluster.router.tokenize.shared_cache import SharedCache
+from cluster.routing.placement import Anchor
 from cluster.routing.request import HashedPrompt, Rendering, TokenIds
 from cluster.routing.seen import system_marks
 
@@ -34,6 +38,7 @@ LARGE_BODY_OBJECTS = 2000  # as are those with more, since an object costs far m
 LARGE_THREAD, LARGE_THREADS = "large-renderer", 3
 # The rest wait, so that a burst's first requests do not take the interpreter from those that must be refused.
 MOST_ON_A_THREAD = 8
+MOST_REPORTED_IMAGES = 200_000
 
 
 class TooLong(Exception):
@@ -64,6 +69,7 @@ class Renderer:
         self.dry_runs: dict[RenderSettings, DryRun] = {}
         self._digest: Callable[[object], bytes]
         self._hashes = Hashes(lambda value: self._digest(value))
+        self._reported_images: SharedCache[str, HeldImage] = SharedCache(MOST_REPORTED_IMAGES)
         self._thread = _RenderThread("renderer")
         self._loading_thread = _RenderThread("tokenizer-loader")  # a load blocks, and can wait for a download
         self._large_threads = [_RenderThread(LARGE_THREAD) for _ in range(LARGE_THREADS)]
@@ -83,6 +89,10 @@ class Renderer:
         """Whether our keys are those of the engine that gave these probes."""
         return probes == probes_of(scheme, self._digest)
 
+    def learn_images(self, images: dict[str, HeldImage]) -> None:
+        """Takes what a pod has reported, by source."""
+        self._reported_images.update(images)
+
     async def render(
         self,
         render_settings: RenderSettings,
@@ -99,7 +109,7 @@ class Renderer:
         thread = min(self._large_threads, key=lambda each: each.running) if is_large else self._thread
         self.rendering += 1
         try:
-            return await thread.run(self._render, self.dry_runs[render_settings], path, raw, body, schemes, tenant)
+            return await thread.run(self._render, render_settings, path, raw, body, schemes, tenant)
         finally:
             self.rendering -= 1
 
@@ -128,38 +138,73 @@ class Renderer:
             raise ValueError("the router's vLLM refuses one of the flags") from error
 
     async def _render(
-        self, dry_run: "DryRun", path: str, raw: bytes, body: Body, schemes: Collection[Scheme], tenant: str | None
+        self,
+        render_settings: RenderSettings,
+        path: str,
+        raw: bytes,
+        body: Body,
+        schemes: Collection[Scheme],
+        tenant: str | None,
     ) -> Rendering:
-        text_only, media_hash = without_media(body, "A")
-        text_raw = raw if media_hash is None else json.encode(text_only)
-        calls = await dry_run.calls(path, text_raw, tenant, len(raw) > LARGE_BODY_BYTES)
-        prompts = [replace(call.prompt, salt=tenants_salt(tenant, call.prompt.salt)) for call in calls]
+        dry_run = self.dry_runs[render_settings]
+        follows_images = dry_run.sizer is not None
+        shortened, urls = set_images_aside(body) if follows_images else (body, {})
+        plain, media_hash = without_media(shortened, "A", follows_images)
+        plain_raw = raw if plain is body else json.encode(plain)
+        calls = await dry_run.calls(path, plain_raw, tenant, len(raw) > LARGE_BODY_BYTES)
+        expanded = await self._expand(render_settings, calls, urls, tenant)
         if media_hash is not None:
             # Two renderings with different stand-ins part where the first media would be.
-            others = await dry_run.calls(path, json.encode(without_media(body, "z")[0]), tenant)
-            prompts = [
-                replace(prompt, tokens=prompt.tokens[: shared_start(prompt.tokens, other.prompt.tokens)])
-                for prompt, other in zip(prompts, others, strict=False)
-            ]
-        rendered = [
-            HashedPrompt(
-                len(call.prompt.tokens),
-                {scheme: self._hashes.keys(prompt, scheme) for scheme in schemes},
-                call.reads_cache,
-                self._hashes.marks(prompt, id(dry_run)),
-            )
-            for call, prompt in zip(calls, prompts, strict=False)
+            others = await dry_run.calls(path, json.encode(without_media(shortened, "z", follows_images)[0]), tenant)
+            for each, call, other in zip(expanded, calls, others, strict=False):
+                shared_tokens = each.position_of(shared_start(call.prompt.tokens, other.prompt.tokens))
+                each.known_tokens = min(each.known_tokens, shared_tokens)
+
+        prompts = [
+            self._hash(each, call.reads_cache, schemes, tenant, id(dry_run))
+            for each, call in zip(expanded, calls, strict=False)
         ]
-        token_ids = None
-        if len(calls) == 1 and calls[0].text_digest and media_hash is None:
-            token_ids = TokenIds(dry_run.tokenizer, calls[0].text_digest, array("I", calls[0].prompt.tokens).tobytes())
-        if len(prompts) != 1 or not (shape := shape_of(text_only, len(raw), prompts[0].salt)):
-            return Rendering(rendered, media_hash, token_ids)
-        merges = await self._merges(dry_run, path, body.get("model"), shape.later_role) if shape.later_role else False
-        system = system_marks(shape.system, prompts[0].salt)
-        placing = self._placing and media_hash is None and path in CHAT_ROUTES
-        anchors = await dry_run.anchors.find(path, body, shape, prompts[0].tokens, tenant) if placing else []
-        return Rendering(rendered, media_hash, token_ids, system, merges, shape.last_share, anchors)
+        whole = media_hash is None and all(each.known_tokens == len(each.prompt.tokens) for each in expanded)
+        rendering = Rendering(prompts, media_hash, whole=whole)
+        if len(prompts) != 1:
+            return rendering
+        [call], [prompt] = calls, expanded
+        rendering.images = prompt.questions
+        if call.text_digest and media_hash is None:
+            ids = array("I", call.prompt.tokens).tobytes()
+            rendering.token_ids = TokenIds(dry_run.tokenizer, call.text_digest, ids)
+        salt = tenants_salt(tenant, call.prompt.salt)
+        if not (shape := shape_of(plain, len(plain_raw), salt)):
+            return rendering
+        rendering.system, rendering.last_share = system_marks(shape.system, salt), shape.last_share
+        if shape.later_role:
+            rendering.merges_reminders = await self._merges(dry_run, path, body.get("model"), shape.later_role)
+        if self._placing and path in CHAT_ROUTES:
+            in_text = await dry_run.anchors.find(path, plain, shape, call.prompt.tokens, tenant)
+            anchors = [Anchor(prompt.position_of(position), chance) for position, chance in in_text]
+            rendering.anchors = [anchor for anchor in anchors if anchor.shared_tokens <= prompt.known_tokens]
+        return rendering
+
+    async def _expand(
+        self, render_settings: RenderSettings, calls: list[Call], urls: dict[str, str], tenant: str | None
+    ) -> list[ExpandedPrompt]:
+        """Returns none if the prompts have images that cannot be followed."""
+        dry_run = self.dry_runs[render_settings]
+        if not any(call.images for call in calls):
+            return list(map(unexpanded, calls))
+        if dry_run.sizer is None:
+            return []
+        settings = media_name(render_settings.model, render_settings.flags, render_settings.revision)
+        images = RequestImages(dry_run.sizer, self._reported_images, settings, dry_run.adapts_tower, tenant, urls)
+        return [await images.expand(call) if call.images else unexpanded(call) for call in calls]
+
+    def _hash(
+        self, expanded: ExpandedPrompt, reads_cache: bool, schemes: Collection[Scheme], tenant: str | None, seed: int
+    ) -> HashedPrompt:
+        prompt = expanded.prompt
+        known = replace(prompt, tokens=prompt.tokens[: expanded.known_tokens], salt=tenants_salt(tenant, prompt.salt))
+        keys = {scheme: self._hashes.keys(known, scheme) for scheme in schemes}
+        return HashedPrompt(len(prompt.tokens), keys, reads_cache, self._hashes.marks(known, seed))
 
     async def _merges(self, dry_run: "DryRun", path: str, model: object, role: str) -> bool:
         """Whether vLLM moves a later message of this role to the start, found by trying it."""

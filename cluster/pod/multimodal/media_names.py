@@ -1,0 +1,49 @@
+"""Names each media item for its tenant alone.
+
+vLLM keys its processor cache and its encoder cache by an item's name, with no salt. Left to itself it takes a client's
+`uuid` for the name, so one tenant could read or replace another's image.
+"""
+
+import secrets
+from typing import Any
+
+from cluster.compat.presence import replace_name
+from cluster.compat.threads import carry_context
+from cluster.pod.front import current_request
+from cluster.protocol.images import image_options, media_name, name_by_content, name_by_uuid
+
+
+def name_media_by_tenant(renderer: Any) -> None:
+    from vllm.multimodal.processing.inputs import ProcessorInputs
+
+    def get_names(inputs: Any, *args: Any, **options: Any) -> dict[str, list[str]]:
+        tenant, hashes = _current_tenant(), get_hashes(inputs, *args, **options)
+        names = {modality: [media_name("item", tenant, each) for each in hashes[modality]] for modality in hashes}
+        if "image" in names:
+            names["image"] = _image_names(inputs, tenant, names["image"])
+        return names
+
+    carry_context(renderer)
+    get_hashes = replace_name(ProcessorInputs, "get_mm_hashes", get_names)
+
+
+def _current_tenant() -> str | None:
+    """Work that cannot be traced to a request shares nothing."""
+    tracked = current_request.get()
+    return tracked.hints.scheduler_hints.tenant if tracked else secrets.token_hex(16)
+
+
+def _image_names(inputs: Any, tenant: str | None, other_names: list[str]) -> list[str]:
+    """The names that a router can work out too. An image with neither a uuid nor a file keeps its other name."""
+    options = image_options(inputs.hf_processor_mm_kwargs, inputs.media_io_kwargs)
+    items = inputs.mm_data_items["image"].get_all_items_for_hash()
+    uuids = (inputs.mm_uuid_items or {}).get("image") or [None] * len(items)
+    names = []
+    for item, uuid, other_name in zip(items, uuids, other_names, strict=True):
+        if uuid is not None:
+            names.append(name_by_uuid(tenant, options, uuid))
+        elif file := getattr(item, "original_bytes", None):
+            names.append(name_by_content(tenant, options, file))
+        else:
+            names.append(other_name)
+    return names
