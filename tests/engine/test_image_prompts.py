@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+from huggingface_hub import snapshot_download
 from PIL import Image, ImageFile
 from vllm import platforms
 from vllm.config import DeviceConfig, VllmConfig
@@ -29,6 +30,7 @@ from cluster.protocol.hints import Hints, SchedulerHints
 from cluster.protocol.pod_info import RenderSettings
 from cluster.router.tokenize.renderer import Renderer
 from tests.support.pictures import answered, by_url, data_url, picture, picture_server, user
+from tests.support.scheduler import IS_030
 
 pytestmark = pytest.mark.long
 
@@ -38,14 +40,15 @@ CAT, DOG = picture("cat"), picture("dog", (300, 500))
 
 class Router:
     def __init__(self, model):
-        self.renderer, self.settings = Renderer(), RenderSettings(model)
+        flags = () if IS_030 else ("--trust-request-mm-kwargs",)
+        self.renderer, self.settings = Renderer(), RenderSettings(model, flags)
 
     async def load(self):
         await self.renderer.preload()
         await self.renderer.load(self.settings, ("generate",), CONTEXT)
 
     async def render(self, messages=None, path=CHAT, tenant=None, **body):
-        body |= {"messages": messages} if messages else {}
+        body |= {"model": self.settings.model} | ({"messages": messages} if messages else {})
         return await self.renderer.render(self.settings, path, json.dumps(body).encode(), body, [SCHEME], tenant)
 
 
@@ -132,6 +135,16 @@ def claiming_size(width, height):
 )
 async def test_a_chat_with_new_inline_images_gets_the_engines_tokens_and_keys(router, pod, parts):
     assert agree(*await serve(router, pod, [user(*parts)], "tenant"))
+
+
+async def test_a_model_that_cuts_images_into_tiles_gets_the_engines_tokens_and_keys(both):
+    try:
+        model = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.txt"])
+    except OSError as error:
+        pytest.skip(f"SmolVLM cannot be downloaded: {error}")
+    await (router := Router(model)).load()
+    rendering, prompt = await serve(router, Pod(model), [user("Look:", CAT, DOG, "Which is larger?")])
+    assert agree(rendering, prompt) and all(item.length > 800 for item in prompt.media)
 
 
 async def test_all_three_chat_apis_give_the_same_keys(router):
