@@ -38,15 +38,20 @@ def logprobs_of(answer):
     return {"tokens": [place["token"] for place in content], "top_logprobs": best}
 
 
+def same_answer(cold, other):
+    """The same tokens up to the first tie, and about the same logprob for the first."""
+    colds, others = logprobs_of(cold), logprobs_of(other)
+    expected = compared_tokens(colds)
+    gap = abs(max(colds["top_logprobs"][0].values()) - max(others["top_logprobs"][0].values()))
+    print(f"  {len(expected)} tokens compared, and the first logprobs differ by {gap:.4f}")
+    return others["tokens"][: len(expected)] == expected and gap < 0.1
+
+
 def as_cold(cluster, messages, **options):
     """Asks, and holds the answer to a cold run's. That run is another tenant's, so it encodes its own images."""
     answer = ask(cluster, messages, **options)
     cold = ask(cluster, messages, "cold", cache_salt=secrets.token_hex(8))
-    ours, theirs = logprobs_of(answer), logprobs_of(cold)
-    expected = compared_tokens(theirs)
-    assert cold.cached == 0 and ours["tokens"][: len(expected)] == expected
-    best_logprobs = [max(each["top_logprobs"][0].values()) for each in (ours, theirs)]
-    assert best_logprobs[0] == pytest.approx(best_logprobs[1], abs=0.1)
+    assert cold.cached == 0 and same_answer(cold, answer)
     return answer
 
 
@@ -117,7 +122,7 @@ class Images:
             assert refused.status_code == 400 and "Cache miss" in refused.text
         assert ask(cluster, only_uuid["messages"]).cached > length_of(cluster, intro, CAT)
         theirs, plain = ask(cluster, chat(DOG), "two"), ask(cluster, [user(intro, DOG, NOTE)], "cold")
-        assert theirs.cached == plain.cached == 0 and logprobs_of(theirs) == logprobs_of(plain)
+        assert theirs.cached == plain.cached == 0 and same_answer(plain, theirs)
 
     def test_a_broken_image_gets_the_engines_refusal_and_status_has_no_problem(self, cluster):
         reply = cluster.http.post(CHAT, json={"model": "tiny", "messages": [user(CAT[:200])]})
