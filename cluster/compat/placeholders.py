@@ -28,6 +28,12 @@ def pack_placeholder(processor: Any, updates: Sequence[Any]) -> bytes | None:
     return msgpack.encode(packed)
 
 
+def count_tokens_of(placeholder: bytes) -> int:
+    """An image may have several replacements, of which one is made."""
+    replacements = msgpack.decode(placeholder, type=list[_Replacement])
+    return max((sum(count for _, count in each.runs) for each in replacements), default=0)
+
+
 def expand_placeholders(
     processor: Any, tokens: list[int], placeholders: Sequence[bytes]
 ) -> tuple[list[int], list[tuple[int, int]]]:

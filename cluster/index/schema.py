@@ -1,4 +1,4 @@
-"""What pods and routers write to Redis. It holds hashes and figures, never tokens or text."""
+"""What pods and routers write to Redis. It holds hashes and figures, never a prompt's text or its tokens."""
 
 from dataclasses import dataclass
 

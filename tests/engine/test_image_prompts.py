@@ -29,6 +29,7 @@ from cluster.prefix.layout import Scheme
 from cluster.protocol.hints import Hints, SchedulerHints
 from cluster.protocol.pod_info import RenderSettings
 from cluster.router.tokenize.renderer import Renderer
+from tests.support.fake import info
 from tests.support.pictures import answered, by_url, data_url, picture, picture_server, user
 from tests.support.scheduler import IS_030
 
@@ -217,6 +218,18 @@ async def test_a_next_turn_reads_no_image_again_and_a_burst_measures_a_size_once
         rendering, prompt = await serve(router, pod, answered(chats[0], "And now?"))
     assert agree(rendering, prompt) and not read.called
     assert len(rendering.token_ids.ids) // 4 == len(prompt.tokens) - prompt.media[0].length + 1
+
+
+async def test_images_past_the_context_are_not_hashed(router, pod):
+    await serve(router, pod, [user(by_url(data_url(CAT), uuid="cat"))])
+    [prompt] = (await router.render([user(*[by_url("", uuid="cat")] * 500)])).prompts
+    assert CONTEXT < len(prompt.keys[SCHEME]) * SCHEME.unit_tokens < CONTEXT + 400
+
+
+async def test_a_prediction_with_images_is_scored_only_on_a_pod_that_names_them_as_routers_do(router):
+    with_image, text_only = await router.render([user(CAT)]), await router.render([user("Hello")])
+    new, old = info("new", names_images=True), info("old")
+    assert with_image.is_exact_on(new) and not with_image.is_exact_on(old) and text_only.is_exact_on(old)
 
 
 async def test_a_checkpoint_is_asked_for_where_a_system_prompt_with_an_image_ends(router, pod):

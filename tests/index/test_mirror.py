@@ -10,6 +10,7 @@ from cluster.index.mirror import Mirror
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names, Update
 from cluster.prefix.holdings import Change
+from cluster.protocol.images import HeldImage
 from tests.support.fake import LAYOUT, NAMES, eventually, info, keys_of, running
 
 PROMPTS = [f"prompt number {number:02}, to its end" for number in range(50)]
@@ -149,3 +150,19 @@ async def test_a_publisher_ends_although_its_client_swallowed_the_cancellation(r
     await writing.wait()
     task.cancel()
     await eventually(task.cancelled, 5)
+
+
+async def test_a_pods_images_reach_a_running_router_and_its_latest_reach_a_new_one(index, monkeypatch):
+    monkeypatch.setattr(publisher, "SNAPSHOT_EVERY", 2)
+    monkeypatch.setattr(publisher, "SNAPSHOT_IMAGES", 3)
+    pod, running_router, heard, loaded = await index.pod("a"), await index.router(), {}, {}
+    running_router.on_images = heard.update
+    await eventually(lambda: "a" in running_router.pods and running_router.pods["a"].synced)
+    images = {f"source {number}": HeldImage(f"name {number}", b"placeholder") for number in range(5)}
+    pod.add_images(images)
+    await eventually(lambda: heard == images)
+    for _ in range(3):  # until a snapshot has passed the report
+        await pod.flush()
+    (await index.router()).on_images = loaded.update
+    await eventually(lambda: loaded)
+    assert loaded == dict(list(images.items())[2:])

@@ -80,7 +80,8 @@ class _NoEngine:
             self._pieces = TextPieces(backend, context_tokens=self.model_config.max_model_len)
             add_shortcut(self.renderer, self._tokenize)
         self.sizer = None
-        if self.model_config.is_multimodal_model and not find_broken(["media_isolation", "images"]):
+        can_capture = self.model_config.is_multimodal_model and not find_broken(["media_isolation", "images"])
+        if can_capture and self.renderer.mm_processor:  # there is none with `--language-model-only`
             capture_images(self.renderer)
             self.sizer = ImageSizer(self.renderer.mm_processor)
 
@@ -150,6 +151,7 @@ class DryRun:
         self.merges: dict[tuple[str, str], bool] = {}  # by route and role, for the renderer
         self.sizer = engine.sizer if engine.sizer and engine.sizer.usual else None  # if it can follow images
         self.adapts_tower = app.state.args.enable_tower_connector_lora
+        self.context_tokens = engine.model_config.max_model_len
         self.anchors = Anchors(self.calls)
         self._app = app
         self._unwinding: set[asyncio.Task[None]] = set()

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field, replace
 
-from cluster.compat.placeholders import expand_placeholders
+from cluster.compat.placeholders import count_tokens_of, expand_placeholders
 from cluster.prefix.keys import Call, GivenImage, Media, Prompt
 from cluster.protocol.images import HeldImage, ImageQuestion, media_name, name_by_content, name_by_uuid
 from cluster.router.tokenize.image_header import file_in, size_of
@@ -45,6 +45,7 @@ class RequestImages:
     reported: SharedCache[str, HeldImage]  # by source
     settings: str  # a hash of the model and its flags
     names_adapter: bool  # an adapter that changes the vision tower is part of an image's name
+    context_tokens: int
     tenant: str | None
     urls: dict[str, str]  # by the hashes that stand for them in the body
     headers_read: int = 0
@@ -52,12 +53,16 @@ class RequestImages:
 
     async def expand(self, call: Call) -> ExpandedPrompt:
         held: list[HeldImage | None] = []
-        questions = []
+        questions, room_tokens = [], self.context_tokens
         for place, image in enumerate(call.images):
             source = self._source(image)
             report = self.reported.get(source)
             questions.append(ImageQuestion(place, source, report.checksum if report else None))
-            held.append(report or await self._inspect(image))
+            known = None
+            if room_tokens > 0:  # a short body can name many large images, and keys past the context are of no use
+                known = report or await self._inspect(image)
+            room_tokens -= count_tokens_of(known.placeholder) if known else 0
+            held.append(known)
         questions.sort(key=lambda question: question.checksum is not None)
 
         assert self.sizer.usual

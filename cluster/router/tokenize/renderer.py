@@ -195,7 +195,9 @@ class Renderer:
         if dry_run.sizer is None:
             return []
         settings = media_name(render_settings.model, render_settings.flags, render_settings.revision)
-        images = RequestImages(dry_run.sizer, self._reported_images, settings, dry_run.adapts_tower, tenant, urls)
+        images = RequestImages(
+            dry_run.sizer, self._reported_images, settings, dry_run.adapts_tower, dry_run.context_tokens, tenant, urls
+        )
         return [await images.expand(call) if call.images else unexpanded(call) for call in calls]
 
     def _hash(
