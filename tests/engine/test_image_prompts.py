@@ -28,6 +28,7 @@ from cluster.prefix.keys import Media, Prompt, prompt_keys, tenants_salt
 from cluster.prefix.layout import Scheme
 from cluster.protocol.hints import Hints, SchedulerHints
 from cluster.protocol.pod_info import RenderSettings
+from cluster.router.tokenize import dry_run  # noqa: F401  (it gives a GPU build the CPU platform)
 from cluster.router.tokenize.renderer import Renderer
 from tests.support.fake import info
 from tests.support.pictures import answered, by_url, data_url, picture, picture_server, user

@@ -30,4 +30,5 @@ def size_of(file: bytes) -> Size | None:
         sideways = exif.get(ExifTags.Base.Orientation) in SIDEWAYS
     except Exception:  # Pillow raises errors of many kinds for a broken file
         return None
-    return (image.height, image.width) if sideways else image.size
+    width, height = image.size
+    return (height, width) if sideways else (width, height)
