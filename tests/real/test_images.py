@@ -5,7 +5,7 @@ import secrets
 import pytest
 from huggingface_hub import snapshot_download
 
-from cluster.cli.verify import compared_tokens
+from cluster.cli.verify import TIE_LOGPROB
 from tests.support.pictures import answered, by_url, data_url, picture, picture_server, user
 from tests.support.real import real_cluster
 
@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 KEYS = {"one": "first-tenants-key", "two": "second-tenants-key", "cold": "the-cold-runs-key"}
 SETTINGS = {"tenants": KEYS, "admin_key": "the-admins-key", "tier": "host", "host_memory": "256MiB"}
-GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
+GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 5}
 CAT, DOG = picture("cat"), picture("dog")
 NOTE = "It was taken at dawn from the harbour wall, while the crew counted 24 crates of tea and 17 of rope. " * 3
 CHAT = "/v1/chat/completions"
@@ -33,18 +33,20 @@ def prompt_tokens(answer):
 
 
 def logprobs_of(answer):
-    content = answer.body["choices"][0]["logprobs"]["content"]
-    best = [{each["token"]: each["logprob"] for each in place["top_logprobs"]} for place in content]
-    return {"tokens": [place["token"] for place in content], "top_logprobs": best}
+    return answer.body["choices"][0]["logprobs"]["content"]
 
 
 def same_answer(cold, other):
-    """The same tokens up to the first tie, and about the same logprob for the first."""
-    colds, others = logprobs_of(cold), logprobs_of(other)
-    expected = compared_tokens(colds)
-    gap = abs(max(colds["top_logprobs"][0].values()) - max(others["top_logprobs"][0].values()))
-    print(f"  {len(expected)} tokens compared, and the first logprobs differ by {gap:.4f}")
-    return others["tokens"][: len(expected)] == expected and gap < 0.1
+    """The same tokens with about the same logprobs. They may part only where the cold run's two best are tied."""
+    for place, (colds, others) in enumerate(zip(logprobs_of(cold), logprobs_of(other), strict=True)):
+        gap = abs(colds["logprob"] - others["logprob"])
+        print(f"  token {place}: {colds['token']} and {others['token']}, with logprobs {gap:.4f} apart")
+        if gap >= TIE_LOGPROB:
+            return False
+        if colds["token"] != others["token"]:
+            tied = [each["token"] for each in colds["top_logprobs"] if colds["logprob"] - each["logprob"] < TIE_LOGPROB]
+            return others["token"] in tied
+    return True
 
 
 def as_cold(cluster, messages, **options):
@@ -78,7 +80,7 @@ class Images:
         before = cluster.settle()["totals"]["computed"]["never_seen"]
         dog = ask(cluster, [user(intro, DOG, "What is it?")])
         text_tokens = length_of(cluster, intro)
-        assert dog.cached < text_tokens and logprobs_of(dog) != logprobs_of(cat)
+        assert dog.cached < text_tokens and not same_answer(cat, dog)
         assert cluster.settle()["totals"]["computed"]["never_seen"] - before > prompt_tokens(dog) - text_tokens - 16
         assert as_cold(cluster, [user(intro, DOG, "What is it?")]).cached > text_tokens
 
@@ -133,7 +135,8 @@ class Images:
 
 class TestTinyHybrid(Images):
     @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory, tiny_model):
+    @classmethod
+    def cluster(cls, tmp_path_factory, tiny_model):
         groups = [{"name": "prefill", "role": "prefill", "pods": 1}, {"name": "decode", "role": "decode", "pods": 2}]
         folder, flags = tmp_path_factory.mktemp("vision"), ["--max-model-len", "8192"]
         settings = SETTINGS | {"pod_groups": groups, "split_tokens": 2000}
@@ -143,10 +146,12 @@ class TestTinyHybrid(Images):
     def test_a_new_image_never_outweighs_a_longer_prefix(self, cluster, intro):
         system = {"role": "system", "content": intro + NOTE}
         warm = ask(cluster, [system, user("Hello.")])
+        answers = []
         with picture_server(CAT) as server:
-            inline = [picture(seed, (128, 96)) for seed in range(10)]
-            images = [*inline, *(by_url(f"{server.url}/{number}") for number in range(10))]
-            answers = [ask(cluster, [system, user(image, "What is it?")], max_tokens=1) for image in images]
+            for number in range(20):
+                server.file = picture(number, (128, 96))
+                image = server.file if number % 2 else by_url(f"{server.url}/{number}")
+                answers.append(ask(cluster, [system, user(image, "What is it?")], max_tokens=1))
         assert {(answer.pod, answer.cached > len(intro + NOTE) - 16) for answer in answers} == {(warm.pod, True)}
 
     @pytest.mark.parametrize("inline", [True, False])
@@ -164,7 +169,8 @@ class TestTinyHybrid(Images):
 
 class TestSmolVlm(Images):
     @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory):
+    @classmethod
+    def cluster(cls, tmp_path_factory):
         try:
             model = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", ignore_patterns="onnx/*")
         except OSError as error:
