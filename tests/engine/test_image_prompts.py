@@ -5,6 +5,7 @@ import base64
 import json
 import struct
 import zlib
+from copy import copy
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -171,6 +172,18 @@ async def test_a_url_is_matched_up_to_until_a_pod_reports_it_and_again_when_it_c
         server.file = DOG
         assert [agree(*await serve(router, pod, chat)) for _ in range(2)] == [False, True]
         assert server.fetches == 4  # each by the pod
+
+
+@pytest.mark.parametrize(
+    ("flags", "shared"), [(("--max-num-seqs", "8"), True), (("--mm-processor-kwargs", '{"max_pixels": 9000}'), False)]
+)
+async def test_a_report_holds_for_each_group_that_processes_images_alike(router, pod, flags, shared):
+    await serve(router, pod, chat := [user(picture("webp", kind="WEBP"))])
+    other_group = copy(router)
+    other_group.settings = RenderSettings(router.settings.model, flags)
+    await other_group.load()
+    rendering = await other_group.render(chat)
+    assert rendering.images and rendering.whole == shared
 
 
 async def test_no_route_makes_a_router_fetch_a_url(router):

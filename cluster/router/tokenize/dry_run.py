@@ -151,6 +151,7 @@ class DryRun:
         self.merges: dict[tuple[str, str], bool] = {}  # by route and role, for the renderer
         self.sizer = engine.sizer if engine.sizer and engine.sizer.usual else None  # if it can follow images
         self.adapts_tower = app.state.args.enable_tower_connector_lora
+        self.processor_options = app.state.args.mm_processor_kwargs
         self.context_tokens = engine.model_config.max_model_len
         self.anchors = Anchors(self.calls)
         self._app = app

@@ -43,7 +43,7 @@ class RequestImages:
 
     sizer: ImageSizer
     reported: SharedCache[str, HeldImage]  # by source
-    settings: str  # a hash of the model and its flags
+    settings: str  # a hash of the model and how it processes images
     names_adapter: bool  # an adapter that changes the vision tower is part of an image's name
     context_tokens: int
     tenant: str | None

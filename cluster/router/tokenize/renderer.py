@@ -194,7 +194,8 @@ class Renderer:
             return list(map(unexpanded, calls))
         if dry_run.sizer is None:
             return []
-        settings = media_name(render_settings.model, render_settings.flags, render_settings.revision)
+        # Groups that process images alike share their reports, whatever their other flags.
+        settings = media_name(render_settings.model, dry_run.processor_options, dry_run.sizer.usual)
         images = RequestImages(
             dry_run.sizer, self._reported_images, settings, dry_run.adapts_tower, dry_run.context_tokens, tenant, urls
         )
