@@ -47,6 +47,7 @@ class Kind(StrEnum):
     moe = "moe"
     window = "window"
     attention = "attention"
+    vision = "vision"
 
 
 class Target(StrEnum):

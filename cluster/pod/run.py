@@ -32,6 +32,8 @@ from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
 from cluster.pod.front import Front, handed_ids
 from cluster.pod.hand_over import hand_over
+from cluster.pod.multimodal.image_reports import report_images
+from cluster.pod.multimodal.media_names import name_media_by_tenant
 from cluster.pod.per_rank.core import RankCore, open_hooks
 from cluster.pod.per_rank.rank import Rank
 from cluster.pod.pool_args import add_pool
@@ -67,7 +69,12 @@ async def run(spec: PodSpec) -> None:
     has_state = model_config.is_hybrid or model_config.is_attention_free
     spreads_experts = model_config.is_moe and (spec.info.ranks > 1 or args.enable_expert_parallel)
     on_cpu = current_platform.is_cpu()
-    off, problems = choose_features(spec, on_cpu and has_state, needs_cpu_experts=on_cpu and spreads_experts)
+    off, problems = choose_features(
+        spec,
+        needs_cpu_fixes=on_cpu and has_state,
+        needs_cpu_experts=on_cpu and spreads_experts,
+        takes_media=model_config.is_multimodal_model,
+    )
     os.environ[OFF_VARIABLE] = ",".join(off)
     os.environ[STORE_VARIABLE] = str(int("stored_responses" not in off))
     keep_embeds_opt_in()  # vLLM has loaded its plugins here before ours could know that this is a pod
@@ -87,6 +94,11 @@ async def run(spec: PodSpec) -> None:
         if "handed_ids" not in off and (tokenizer := fingerprint(plain_backend(engine.renderer))):
             info = replace(info, tokenizer=tokenizer)
             add_shortcut(engine.renderer, handed_ids)
+        if "media_isolation" not in off and engine.renderer.mm_processor:
+            name_media_by_tenant(engine.renderer)
+            info = replace(info, names_images=True)
+            if "images" not in off:
+                report_images(engine.renderer)
         pulse = open_pulse(os.environ[PULSE_VARIABLE])
         front = Front(engine, spec.secret, pulse, off)
 
