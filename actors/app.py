@@ -63,6 +63,7 @@ def _pods(config: Config, group: Group, node_pods: int, secret: str, token: str 
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=DRAIN_S + 10,
         rolling_update_percentage=0.001,  # one pod at a time
+        **devices.placement_options(config, group),
         **scaling(config, group),
     )
     return deployment.bind(config, group, node_pods, secret, token)

@@ -11,7 +11,8 @@ import ray
 from ray.util.metrics import Gauge
 
 from actors import directory
-from cluster.config.credentials import HF_TOKEN
+from actors.environment import engine_environment
+from actors.follower_actor import start_followers
 from cluster.config.devices import host_tier_bytes, profile
 from cluster.config.flags import without_flag
 from cluster.config.settings import Config, Group
@@ -23,8 +24,6 @@ from cluster.protocol.pod_info import PodInfo, RenderSettings
 from cluster.protocol.reports import PoolSettings
 
 DRAIN_S = 300
-# A pod's ranks are all on one node. Left alone, vLLM reports its use, and finds its address by a route outwards.
-ENGINE_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 class PodActor:
@@ -35,6 +34,9 @@ class PodActor:
             "warmpod_hit_rate", "Hit tokens over query tokens since the pod started.", ("pod", "tier")
         )
         device = profile(group, node_pods)
+        node = ray.util.get_node_ip_address()
+        followers = start_followers(config, group, node_pods, token)
+        further_nodes = [await follower.join() for follower in followers]
         info = PodInfo(
             id=f"{group.name}-{secrets.token_hex(3)}",
             model=group.model,
@@ -44,7 +46,8 @@ class PodActor:
             group=group.name,
             role=group.role,
             device=group.device,
-            node=ray.util.get_node_ip_address(),
+            node=node,
+            nodes=(node, *further_nodes) if followers else (),
             url="",
             notes=tuple(device.notes),
         )
@@ -59,8 +62,8 @@ class PodActor:
             fine_unit=device.fine_unit,
             allow_untested_vllm=config.allow_untested_vllm,
         )
-        environment = ENGINE_DEFAULTS | dict(os.environ) | device.environment | ({HF_TOKEN: token} if token else {})
-        self._process = PodProcess(spec, environment | group.env, Path(config.log_dir).expanduser())
+        environment = engine_environment(group, device, token)
+        self._process = PodProcess(spec, environment, Path(config.log_dir).expanduser(), followers)
         await self._process.start()
         self._serving = True
         await asyncio.to_thread(directory.enter, config.name, self._process.spec.info.url)

@@ -22,6 +22,7 @@ class Feature:
 
 FEATURES = {
     "serving": Feature("cannot run vLLM's server", required=True),
+    "nodes": Feature("cannot run a pod across nodes", required=True),
     "isolation": Feature("cannot keep tenants' caches apart", required=True),
     "cpu_fixes": Feature("cannot run a model with Mamba layers on a CPU", required=True),
     "hook": Feature(

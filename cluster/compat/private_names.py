@@ -73,6 +73,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.utils.argparse_utils", "FlexibleArgumentParser"),
         (ENGINE, "vllm_config model_config get_supported_tasks errored dead_error reset_prefix_cache"),
     ],
+    "nodes": [("vllm.entrypoints.cli.serve", "run_headless")],
     "isolation": [
         (ENGINE, "engine_core generate encode"),
         ("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs"),

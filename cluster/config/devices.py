@@ -11,6 +11,7 @@ import psutil
 
 from cluster.config import ascend
 from cluster.config.flags import flag_names, flag_value
+from cluster.config.nodes import check_nodes, nodes_per_pod
 from cluster.config.settings import Config, DeviceName, Group
 from cluster.errors import WarmpodError
 
@@ -68,11 +69,10 @@ def device_of(group: Group) -> Device:
     return DEVICES[group.device]
 
 
-def actor_options(config: Config, group: Group) -> dict[str, Any]:
-    # Ruling the other devices out, rather than asking for this one, also admits the nodes that carry no label.
-    others = ",".join(name for name in DEVICES if name != group.device)
-    options: dict[str, Any] = {"num_cpus": 0, "label_selector": {DEVICE_LABEL: f"!in({others})"}}
-    resources, count = dict(group.resources), devices_per_pod(group.flags) / config.pods_per_gpu
+def node_share(config: Config, group: Group) -> dict[str, Any]:
+    """What a pod takes of each of its nodes, as the options of a Ray actor."""
+    options: dict[str, Any] = {"num_cpus": 0}
+    resources, count = dict(group.resources), devices_per_node(group.flags) / config.pods_per_gpu
     if device_of(group).resource == "GPU":
         options["num_gpus"] = count
     elif resource := device_of(group).resource:
@@ -80,8 +80,34 @@ def actor_options(config: Config, group: Group) -> dict[str, Any]:
     return options | ({"resources": resources} if resources else {})
 
 
+def actor_options(config: Config, group: Group) -> dict[str, Any]:
+    if nodes_per_pod(group.flags) > 1:
+        return node_share(config, group)  # its placement group chooses the nodes
+    return node_share(config, group) | {"label_selector": _label_selector(group)}
+
+
+def placement_options(config: Config, group: Group) -> dict[str, Any]:
+    """Of a Serve deployment. Ray reserves all of a pod's nodes, or none."""
+    nodes, share = nodes_per_pod(group.flags), node_share(config, group)
+    if nodes == 1:
+        return {}
+    bundle = share.get("resources", {}) | ({"GPU": share["num_gpus"]} if "num_gpus" in share else {})
+    return {
+        "placement_group_bundles": [bundle or {"CPU": 0.001}] * nodes,  # Ray refuses an empty one
+        "placement_group_bundle_label_selector": [_label_selector(group)] * nodes,
+        "placement_group_strategy": "STRICT_SPREAD",
+    }
+
+
+def _label_selector(group: Group) -> dict[str, str]:
+    """Ruling the other devices out, rather than asking for this one, also admits the nodes that carry no label."""
+    others = ",".join(name for name in DEVICES if name != group.device)
+    return {DEVICE_LABEL: f"!in({others})"}
+
+
 def profile(group: Group, node_pods: int = 1) -> Profile:
     """Raises if the device refuses one of the group's settings. `node_pods` share a CPU's cores."""
+    check_nodes(group, devices_per_pod(group.flags))
     if group.device == "cpu":
         return _cpu_profile(group, node_pods)
     ranks = devices_per_pod(group.flags)
@@ -115,7 +141,7 @@ def _cpu_profile(group: Group, node_pods: int) -> Profile:
         return Profile(defaults + group.flags, environment=environment)
     environment |= {
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # by default every engine binds its threads to the same cores
-        "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // (node_pods * devices_per_pod(group.flags)), 1)),
+        "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // (node_pods * devices_per_node(group.flags)), 1)),
         # A single worker gets a process of its own only to bind threads (platforms/cpu.py), and that costs 1 GB.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     }
@@ -132,6 +158,10 @@ def devices_per_pod(flags: list[str]) -> int:
     return devices
 
 
+def devices_per_node(flags: list[str]) -> int:
+    return max(devices_per_pod(flags) // nodes_per_pod(flags), 1)
+
+
 def node_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The machine's, or the container's if that is less."""
     limits = (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
@@ -140,8 +170,8 @@ def node_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def host_tier_bytes(config: Config, group: Group, node_resources: dict[str, float], node_pods: int) -> int:
-    """A pod's part of the node's memory is its part of the devices."""
+    """For all of the pod's nodes together. Its part of a node's memory is its part of the devices."""
     device = device_of(group)
     node_devices = node_resources.get(device.resource or "")
-    part = devices_per_pod(group.flags) / config.pods_per_gpu / node_devices if node_devices else 1 / node_pods
-    return int(group.host_memory or node_memory_bytes() * device.host_tier_share * part)
+    part = devices_per_node(group.flags) / config.pods_per_gpu / node_devices if node_devices else 1 / node_pods
+    return int(group.host_memory or node_memory_bytes() * device.host_tier_share * part * nodes_per_pod(group.flags))

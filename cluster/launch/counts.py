@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from math import ceil
 
 from cluster.config.devices import device_of, devices_per_pod, profile
+from cluster.config.flags import flag_names
+from cluster.config.nodes import NODES_FLAG, nodes_per_pod
 from cluster.config.settings import Config, DeviceName, Group
 from cluster.errors import WarmpodError
 
 
-def choose_devices(config: Config, found: Mapping[DeviceName, int]) -> Config:
+def choose_devices(config: Config, found: Mapping[DeviceName, object]) -> Config:
     """A group that names no device takes the accelerators. With several kinds it becomes one group for each."""
     kinds = sorted(found.keys() - {"cpu"}) or ["cpu"]
     groups = []
@@ -21,6 +23,55 @@ def choose_devices(config: Config, found: Mapping[DeviceName, int]) -> Config:
             groups.append(group.model_copy(update={"device": kind, "name": name}))
             profile(groups[-1])
     return config.with_groups(groups)
+
+
+def spread_over_nodes(group: Group, node_devices: list[int]) -> Group:
+    """A pod that no node can hold gets the fewest nodes that can share it evenly. The operator's own count stands."""
+    ranks = devices_per_pod(group.flags)
+    if group.device == "cpu" or flag_names(group.flags).intersection(NODES_FLAG):
+        return group
+    for nodes in range(1, len(node_devices) + 1):
+        if ranks % nodes == 0 and _places(node_devices, nodes, ranks // nodes):
+            if nodes == 1:
+                return group
+            spread = group.model_copy(update={"vllm_flags": [*group.vllm_flags, NODES_FLAG[0], str(nodes)]})
+            profile(spread)
+            return spread
+    return group
+
+
+def _places(node_devices: list[int], nodes: int, devices_each: int) -> int:
+    """How many pods fit, when no node may hold two parts of one pod."""
+    parts = [count // devices_each for count in node_devices]
+    pods = sum(parts) // nodes
+    while sum(min(count, pods) for count in parts) < pods * nodes:
+        pods -= 1
+    return pods
+
+
+def fit_to_nodes(config: Config, by_node: Mapping[DeviceName, list[int]]) -> tuple[Config, list[str]]:
+    """As `count_pods`, given the number of devices on each node."""
+    config = config.with_groups(
+        spread_over_nodes(group, by_node.get(group.device or "cpu", [])) for group in config.groups
+    )
+    counted, shortages = count_pods(config, {kind: sum(counts) for kind, counts in by_node.items()})
+    groups = counted.groups
+    for given, group in zip(config.groups, groups, strict=True):
+        if group.device not in by_node or _size(group) == 1:
+            continue
+        nodes = nodes_per_pod(group.flags)
+        devices_each = _size(group) // nodes
+        places = _places(by_node[group.device], nodes, devices_each)
+        if not (given.pods or given.max_pods):
+            group.pods = min(group.least_pods, max(places, 1))
+        if given.spare_pod is None and places <= group.most_pods:
+            group.spare_pod = False
+        if places < group.least_pods and not shortages:
+            shortages.append(
+                f"Too few nodes: each of the {group.least_pods} pod(s) `{group.name}` needs {nodes} node(s) with "
+                f"{devices_each} device(s), and the nodes have room for {places}"
+            )
+    return counted.with_groups(groups), shortages
 
 
 def count_pods(config: Config, found: Mapping[DeviceName, int]) -> tuple[Config, list[str]]:
@@ -56,4 +107,4 @@ def count_pods(config: Config, found: Mapping[DeviceName, int]) -> tuple[Config,
 
 
 def _size(group: Group) -> int:
-    return devices_per_pod(group.flags) if group.device != "cpu" else 1
+    return devices_per_pod(group.flags) if group.device != "cpu" else nodes_per_pod(group.flags)

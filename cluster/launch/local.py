@@ -13,6 +13,7 @@ from pydantic import ByteSize
 
 from cluster.config.devices import node_memory_bytes
 from cluster.config.flags import flag_names
+from cluster.config.nodes import nodes_per_pod
 from cluster.config.roles import check_roles
 from cluster.config.settings import Config, DeviceName
 from cluster.errors import WarmpodError
@@ -35,6 +36,8 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
     preflight.check_vllm()
     for group in config.groups:
         preflight.check_model(group.model, group.flags, group.env)
+        if nodes_per_pod(group.flags) > 1 and not config.ray:
+            raise WarmpodError("--nnodes needs several machines: give --ray, or launch a fleet with `warmpod deploy`")
     if config.redis:
         redis_server.check_redis(config.redis, say)
     elif config.ray:
@@ -56,7 +59,7 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
             ray_cluster.join_ray(config.ray)
             found = ray_cluster.cluster_devices(config)
             found.pop("cpu", None)
-            config = _count_pods(counts.choose_devices(config, found), found)
+            config = _without_shortage(*counts.fit_to_nodes(counts.choose_devices(config, found), found))
             stack.callback(ray_cluster.undeploy, config)
         else:
             config = _start_services(config, folder, say, stack)
@@ -80,7 +83,7 @@ def _start_services(config: Config, folder: Path, say: Say, stack: ExitStack) ->
     found: dict[DeviceName, int] = {}
     for group in config.groups:
         found |= ray_cluster.local_devices(group.device or "cpu")
-    config = _count_pods(config, found)
+    config = _without_shortage(*counts.count_pods(config, found))
     preflight.check_memory(config)
     devices = ", ".join(f"{count} {kind} device(s)" for kind, count in found.items())
     say(f"Found {devices or f'{len(os.sched_getaffinity(0))} CPU core(s)'}")
@@ -102,8 +105,7 @@ def _start_services(config: Config, folder: Path, say: Say, stack: ExitStack) ->
     return config
 
 
-def _count_pods(config: Config, found: dict[DeviceName, int]) -> Config:
-    config, shortages = counts.count_pods(config, found)
+def _without_shortage(config: Config, shortages: list[str]) -> Config:
     if shortages:
         raise WarmpodError("; ".join(shortages))
     return config

@@ -19,7 +19,7 @@ from cluster.launch import counts, processes, ray_cluster, redis_server
 from cluster.launch.aws import head_node
 from cluster.launch.serve_file import FLEET_FOLDER, serve_config
 from cluster.launch.waiting import base_url, deploy_and_wait
-from cluster.pod.supervisor.process import PYTHON_VARIABLE
+from cluster.pod.supervisor.child import PYTHON_VARIABLE
 
 RAY_PORT, REDIS_PORT = 6379, 6380
 MARK = "WARMPOD_NODE"  # in the environment of every process that is started here
@@ -54,7 +54,7 @@ def start_head(release: str, routers_revision: str, settings: str) -> None:
     shortages: list[str] = []
     if hosts:
         found = ray_cluster.cluster_devices(config)
-        config, shortages = counts.count_pods(_one_cpu_pod_a_node(counts.choose_devices(config, found)), found)
+        config, shortages = counts.fit_to_nodes(_one_cpu_pod_a_node(counts.choose_devices(config, found)), found)
     for shortage in shortages:
         say(shortage)
     _deploy(config, routers_revision, bool(shortages) or not all_joined)

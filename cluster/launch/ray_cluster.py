@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -78,19 +77,19 @@ def local_devices(kind: DeviceName) -> dict[DeviceName, int]:
     return {kind: found if visible is None else min(found, len(visible))}
 
 
-def cluster_devices(config: Config) -> dict[DeviceName, int]:
-    """A node with no label of ours has the kind of GPU or NPU that the config names, or else the usual one."""
+def cluster_devices(config: Config) -> dict[DeviceName, list[int]]:
+    """The number on each node. One with no label of ours has the kind that the config names, or else the usual one."""
     import ray
 
     named = [group.device for group in config.groups if group.device]
-    found: Counter[DeviceName] = Counter()
+    found: dict[DeviceName, list[int]] = {}
     for node in (node for node in ray.nodes() if node["Alive"]):
         label = node["Labels"].get(DEVICE_LABEL)
         for resource in ("GPU", "NPU", CPU_RESOURCE):
             kinds = [kind for kind in (*named, *DEVICES) if (DEVICES[kind].resource or CPU_RESOURCE) == resource]
             if count := int(node["Resources"].get(resource, 0)):
-                found[label if label in kinds else kinds[0]] += count
-    return dict(found)
+                found.setdefault(label if label in kinds else kinds[0], []).append(count)
+    return found
 
 
 @contextmanager

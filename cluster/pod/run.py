@@ -76,6 +76,10 @@ async def run(spec: PodSpec) -> None:
     hook.rcvhwm, hook.linger = 0, 0
     os.environ[HOOK_ADDRESS_VARIABLE] = f"ipc://{os.environ['VLLM_RPC_BASE_PATH']}/hook"
     hook.bind(os.environ[HOOK_ADDRESS_VARIABLE])
+    if spec.node_rank:
+        from cluster.engine.headless import run_workers
+
+        run_workers(args)
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)

@@ -15,6 +15,7 @@ class PodSpec(Struct, kw_only=True):
     pool: PoolSettings | None
     stored_responses: int = 0
     socket_fd: int = -1
+    node_rank: int = 0  # above 0, the process runs only workers, for the server on the pod's first node
     fine_unit: bool = True  # give a hybrid our default `prefix_match_unit`
     allow_untested_vllm: bool = False
     off: dict[str, str] = field(default_factory=dict)  # features that failed an earlier start, each with the reason

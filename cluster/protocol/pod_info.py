@@ -41,6 +41,7 @@ class PodInfo(Struct, kw_only=True):
     hardware: str = ""
     vllm_version: str = ""
     node: str
+    nodes: tuple[str, ...] = ()  # of a pod across nodes, beginning with `node`
     pid: int = 0
     url: str
     alive_url: str = ""  # of its actor, which answers for it however busy it is
@@ -53,6 +54,10 @@ class PodInfo(Struct, kw_only=True):
     probes: tuple[int, ...] = ()  # the engine's keys for a few fixed prompts
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault
+
+    @property
+    def all_nodes(self) -> tuple[str, ...]:
+        return self.nodes or (self.node,)
 
     @property
     def space(self) -> str | None:

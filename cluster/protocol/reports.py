@@ -1,5 +1,7 @@
 """What a pod's server and its engine tell each other. Only `StoreNews` leaves the pod, and so meets other releases."""
 
+import secrets
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, field
@@ -9,6 +11,15 @@ from cluster.protocol.pod_info import EngineLoad, PoolInfo
 
 POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"
+# Workers leave these for the scheduler in the pod's folder. The pod's actors copy them over from its further nodes.
+RANK_FILE, PIN_PROBLEM_FILE = "rank-{}", "pin-problem"
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader finds all of the file, or no file."""
+    partial = path.with_name(f"partial-{secrets.token_hex(4)}")
+    partial.write_bytes(content)
+    partial.replace(path)
 
 
 class PoolSettings(Struct, kw_only=True):

@@ -21,6 +21,7 @@ from tests.support.scheduler import Engine
 
 POOL = PoolSettings(host_bytes=60_000)
 SPEC = PodSpec(info=info("pod"), cluster="", flags=[], redis_url="", secret="", pool=POOL, stored_responses=1)
+SPEC.info.nodes = ("first", "further")
 IN_THE_SCHEDULER = ("hook", "guards", "load", "prediction", "steering", "pool")
 
 

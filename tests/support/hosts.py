@@ -4,7 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -40,16 +40,37 @@ class Hosts:
         assert run.returncode == 0, text[-6000:]
         return text
 
+    def home(self, address):
+        return self.folder / f"host{address[-2:]}" / "home"
+
+    def start_on(self, address, command, environment, output):
+        """`output` names a file in the host's home."""
+        enter = ["nsenter", f"--target={self._shell(address).pid}", "--net", "--pid", "--mount", "--uts"]
+        with (self.home(address) / output).open("w") as file:
+            return subprocess.Popen(
+                [*enter, *command], env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+            )
+
+    def is_up(self, address):
+        return any(process.name() == "sshd" for process in self._shell(address).children())
+
     def processes(self, address):
         """Those of a host, but for its shell and sshd."""
+        found = []
+        for process in self._shell(address).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if not process.name().startswith("sshd"):
+                    found.append(process)
+        return found
+
+    def _shell(self, address):
         [shell] = [
             process
-            for process in psutil.Process(self._first_pid).children(recursive=True)
-            if process.name() == "bash"
-            and process.cmdline()[-1:] == [address[-2:]]
-            and process.parent().name() == "unshare"
+            for unshare in psutil.Process(self._first_pid).children()
+            for process in unshare.children()
+            if process.cmdline()[-1:] == [address[-2:]]
         ]
-        return [process for process in shell.children(recursive=True) if not process.name().startswith("sshd")]
+        return shell
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import httpx
 import msgspec
 
-from actors.pod_actor import ENGINE_DEFAULTS
+from actors.environment import ENGINE_DEFAULTS
 from cluster.config.devices import profile
 from cluster.config.settings import Group
 from cluster.pod.spec import PodSpec

@@ -29,6 +29,8 @@ from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.pod_info import PoolInfo
 from cluster.protocol.reports import Event, LegProgress, PoolSettings, Report, StoreNews
 
+FURTHER_NODE_S = 60  # for a rank's file to be copied over, which usually takes a second
+
 
 class Tiers:
     def __init__(self, settings: PoolSettings, vllm_config: Any, manager: Any, layout: Layout) -> None:
@@ -37,10 +39,11 @@ class Tiers:
         if restorable < len(groups) or layout.replay_tokens:
             raise Unpredictable("some of its cache groups cannot be restored from a copy")
         ranks = vllm_config.parallel_config.world_size
+        wait_s = FURTHER_NODE_S if vllm_config.parallel_config.nnodes > 1 else 0
         try:
-            memories = [RankMemory.read(settings.folder, rank) for rank in range(ranks)]
+            memories = [RankMemory.read(settings.folder, rank, wait_s) for rank in range(ranks)]
         except FileNotFoundError as error:
-            raise Unpredictable("not all of its workers have set up host memory on its node") from error
+            raise Unpredictable("not all of its workers have set up host memory") from error
         self.problems: list[str] = []
         self._pin_problem = PinProblem(settings.folder)
         self._host = HostMemory(min(memory.slots for memory in memories))

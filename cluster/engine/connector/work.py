@@ -1,7 +1,7 @@
 """What the connector's scheduler side asks of its workers, and what they answer."""
 
 import logging
-import secrets
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -10,6 +10,7 @@ from msgspec import Struct, msgpack
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
 from cluster.pool.moves import Copy, Load, Loaded, Written
+from cluster.protocol.reports import PIN_PROBLEM_FILE, RANK_FILE, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -52,25 +53,26 @@ class RankMemory(Struct):
     transport_fault: str = ""
 
     def write(self, folder: str, rank: int) -> None:
-        Path(folder, f"rank-{rank}").write_bytes(msgpack.encode(self))
+        write_whole(Path(folder, RANK_FILE.format(rank)), msgpack.encode(self))
 
     @classmethod
-    def read(cls, folder: str, rank: int) -> Self:
-        return msgpack.decode(Path(folder, f"rank-{rank}").read_bytes(), type=cls)
+    def read(cls, folder: str, rank: int, wait_s: float = 0) -> Self:
+        path, deadline = Path(folder, RANK_FILE.format(rank)), time.monotonic() + wait_s
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return msgpack.decode(path.read_bytes(), type=cls)
 
 
 class PinProblem:
     """A rank's failure to pin its memory. It goes by a file too, since it can come while the engine runs no step."""
 
     def __init__(self, folder: str) -> None:
-        self._path = Path(folder, "pin-problem")
+        self._path = Path(folder, PIN_PROBLEM_FILE)
 
     def write(self, problem: str) -> None:
         """A pod's ranks fail alike, so one speaks for all."""
         log.warning(problem)
-        partial = self._path.with_suffix(f".{secrets.token_hex(4)}")
-        partial.write_text(problem)
-        partial.replace(self._path)
+        write_whole(self._path, problem.encode())
 
     def read(self) -> str | None:
         return self._path.read_text() if self._path.exists() else None

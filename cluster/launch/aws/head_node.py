@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cluster.config.devices import devices_per_pod
+from cluster.config.devices import devices_per_node
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
 from cluster.launch.aws.instances import IMAGES, MachineImage
@@ -104,7 +104,7 @@ def _check_resources(config: Config, node_types: dict[str, Any]) -> None:
                 f"`ray up` could not look up {', '.join(names)}. Check that the region has each, and that you may "
                 "call ec2:DescribeInstanceTypes. Then run it again with --no-config-cache."
             )
-        needed, found = devices_per_pod(group.flags), resources.get("GPU", 0)
+        needed, found = devices_per_node(group.flags), resources.get("GPU", 0)
         if group.device == "cuda" and found < needed:
             raise WarmpodError(
                 f"The pods `{group.name}` need {needed} GPU(s) each, and {group.instance_type} has {found}"

@@ -6,7 +6,8 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from cluster.config.devices import devices_per_pod
+from cluster.config.devices import devices_per_node
+from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Aws, Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.aws.head_node import endpoint_rules
@@ -45,10 +46,11 @@ def machines(config: Config, aws: Aws) -> tuple[Config, dict[str, Any]]:
         group, declared = common.on_own_nodes(config, given)
         groups.append(group)
         # Ray's autoscaler starts as many as the waiting pods need, which depends on the type's devices.
+        most_pods = ceil(group.most_pods / config.pods_per_gpu) + bool(group.spare_pod)
         types[group.name] = {
             "node_config": node_config(given.instance_type, with_driver=group.device == "cuda"),
             "resources": _custom_resources(given, max(declared.values()) * config.pods_per_gpu) | declared,
-            "max_workers": ceil(group.most_pods / config.pods_per_gpu) + bool(group.spare_pod),
+            "max_workers": most_pods * nodes_per_pod(group.flags),
         }
     # It is named even with no rule of ours, since Ray replaces every node whose group changes.
     security_group = {
@@ -94,8 +96,8 @@ def _why_unfit(config: Config, aws: Aws, group: Group, instance: InstanceType) -
         return WITHOUT_KERNELS[instance.family]
     if instance.family in WITHOUT_DRIVER and not aws.ami:
         return WITHOUT_DRIVER[instance.family]
-    if instance.gpus and instance.gpus < devices_per_pod(group.flags):
-        return f"each needs {devices_per_pod(group.flags)} GPUs, and it has {instance.gpus}"
+    if instance.gpus and instance.gpus < (needed := devices_per_node(group.flags)):
+        return f"each needs {needed} GPUs, and it has {instance.gpus}. With --nnodes, a pod can span several instances"
     return None
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.config import credentials
+from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.manifests import aws_machines, common, node_files
@@ -22,6 +23,11 @@ def render(config: Config) -> str:
         raise WarmpodError("fleet.hosts: a host is given twice")
     if len(fleet.hosts) > 1 and not fleet.ssh_key:
         raise WarmpodError("fleet.ssh_key: give the key's file, which the head needs to reach the workers")
+    for group in config.groups:
+        if fleet.hosts and (nodes := nodes_per_pod(group.flags)) > len(fleet.hosts):
+            raise WarmpodError(
+                f"fleet.hosts: each pod `{group.name}` spans {nodes} hosts, and there are {len(fleet.hosts)}"
+            )
     if fleet.bundle and not Path(fleet.bundle, "wheels").expanduser().is_dir():
         raise WarmpodError(f"fleet.bundle: {fleet.bundle} has no folder `wheels`")
     config, secrets = common.for_a_fleet(config, nodes=len(fleet.hosts) or 2)

@@ -4,15 +4,29 @@ import re
 import signal
 
 from cluster.errors import WarmpodError
+from cluster.pod.supervisor.followers import Ending
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"(?:\(\w+ pid=\d+\) )*(?:(?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^\]]*\] ?)?")
 _ERROR = re.compile(r"[\w.]*(?:Error|Exception)\w*: .|vLLM: error: ")
-# Each process on the way up from the real error adds one of these.
-_ECHOES = re.compile(r"See (root cause|stack trace)|check the stack trace|initialization failed|Error: cancelled")
+# Each process on the way up from the real error adds one of these. So does a worker that has lost another.
+_ECHOES = re.compile(
+    r"See (root cause|stack trace)|check the stack trace|initialization failed|Error: cancelled"
+    r"|gloo/transport/.*Connection (closed|reset) by peer|DistNetworkError: (Failed to recv|Connection reset)"
+)
 _FRAME = re.compile(r'\s+File "([^"]+)", line ')
 _OUR_ERROR = f"{WarmpodError.__module__}.{WarmpodError.__name__}: "
 MOST_LINES = 6
+
+
+def cause_of_end(log: str, exit_code: int | None, further: Ending | None) -> str:
+    """`exit_code` is that of the pod's first node, if that has ended. `log` has the lines of all nodes."""
+    if exit_code is not None and (further is None or exit_code < 0):
+        return find_cause(log, exit_code)
+    assert further
+    if further.exit_code is None:
+        return f"it lost its node {further.node}, or its Ray actor there"
+    return f"{find_cause(log, further.exit_code)} (its part on {further.node} ended)"
 
 
 def find_cause(log: str, exit_code: int) -> str:

@@ -15,6 +15,7 @@ def choose_features(spec: PodSpec, needs_cpu_fixes: bool) -> tuple[set[str], lis
     wanted["dry_run"] = False
     wanted["cpu_fixes"] = needs_cpu_fixes
     wanted["pool"] = spec.pool is not None
+    wanted["nodes"] = len(spec.info.nodes) > 1
     wanted["stored_responses"] = spec.stored_responses > 0
     unwanted = {name for name in FEATURES if not wanted[name]}
     reasons = with_dependents(spec.off | find_broken(name for name in FEATURES if wanted[name]))

@@ -1,19 +1,16 @@
 """Starts, watches and stops a pod's server process. Loads no vLLM."""
 
 import asyncio
-import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
-import psutil
-from msgspec import Struct, json
+from msgspec import Struct
 from msgspec.structs import replace
 from redis import RedisError
 
@@ -22,21 +19,23 @@ from cluster.errors import WarmpodError
 from cluster.index import leases
 from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, Failure, Names
 from cluster.pod.spec import PodSpec
-from cluster.pod.supervisor.cause import find_cause, find_traceback
+from cluster.pod.supervisor.cause import cause_of_end, find_traceback
+from cluster.pod.supervisor.child import give_way, has_stopped_process, kill_group, start_child
 from cluster.pod.supervisor.fallback import plainer_spec
+from cluster.pod.supervisor.followers import FollowerLink, Followers
 from cluster.pod.supervisor.vitals import Vitals
 from cluster.protocol.pod_api import GAUGES_PATH, SECRET_HEADER
 from cluster.protocol.pulse import PULSE_VARIABLE, open_pulse
 
 FAILURE_KEPT_S = 600
 LOOK_EVERY_S, STOPPED_LOOKS, SILENT_LOOKS, BUSY_LOOKS, CLOSED_LOOKS, LONGEST_STEP_S = 1, 10, 10, 100, 60, 600
-CPU_NICENESS = 5
 LOG_TAIL_BYTES = 200_000
-PYTHON_VARIABLE = "WARMPOD_PYTHON"  # on a fleet's host, the newest install, which Ray itself may not run from
 
 
 class PodProcess:
-    def __init__(self, spec: PodSpec, environment: dict[str, str], log_dir: Path) -> None:
+    def __init__(
+        self, spec: PodSpec, environment: dict[str, str], log_dir: Path, followers: Sequence[FollowerLink] = ()
+    ) -> None:
         self._listener = socket.socket()
         self._listener.bind((spec.info.node, 0))
         self._vitals_listener = socket.create_server((spec.info.node, 0))
@@ -50,6 +49,7 @@ class PodProcess:
         log_dir.mkdir(parents=True, exist_ok=True)
         self.log_path = log_dir / f"{info.id}.log"
         self.ended: str | None = None  # why the pod no longer serves
+        self._followers = Followers(followers, self.log_path, Path(self._sockets.name))
 
     async def start(self) -> None:
         """Returns once the pod serves, or raises with the engine's own error."""
@@ -68,7 +68,8 @@ class PodProcess:
             await self._leave(f"did not start: {cause}")
             raise WarmpodError(self.ended)
         if self.spec.info.device == "cpu":
-            _give_way(self._process.pid)
+            give_way(self._process.pid)
+        self._followers.serving = True
         self._vitals = Vitals(self._process.pid, self._pulse, self.spec.secret)
         with suppress(RedisError, OSError):
             await self._redis.delete(self._names.key("failures", self.spec.info.group))
@@ -91,50 +92,49 @@ class PodProcess:
         await self._watching
 
     def _launch(self) -> None:
-        with self.log_path.open("ab") as log:
-            self._log_start = log.tell()
-            self._process = subprocess.Popen(
-                [os.environ.get(PYTHON_VARIABLE, sys.executable), "-u", "-P", "-m", "cluster.pod"],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=self._environment,
-                pass_fds=[self.spec.socket_fd],
-                start_new_session=True,
-            )
-        assert self._process.stdin
-        self._process.stdin.write(json.encode(self.spec) + b"\n")
-        self._process.stdin.flush()
+        self.log_path.touch()
+        self._log_start = self.log_path.stat().st_size
+        self._process = start_child(self._followers.launch(self.spec), self._environment, self.log_path)
 
     async def _try_start(self) -> str | None:
         """Returns the cause if the process ends before it serves."""
         self._launch()
         info = replace(self.spec.info, pid=self._process.pid)
         async with self._session() as http:
-            while self._process.poll() is None:
+            while self._running:
                 await self._write("starting", info.id, info, lease_s=3)
                 with suppress(aiohttp.ClientError, TimeoutError):
                     async with http.get(f"{info.url}/health") as reply:
                         if reply.ok:
                             return None
                 await asyncio.sleep(0.25)
-        return self._cause()
+        return await self._end()
+
+    @property
+    def _running(self) -> bool:
+        return self._process.poll() is None and not self._followers.ending
 
     async def _exit(self) -> None:
-        while self._process.poll() is None:
+        while self._running:
             await asyncio.sleep(0.1)
 
     async def _watch(self) -> None:
         frozen = asyncio.create_task(self._kill_when_frozen())
         answering = asyncio.create_task(self._vitals.run(self._vitals_listener, self._extend_lease))
+        draining = asyncio.create_task(self._drain_when_a_node_leaves())
         await self._exit()
-        answering.cancel()
-        self._kill()
-        failure = (
-            f"froze: {frozen.result()}" if frozen.done() else self._process.returncode and f"died: {self._cause()}"
-        )
-        frozen.cancel()
-        await self._leave(failure or None)
+        symptom = frozen.result() if frozen.done() else None
+        for task in (answering, frozen, draining):
+            task.cancel()
+        cause = await self._end()
+        if symptom:
+            await self._leave(f"froze: {symptom}")
+        else:
+            await self._leave(f"died: {cause}" if self._process.returncode else None)
+
+    async def _drain_when_a_node_leaves(self) -> None:
+        await self._followers.leaving.wait()
+        self._process.send_signal(signal.SIGTERM)
 
     async def _kill_when_frozen(self) -> str:
         """Looks are counted, not seconds, so that an actor that was itself held up blames no engine."""
@@ -151,10 +151,10 @@ class PodProcess:
                 return symptom
 
     async def _symptom(self) -> tuple[str, int]:
-        with suppress(psutil.Error):
-            server = psutil.Process(self._process.pid)
-            if any(each.status() == psutil.STATUS_STOPPED for each in (server, *server.children(recursive=True))):
-                return "one of its processes was stopped", STOPPED_LOOKS
+        if has_stopped_process(self._process.pid):
+            return "one of its processes was stopped", STOPPED_LOOKS
+        if node := self._followers.stopped_on:
+            return f"one of its processes on {node} was stopped", STOPPED_LOOKS
         try:
             stalled = (await self.gauges())["stalled_s"] > LONGEST_STEP_S
         except TimeoutError:
@@ -168,12 +168,15 @@ class PodProcess:
         return "", 1
 
     def _kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        kill_group(self._process.pid)
 
-    def _cause(self) -> str:
+    async def _end(self) -> str:
+        """Ends what is left on every node, and returns the cause."""
+        exit_code = self._process.poll()  # none if a further node ended first
         self._kill()
-        return find_cause(self._log_tail(), self._process.returncode)
+        await self._followers.stop()
+        await asyncio.to_thread(self._process.wait)
+        return cause_of_end(self._log_tail(), exit_code, self._followers.ending)
 
     def _log_tail(self) -> str:
         with self.log_path.open("rb") as log:
@@ -197,13 +200,6 @@ class PodProcess:
     async def _write(self, kind: leases.Kind, member: str, record: Struct, lease_s: int = LEASE_S) -> None:
         with suppress(RedisError, OSError):  # the routers report a Redis that is away
             await leases.renew(self._redis.pipeline(), self._names, kind, member, record, lease_s).execute()
-
-
-def _give_way(group: int) -> None:
-    """An engine on a CPU takes all that it gets. Routers on its node must still answer and refuse at once."""
-    with suppress(OSError):
-        os.setpriority(os.PRIO_PGRP, group, os.getpriority(os.PRIO_PROCESS, 0) + CPU_NICENESS)
-        Path(f"/proc/{group}/autogroup").write_text(str(CPU_NICENESS))  # where Linux shares the cores by session
 
 
 def _url(listener: socket.socket) -> str:

@@ -114,7 +114,9 @@ class Status:
             if count < wanted:
                 where = f" in the group {group.name}" if len(config.groups) > 1 else ""
                 missing.append(f"{count} of {wanted} pods are ready{where}.")
-        if missing and (idle := sorted(set(config.fleet.hosts) - {pod.info.node for pod in ready})):
+        if missing and (
+            idle := sorted(set(config.fleet.hosts) - {node for pod in ready for node in pod.info.all_nodes})
+        ):
             missing.append(f"No pod is ready on {', '.join(idle)}.")
         if reading.error:
             return missing
@@ -154,6 +156,7 @@ class Status:
             "state": info.state,
             "device": info.device,
             "node": info.node,
+            "nodes": info.all_nodes,
             "pid": info.pid,
             "block_tokens": info.layout.block_tokens if info.layout else 0,
             "match_tokens": info.layout.match_tokens if info.layout else 0,

@@ -1,7 +1,8 @@
-"""A RayService, with one Kubernetes pod for each of ours, and the objects around it."""
+"""A RayService, with one Kubernetes pod for each node of each of ours, and the objects around it."""
 
 from typing import Any
 
+from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.manifests import common
@@ -57,7 +58,8 @@ def _ray_service(objects: Objects, config: Config, groups: list[Group], second_c
     placed = []
     for given in groups:
         group, declared = common.on_own_nodes(config, given)
-        group.host_memory = group.host_memory or ray_groups.HOST_MEMORY_BYTES  # type: ignore[assignment]
+        default_bytes = ray_groups.HOST_MEMORY_BYTES * nodes_per_pod(group.flags)
+        group.host_memory = group.host_memory or default_bytes  # type: ignore[assignment]
         workers.append(ray_groups.engines(objects, config, group, declared))
         placed.append(group.model_copy(update={"image": None}))
     cluster = {

@@ -6,7 +6,8 @@ from math import ceil
 from typing import Any
 
 from cluster.config import ascend
-from cluster.config.devices import DEVICE_LABEL, GIB, device_of, devices_per_pod
+from cluster.config.devices import DEVICE_LABEL, GIB, device_of, devices_per_node
+from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.manifests.kuberay.merging import layers_of, merged
@@ -18,7 +19,7 @@ from cluster.launch.manifests.kuberay.objects import (
     Objects,
     dns_label,
 )
-from cluster.launch.manifests.kuberay.spares import most_workers
+from cluster.launch.manifests.kuberay.spares import least_workers, most_workers
 from cluster.launch.ray_cluster import FLEET_ENVIRONMENT, NO_REPORTS, OBJECT_STORE_BYTES, WITHOUT_HEAD
 from cluster.launch.serve_file import READY_FILE_VARIABLE
 
@@ -91,8 +92,12 @@ def routers(objects: Objects, config: Config) -> dict[str, Any]:
 
 
 def engines(objects: Objects, config: Config, group: Group, declared: dict[str, int]) -> dict[str, Any]:
-    """`declared` holds the Ray resources that tie the group's pods to these workers."""
-    device, ranks = device_of(group), devices_per_pod(group.flags)
+    """`declared` holds the Ray resources that tie the group's pods to these workers.
+
+    A pod across nodes takes any free workers, so `numOfHosts` stays 1. KubeRay deletes the hosts of a replica together
+    (raycluster_controller.go), and giving back an idle worker would then end a pod that runs on another of them.
+    """
+    device, ranks = device_of(group), devices_per_node(group.flags)
     ray_resources = {name: ceil(amount) for name, amount in group.resources.items()} | declared
     if device.resource == "NPU":
         ray_resources["NPU"] = ranks
@@ -102,8 +107,8 @@ def engines(objects: Objects, config: Config, group: Group, declared: dict[str, 
     layers = layers_of(config.fleet.kubernetes.pod_templates, "engines", group.name)
     return {
         "groupName": dns_label(group.name),
-        "replicas": group.least_pods,
-        "minReplicas": group.least_pods,
+        "replicas": least_workers(group),
+        "minReplicas": least_workers(group),
         "maxReplicas": most_workers(group),
         "labels": {DEVICE_LABEL: group.device},
         "rayStartParams": start,
@@ -124,13 +129,13 @@ def disruption_budgets(objects: Objects, num_routers: int, groups: list[Group]) 
 
     return [
         budget("routers", objects.pod_labels("routers"), num_routers),
-        *(budget(f"pods-{dns_label(each.name)}", _group_labels(objects, each), each.least_pods) for each in groups),
+        *(budget(f"pods-{dns_label(each.name)}", _group_labels(objects, each), least_workers(each)) for each in groups),
     ]
 
 
 def _engine_template(objects: Objects, config: Config, group: Group) -> dict[str, Any]:
-    device, ranks = device_of(group), devices_per_pod(group.flags)
-    pool_bytes = 0 if config.tier == "off" else group.host_memory or 0
+    device, ranks = device_of(group), devices_per_node(group.flags)
+    pool_bytes = 0 if config.tier == "off" else (group.host_memory or 0) // nodes_per_pod(group.flags)
     # Compiling kernels at start takes more than serving does.
     resources = _resources(RANK_CORES * ranks, pool_bytes + ranks * RANK_BYTES, pool_bytes + 2 * ranks * RANK_BYTES)
     if device.kubernetes_resource:
@@ -142,7 +147,9 @@ def _engine_template(objects: Objects, config: Config, group: Group) -> dict[str
     # KubeRay's own probe passes once the node's proxy answers. A disruption budget must also wait for the model.
     proxy_answers = f"wget --no-proxy --tries 1 -T 4 -q -O /dev/null http://localhost:{config.port}{PROXY_HEALTH}"
     pod_serves = f'find "${READY_FILE_VARIABLE}" -mmin -1 | grep -q .'
-    container["readinessProbe"] = _probe({"exec": {"command": ["bash", "-c", f"{pod_serves} && {proxy_answers}"]}})
+    # Serve starts no proxy on a pod's further nodes.
+    is_ready = pod_serves if nodes_per_pod(group.flags) > 1 else f"{pod_serves} && {proxy_answers}"
+    container["readinessProbe"] = _probe({"exec": {"command": ["bash", "-c", is_ready]}})
     container["env"] += _variables({READY_FILE_VARIABLE: READY_FILE})
 
     if group.device == "cpu":

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from cluster.config.devices import devices_per_pod
+from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import DeviceName, Group
 from cluster.errors import WarmpodError
 
@@ -38,7 +39,15 @@ def second_cluster_fits(groups: list[Group], devices: Mapping[DeviceName, int]) 
     return all(count <= devices.get(kind, 0) for kind, count in needed.items())
 
 
+def least_workers(group: Group) -> int:
+    return group.least_pods * nodes_per_pod(group.flags)
+
+
 def most_workers(group: Group) -> int:
+    return _most_pods(group) * nodes_per_pod(group.flags)
+
+
+def _most_pods(group: Group) -> int:
     return group.most_pods + 1 if group.spare_pod else group.most_pods
 
 
@@ -46,9 +55,9 @@ def _needed(groups: list[Group]) -> Counter[DeviceName]:
     needed: Counter[DeviceName] = Counter()
     for group in groups:
         assert group.device
-        needed[group.device] += most_workers(group) * _devices(group)
+        needed[group.device] += _most_pods(group) * _devices(group)
     return needed
 
 
 def _devices(group: Group) -> int:
-    return 1 if group.device == "cpu" else devices_per_pod(group.flags)
+    return nodes_per_pod(group.flags) if group.device == "cpu" else devices_per_pod(group.flags)

@@ -1,0 +1,40 @@
+"""The variables of a pod's processes on this node."""
+
+import os
+
+import psutil
+import ray
+
+from cluster.config.credentials import HF_TOKEN
+from cluster.config.devices import Profile
+from cluster.config.nodes import nodes_per_pod
+from cluster.config.settings import Group
+from cluster.errors import WarmpodError
+
+# Left alone, vLLM reports its use, and finds its address by a route outwards.
+ENGINE_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def engine_environment(group: Group, device: Profile, token: str | None) -> dict[str, str]:
+    defaults = ENGINE_DEFAULTS
+    if nodes_per_pod(group.flags) > 1:
+        defaults = defaults | network_variables(ray.util.get_node_ip_address())
+    return defaults | dict(os.environ) | device.environment | ({HF_TOKEN: token} if token else {}) | group.env
+
+
+def network_variables(address: str) -> dict[str, str]:
+    """Left alone, gloo goes by the host's name, which often means loopback, and NCCL takes any interface."""
+    interface = _interface_with(address)
+    return {
+        "VLLM_HOST_IP": address,
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",  # without the sign it is a prefix, and eth1 would admit eth10
+        "HCCL_IF_IP": address,
+    }
+
+
+def _interface_with(address: str) -> str:
+    for name, assigned in psutil.net_if_addrs().items():
+        if any(each.address == address for each in assigned):
+            return name
+    raise WarmpodError(f"Ray knows this node as {address}, but none of its network interfaces has that address")

@@ -1,0 +1,13 @@
+"""What a pod's process does on each node but the first: it runs workers, as `vllm serve --headless` does."""
+
+import os
+from argparse import Namespace
+from typing import NoReturn
+
+from vllm.entrypoints.cli.serve import run_headless
+
+
+def run_workers(args: Namespace) -> NoReturn:
+    args.api_server_count = 0
+    run_headless(args)  # it returns when a worker has died
+    os._exit(1)

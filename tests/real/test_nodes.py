@@ -1,0 +1,102 @@
+"""Pods over two hosts, each with its own network, processes and files. The tests of a class follow each other."""
+
+import pytest
+
+from tests.support.checks import decisive_prompts
+from tests.support.client import same_output, wait_for
+from tests.support.hosts import HEAD, WORKER
+from tests.support.pooled import external_tokens, pod_ids
+from tests.support.prompts import mixed_prompts, tokens
+from tests.support.real import START_S
+from tests.support.spanning import processes_of, ray_on_hosts, serving
+
+pytestmark = [pytest.mark.engine, pytest.mark.long]
+
+REQUESTS = 40
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory, tiny_model):
+    with ray_on_hosts(tmp_path_factory.mktemp("hosts"), tiny_model("gdn")) as hosts:
+        yield hosts
+
+
+def is_gone(hosts, pod):
+    return not processes_of(hosts, HEAD, pod) and not processes_of(hosts, WORKER, pod)
+
+
+class AcrossHosts:
+    def test_each_pod_has_processes_on_both_hosts_and_one_log(self, hosts, cluster):
+        assert cluster.status()["problems"] == []
+        for pod in cluster.pods():
+            assert sorted(pod["nodes"]) == [HEAD, WORKER]
+            assert processes_of(hosts, HEAD, pod["id"]) and processes_of(hosts, WORKER, pod["id"])
+            log = cluster.http.get(f"/warmpod/pods/{pod['id']}/log").text
+            assert "Application startup complete" in log and "(Node1 pid=" in log
+
+    def test_every_prediction_equals_cached_tokens(self, cluster):
+        prompts = mixed_prompts("nodes", REQUESTS, cluster.pods()[0]["block_tokens"], longest_blocks=3)
+        answers = [cluster.complete(prompt, cache_salt=salt) for prompt, salt in prompts]
+        assert [answer.predicted for answer in answers] == [answer.cached for answer in answers]
+        hits = sum(answer.cached > 0 for answer in answers)
+        print(f"{REQUESTS} of {REQUESTS} exact, {hits} with a hit")
+        assert hits >= 5
+
+    def test_output_is_that_of_a_cold_run_after_a_hit_and_after_a_restore_from_host_memory(self, cluster):
+        prompt, cold = next(decisive_prompts(cluster, 840, "host"))
+        pod = cluster.complete(prompt).pod
+        hit = cluster.greedy(prompt)
+        assert (hit.pod, hit.predicted, hit.cached) == (pod, 832, 832) and same_output(cold, hit)
+        cluster.reset()
+        before = external_tokens(cluster)
+        restored = cluster.greedy(prompt, pod=pod)
+        assert restored.predicted == restored.cached == external_tokens(cluster) - before == 832
+        assert same_output(cold, restored)
+
+
+class TestTensorParallel(AcrossHosts):
+    @pytest.fixture(scope="class")
+    def cluster(self, hosts):
+        with serving(hosts, "tensor", pods=2, flags="--tensor-parallel-size 2 --nnodes 2") as cluster:
+            yield cluster
+
+    def test_a_pod_restores_from_both_halves_of_another(self, cluster):
+        (a, b), (prompt, cold) = pod_ids(cluster), next(decisive_prompts(cluster, 840, "peer"))
+        cluster.complete(prompt, pod=a)
+        before = cluster.settle()["totals"]["peers"]["restores"]
+        restored = cluster.greedy(prompt, pod=b)
+        assert restored.predicted == restored.cached == 832 and same_output(cold, restored)
+        assert cluster.settle()["totals"]["peers"]["restores"] == before + 1
+
+    def test_killing_either_half_replaces_all_of_the_pod(self, hosts, cluster):
+        a, b = cluster.pods()
+        processes_of(hosts, a["nodes"][1], a["id"])[0].kill()
+        cause = f"Pod {a['id']} died: killed by SIGKILL"
+        [problem] = wait_for(lambda: [each for each in cluster.status()["problems"] if each.startswith(cause)], 60, 0.2)
+        assert f"its part on {a['nodes'][1]} ended" in problem
+        wait_for(lambda: is_gone(hosts, a["id"]), 60, 0.5)
+        assert cluster.complete(tokens(100, "meanwhile"), settle=False).pod == b["id"]
+
+        processes_of(hosts, b["nodes"][0], b["id"])[0].parent().kill()  # its actor, which can then tell nobody
+        wait_for(lambda: is_gone(hosts, b["id"]), 60, 0.5)
+
+        wait_for(lambda: len(set(pod_ids(cluster)) - {a["id"], b["id"]}) == 2, START_S, 1)
+        wait_for(lambda: cluster.status()["state"] == "ready", 60, 1)
+        for pod in cluster.pods():
+            assert sorted(pod["nodes"]) == [HEAD, WORKER]
+            answers = [cluster.complete(tokens(840, pod["id"]), pod=pod["id"]) for _ in range(2)]
+            assert [(each.predicted, each.cached) for each in answers] == [(0, 0), (832, 832)]
+
+
+class TestPipelineParallel(AcrossHosts):
+    @pytest.fixture(scope="class")
+    def cluster(self, hosts):
+        with serving(hosts, "pipeline", pods=1, flags="--pipeline-parallel-size 2 --nnodes 2") as cluster:
+            yield cluster
+
+    def test_a_drain_ends_both_halves_and_is_no_failure(self, hosts, cluster):
+        [pod] = pod_ids(cluster)
+        cluster.http.post(f"/warmpod/pods/{pod}/drain").raise_for_status()
+        wait_for(lambda: is_gone(hosts, pod), 120, 0.5)
+        wait_for(lambda: any(each["id"] != pod for each in cluster.status()["pods"]), 120, 0.5)
+        assert not [problem for problem in cluster.status()["problems"] if pod in problem]

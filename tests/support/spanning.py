@@ -1,0 +1,72 @@
+"""A Ray node on each of two hosts in namespaces, and `warmpod serve --ray` on the first."""
+
+import os
+import shutil
+import signal
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from cluster.launch.processes import kill_marked
+from cluster.launch.ray_cluster import NO_REPORTS
+from cluster.launch.redis_server import keep_redis
+from tests.support.client import Client, wait_for
+from tests.support.hosts import HEAD, WORKER, ssh_hosts
+from tests.support.real import ROOT, START_S
+
+REDIS = "redis://:hunter2@10.77.0.1:7000"
+PYTHON = "/mnt/bin/python"
+ENVIRONMENT = NO_REPORTS | {"HOME": "/home", "PATH": os.environ["PATH"], "PYTHONPATH": "/home/code"}
+ENVIRONMENT |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "token", "HF_HUB_OFFLINE": "1"}
+WARMPOD = [PYTHON, "/mnt/bin/warmpod"]
+
+
+@contextmanager
+def ray_on_hosts(folder, model):
+    with ssh_hosts(folder) as hosts:
+        for address, role in ((HEAD, ["--head", "--include-dashboard=false"]), (WORKER, [f"--address={HEAD}:6379"])):
+            home = hosts.home(address)
+            wait_for(lambda address=address: hosts.is_up(address))
+            for package in ("actors", "cluster"):
+                shutil.copytree(ROOT / package, home / "code" / package)
+            shutil.copytree(model, home / "model")
+            (home / "ray_bootstrap_config.yaml").write_text("{}")  # see `private_home`
+            options = [f"--node-ip-address={address}", "--num-cpus=1", "--object-store-memory=100000000"]
+            command = [PYTHON, "-m", "ray.scripts.scripts", "start", *role, *options]
+            assert hosts.start_on(address, command, ENVIRONMENT, "ray.txt").wait() == 0, (home / "ray.txt").read_text()
+        try:
+            keep_redis(REDIS, folder, os.environ | {"WARMPOD_TEST_STORE": str(folder), "SPT_NOENV": "1"}, print)
+            yield hosts
+        finally:
+            kill_marked("WARMPOD_TEST_STORE", str(folder))
+
+
+@contextmanager
+def serving(hosts, name, pods, flags):
+    settings = {"name": name, "model": "/home/model", "device": "cpu", "pods": pods, "log_dir": "/home/logs"}
+    settings |= {"ray": f"{HEAD}:6379", "redis": REDIS, "host": "0.0.0.0", "allow_no_key": True}
+    settings |= {"tier": "host", "host_memory": "256MiB"}
+    settings["vllm_flags"] = f"--served-model-name tiny --kv-cache-memory-bytes 128M {flags}"
+    (hosts.home(HEAD) / "c.yaml").write_text(yaml.safe_dump(settings))
+    output = hosts.home(HEAD) / f"{name}.txt"
+    command = hosts.start_on(HEAD, [*WARMPOD, "serve", "--config", "/home/c.yaml"], ENVIRONMENT, output.name)
+    try:
+        wait_for(lambda: "Ready:" in output.read_text() or command.poll() is not None, START_S, 0.5)
+        assert "Ready:" in output.read_text(), output.read_text()
+        yield Client(f"http://{HEAD}:8000")
+    finally:
+        if command.poll() is None:
+            psutil.Process(command.pid).children()[0].send_signal(signal.SIGTERM)
+        command.wait(START_S)
+
+
+def processes_of(hosts, address, pod):
+    """A pod's processes on a host, which all write to its log. The one that its actor started comes first."""
+    found = []
+    for process in hosts.processes(address):
+        with suppress(OSError):
+            if Path(os.readlink(f"/proc/{process.pid}/fd/1")).name.startswith(f"{pod}."):
+                found.append(process)
+    return found
