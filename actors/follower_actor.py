@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from actors.environment import engine_environment
 from cluster.config.devices import node_share, profile
+from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.launch.serve_file import READY_FILE_VARIABLE
 from cluster.pod.spec import PodSpec
@@ -66,7 +67,7 @@ class ActorLink:
 def start_followers(config: Config, group: Group, node_pods: int, token: str | None) -> list[ActorLink]:
     """One in each further bundle of this replica's placement group. They inherit its container image."""
     links = []
-    for bundle in range(1(group.flags)):
+    for bundle in range(1, nodes_per_pod(group.flags)):
         place = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), bundle)
         # A call that meets a network fault is sent again, until Ray declares the actor dead.
         options = node_share(config, group) | {"scheduling_strategy": place, "max_task_retries": -1}

@@ -34,9 +34,7 @@ def spread_over_nodes(group: Group, node_devices: list[int]) -> Group:
         if ranks % nodes == 0 and _places(node_devices, nodes, ranks // nodes):
             if nodes == 1:
                 return group
-            spread = group.model_copy(update={"vllm_flags": [*group.vllm_flags, NODES_FLAG[0], str(nodes)]})
-            profile(spread)
-            return spread
+            return group.model_copy(update={"vllm_flags": [*group.vllm_flags, NODES_FLAG[0], str(nodes)]})
     return group
 
 
@@ -57,6 +55,7 @@ def fit_to_nodes(config: Config, by_node: Mapping[DeviceName, list[int]]) -> tup
     counted, shortages = count_pods(config, {kind: sum(counts) for kind, counts in by_node.items()})
     groups = counted.groups
     for given, group in zip(config.groups, groups, strict=True):
+        profile(group)  # it may refuse the nodes that were chosen
         if group.device not in by_node or _size(group) == 1:
             continue
         nodes = nodes_per_pod(group.flags)

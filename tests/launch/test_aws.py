@@ -287,3 +287,10 @@ def test_arm_with_gpus_gets_the_arm_image_that_has_a_driver(render):
 def test_what_cannot_work_on_aws_is_refused_with_the_reason(render, settings, cause):
     with pytest.raises(WarmpodError, match=cause):
         render(**settings)
+
+
+def test_a_pod_across_nodes_may_have_an_instance_for_each_of_them(render):
+    launch = yaml.safe_load(render(instance_type="p5.48xlarge", pods=2, vllm_flags="-tp 8 -pp 2 --nnodes 2"))
+    assert launch["available_node_types"]["pod"]["max_workers"] == 6  # with the spare pod's
+    with pytest.raises(WarmpodError, match=r"each needs 2 GPUs, and it has 1\. With --nnodes"):
+        render(vllm_flags="-tp 4 --nnodes 2")

@@ -148,6 +148,9 @@ def test_the_cpu_build_on_a_gpu_node_runs_cpu_pods_but_not_the_gpu_pods_of_a_con
 def test_a_pod_needs_all_of_its_devices_on_the_node(node):
     node.add_gpus()
     node.expect("device", "failure", "needs 4 devices on one node, and torch sees 2", vllm_flags="--tensor-parallel 4")
+    node.expect("device", "ok", "2 device(s)", vllm_flags="-tp 2 -pp 2 --nnodes 2")
+    node.expect("device", "ok", "2 device(s)", vllm_flags="-tp 4", fleet={"hosts": ["192.0.2.1", "192.0.2.2"]})
+    node.expect("nodes", "warning", "over TCP", vllm_flags="-tp 4 --nnodes 2")
     groups = [{"name": "wide", "vllm_flags": "-tp 4"}, {"name": "narrow"}]
     node.expect("device", "warning", "A pod of `wide` needs 4", pod_groups=groups)
     groups[0]["device"] = "910b"

@@ -8,7 +8,7 @@ from tests.support.hosts import HEAD, WORKER
 from tests.support.pooled import external_tokens, pod_ids
 from tests.support.prompts import mixed_prompts, tokens
 from tests.support.real import START_S
-from tests.support.spanning import processes_of, ray_on_hosts, serving
+from tests.support.spanning import drain_node, processes_of, ray_on_hosts, serving
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
@@ -94,9 +94,8 @@ class TestPipelineParallel(AcrossHosts):
         with serving(hosts, "pipeline", pods=1, flags="--pipeline-parallel-size 2 --nnodes 2") as cluster:
             yield cluster
 
-    def test_a_drain_ends_both_halves_and_is_no_failure(self, hosts, cluster):
-        [pod] = pod_ids(cluster)
-        cluster.http.post(f"/warmpod/pods/{pod}/drain").raise_for_status()
-        wait_for(lambda: is_gone(hosts, pod), 120, 0.5)
-        wait_for(lambda: any(each["id"] != pod for each in cluster.status()["pods"]), 120, 0.5)
-        assert not [problem for problem in cluster.status()["problems"] if pod in problem]
+    def test_when_ray_drains_the_further_node_the_pod_drains_and_both_halves_end(self, hosts, cluster):
+        [pod] = cluster.pods()
+        drain_node(hosts, pod["nodes"][1])
+        wait_for(lambda: is_gone(hosts, pod["id"]), 120, 0.5)
+        assert "Application shutdown complete" in (hosts.home(pod["node"]) / "logs" / f"{pod['id']}.log").read_text()

@@ -62,6 +62,18 @@ def serving(hosts, name, pods, flags):
         command.wait(START_S)
 
 
+def drain_node(hosts, address):
+    """As a worker's Ray does when Kubernetes evicts it."""
+    code = (
+        f"from ray._raylet import GcsClient; head = GcsClient('{HEAD}:6379')\n"
+        "from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as reason\n"
+        f"[node] = [id for id, node in head.get_all_node_info().items() if node.node_manager_address == '{address}']\n"
+        "assert head.drain_node(node.hex(), reason, 'evicted', 0)[0]"
+    )
+    exit_code = hosts.start_on(HEAD, [PYTHON, "-c", code], ENVIRONMENT, "drain.txt").wait()
+    assert exit_code == 0, (hosts.home(HEAD) / "drain.txt").read_text()
+
+
 def processes_of(hosts, address, pod):
     """A pod's processes on a host, which all write to its log. The one that its actor started comes first."""
     found = []

@@ -5,6 +5,8 @@ import re
 import subprocess
 from collections.abc import Iterator
 
+from cluster.config.devices import devices_per_node
+from cluster.launch.counts import spread_over_nodes
 from cluster.launch.doctor.findings import Examined, Finding, failure, ok, warning
 from cluster.launch.doctor.probe import Steps
 
@@ -120,12 +122,14 @@ def _device(node: Examined, steps: Steps) -> Finding:
         fix += "devices visible, and use a build of torch that supports this chip."
         return failure("device", f"torch cannot compute on the device: {trial.error}", fix)
     count = int(trial.facts["count"])
-    if count < max(node.ranks):
-        problem = failure if count < min(node.ranks) else warning
-        group = node.groups[node.ranks.index(max(node.ranks))]
+    like_this = [count] * len(node.config.fleet.hosts)
+    ranks = [devices_per_node(spread_over_nodes(group, like_this).flags) for group in node.groups]
+    if count < max(ranks):
+        problem = failure if count < min(ranks) else warning
+        group = node.groups[ranks.index(max(ranks))]
         return problem(
             "device",
-            f"A pod of `{group.name}` needs {max(node.ranks)} devices on one node, and torch sees {count}.",
-            "Lower its parallel sizes in `vllm_flags`, or make more devices visible.",
+            f"A pod of `{group.name}` needs {max(ranks)} devices on one node, and torch sees {count}.",
+            "Lower its parallel sizes in `vllm_flags`, spread it with --nnodes, or make more devices visible.",
         )
     return ok("device", f"torch sees {count} device(s), and has computed on the first.")

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from cluster.config.devices import devices_per_pod
 from cluster.config.settings import Config, DeviceName, Group
 
 
@@ -43,11 +42,6 @@ class Examined:
     @property
     def has_peers(self) -> bool:
         return self.has_pool and self.config.peer_restore
-
-    @property
-    def ranks(self) -> list[int]:
-        """Of each group's pods."""
-        return [devices_per_pod(group.flags) for group in self.groups]
 
     def read(self, path: str) -> str:
         """A file that is missing or unreadable counts as empty."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import psutil
 
-from cluster.config.devices import DEVICES, GIB, node_memory_bytes
+from cluster.config.devices import DEVICES, GIB, devices_per_pod, node_memory_bytes
+from cluster.config.nodes import nodes_per_pod
 from cluster.launch.doctor.findings import Examined, Finding, failure, ok, warning
 from cluster.launch.doctor.network_checks import active_rdma_ports
 from cluster.launch.doctor.probe import PIN_TRIAL_BYTES, Steps
@@ -33,7 +34,7 @@ def _host_tier_bytes(node: Examined) -> int:
     if not node.has_pool:
         return 0
     share = int(node_memory_bytes(node.root / "sys/fs/cgroup") * DEVICES[node.device].host_tier_share)
-    return min(group.host_memory or share for group in node.groups)
+    return min((group.host_memory or 0) // nodes_per_pod(group.flags) or share for group in node.groups)
 
 
 def _amount(node: Examined) -> Finding:
@@ -91,5 +92,5 @@ def _shared_memory(node: Examined) -> Finding:
     free = f"{free_bytes // MIB:,} MiB are free"
     if free_bytes >= WORKER_QUEUE_BYTES:
         return ok("/dev/shm", f"{free}.")
-    problem = failure if min(node.ranks) > 1 else warning
+    problem = failure if all(devices_per_pod(group.flags) > 1 for group in node.groups) else warning
     return problem("/dev/shm", f"{free}, and a pod with several ranks needs {WORKER_QUEUE_BYTES // MIB} or more.", fix)

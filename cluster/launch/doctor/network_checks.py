@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 
+from cluster.config.nodes import nodes_per_pod
 from cluster.launch.doctor.findings import Examined, Finding, failure, ok, warning
 from cluster.launch.node import RAY_PORT, REDIS_PORT
 
@@ -15,6 +16,10 @@ OVER_TCP = "so pods would restore from each other over TCP"
 def check_network(node: Examined) -> Iterator[Finding]:
     if node.has_peers:
         yield _rdma(node)
+    spans_nodes = any(nodes_per_pod(group.flags) > 1 for group in node.groups)
+    if spans_nodes and node.device in ("cuda", "rocm") and not active_rdma_ports(node):
+        fix = "Keep each tensor-parallel group within a node, and cross nodes with --pipeline-parallel-size."
+        yield warning("nodes", "No RDMA port is active, so a pod's nodes would exchange every step over TCP.", fix)
     config = node.config
     is_fleet = config.fleet.hosts or config.fleet.aws
     host = "0.0.0.0" if is_fleet and "host" not in config.model_fields_set else config.host
