@@ -56,6 +56,7 @@ def fit_to_nodes(config: Config, by_node: Mapping[DeviceName, list[int]]) -> tup
     groups = counted.groups
     for given, group in zip(config.groups, groups, strict=True):
         profile(group)  # it may refuse the nodes that were chosen
+        assert group.device
         if group.device not in by_node or _size(group) == 1:
             continue
         nodes = nodes_per_pod(group.flags)

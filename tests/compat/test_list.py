@@ -32,7 +32,7 @@ cache_clear cancel children cleanup connect_accepted_socket content cpu_times cr
 encode_batch_fast exception execute fileno from_buffer get_added_tokens_decoder getsockname headers hexdigest hset
 is_running keep_system_messages linger map maxsize model_type no_padding no_truncation normalized
 num_special_tokens_to_add ok parse_args pipeline poll post randint rcvhwm recv reset result returncode run_forever
-scope search seek send_signal set set_defaults shape should_exit single_word snapshot_download sndhwm socket
+scope search seek send_signal set set_defaults setsockopt shape should_exit single_word snapshot_download sndhwm socket
 split_special_tokens ssl st_ctime_ns st_ino st_mtime_ns st_size stdin stride sub substitute tell to_json_string
 to_str truncate user user_middleware value warning
 """
