@@ -1,9 +1,8 @@
 """Entry point of a pod's server process. Its spec is the first line of standard input."""
 
 import os
-import signal
+import subprocess
 import sys
-import threading
 import traceback
 
 from msgspec import json
@@ -16,15 +15,16 @@ from cluster.pod.spec import PodSpec
 
 
 def _die_with_owner() -> None:
-    """Standard input closes when the pod's actor dies, however it dies. The engine's processes share our group."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    os.killpg(0, signal.SIGKILL)
+    """Standard input closes when the pod's actor dies, however it dies. The engine's processes share our group.
+
+    A thread would not do: an actor that Ray ends first kills its own children, and so this process alone.
+    """
+    subprocess.Popen(["/bin/sh", "-c", "read line; kill -9 0"])
 
 
 if __name__ == "__main__":
     spec = json.decode(sys.stdin.buffer.readline(), type=PodSpec)
-    threading.Thread(target=_die_with_owner, daemon=True).start()
+    _die_with_owner()
     stop_at_first_bad_item()
     spec.info = replace(spec.info, vllm_version=installed_version())
     if note := check_release(installed_version(), spec.allow_untested_vllm):

@@ -1,5 +1,7 @@
 """Pods over two hosts, each with its own network, processes and files. The tests of a class follow each other."""
 
+from unittest import mock
+
 import pytest
 
 from tests.support.checks import decisive_prompts
@@ -16,8 +18,19 @@ REQUESTS = 40
 
 
 @pytest.fixture(scope="module")
-def hosts(tmp_path_factory, tiny_model):
-    with ray_on_hosts(tmp_path_factory.mktemp("hosts"), tiny_model("gdn")) as hosts:
+def hosts(tmp_path_factory):
+    """vLLM's CPU build refuses a pipeline stage with no attention layer, so each half of this hybrid has one."""
+    from cluster.cli import tiny_model
+
+    def in_two_stages(*arguments):
+        config = usual(*arguments)
+        config.layer_types = ["linear_attention", "full_attention"] * 2
+        return config
+
+    model, usual = tmp_path_factory.mktemp("models") / "gdn", tiny_model._config
+    with mock.patch.object(tiny_model, "_config", in_two_stages):
+        tiny_model.write_tiny_model("gdn", model)
+    with ray_on_hosts(tmp_path_factory.mktemp("hosts"), model) as hosts:
         yield hosts
 
 
@@ -53,6 +66,25 @@ class AcrossHosts:
         assert restored.predicted == restored.cached == external_tokens(cluster) - before == 832
         assert same_output(cold, restored)
 
+    @pytest.mark.parametrize("half", ["first", "further"])
+    def test_killing_either_half_replaces_all_of_the_pod(self, hosts, cluster, half):
+        pods = cluster.pods()
+        pod, (first, further) = pods[0]["id"], pods[0]["nodes"]
+        if half == "first":
+            processes_of(hosts, first, pod)[0].parent().kill()  # its actor, which can then tell nobody
+        else:
+            processes_of(hosts, further, pod)[0].kill()
+            cause = f"Pod {pod} died: killed by SIGKILL"
+            [problem] = wait_for(lambda: [each for each in cluster.status()["problems"] if cause in each], 60, 0.2)
+            assert f"its part on {further} ended" in problem
+        wait_for(lambda: is_gone(hosts, pod), 60, 0.5)
+
+        [new] = wait_for(lambda: set(pod_ids(cluster)) - {each["id"] for each in pods}, START_S, 1)
+        wait_for(lambda: cluster.status()["state"] == "ready", 60, 1)
+        assert processes_of(hosts, HEAD, new) and processes_of(hosts, WORKER, new)
+        answers = [cluster.complete(tokens(840, new), pod=new) for _ in range(2)]
+        assert [(each.predicted, each.cached) for each in answers] == [(0, 0), (832, 832)]
+
 
 class TestTensorParallel(AcrossHosts):
     @pytest.fixture(scope="class")
@@ -67,25 +99,6 @@ class TestTensorParallel(AcrossHosts):
         restored = cluster.greedy(prompt, pod=b)
         assert restored.predicted == restored.cached == 832 and same_output(cold, restored)
         assert cluster.settle()["totals"]["peers"]["restores"] == before + 1
-
-    def test_killing_either_half_replaces_all_of_the_pod(self, hosts, cluster):
-        a, b = cluster.pods()
-        processes_of(hosts, a["nodes"][1], a["id"])[0].kill()
-        cause = f"Pod {a['id']} died: killed by SIGKILL"
-        [problem] = wait_for(lambda: [each for each in cluster.status()["problems"] if each.startswith(cause)], 60, 0.2)
-        assert f"its part on {a['nodes'][1]} ended" in problem
-        wait_for(lambda: is_gone(hosts, a["id"]), 60, 0.5)
-        assert cluster.complete(tokens(100, "meanwhile"), settle=False).pod == b["id"]
-
-        processes_of(hosts, b["nodes"][0], b["id"])[0].parent().kill()  # its actor, which can then tell nobody
-        wait_for(lambda: is_gone(hosts, b["id"]), 60, 0.5)
-
-        wait_for(lambda: len(set(pod_ids(cluster)) - {a["id"], b["id"]}) == 2, START_S, 1)
-        wait_for(lambda: cluster.status()["state"] == "ready", 60, 1)
-        for pod in cluster.pods():
-            assert sorted(pod["nodes"]) == [HEAD, WORKER]
-            answers = [cluster.complete(tokens(840, pod["id"]), pod=pod["id"]) for _ in range(2)]
-            assert [(each.predicted, each.cached) for each in answers] == [(0, 0), (832, 832)]
 
 
 class TestPipelineParallel(AcrossHosts):
