@@ -85,6 +85,10 @@ async def run(spec: PodSpec) -> None:
     info = replace(spec.info, hardware=hardware, notes=notes, problems=tuple(problems))
     args.kv_events_config = args.kv_events_config or KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     hooks = open_hooks(info.ranks)
+    if spec.node_rank:
+        from cluster.engine.headless import run_workers
+
+        run_workers(args)
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)

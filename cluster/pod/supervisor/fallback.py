@@ -20,6 +20,7 @@ def choose_features(
     wanted["ranks"] = spec.info.ranks > 1
     wanted["media_isolation"] = wanted["images"] = takes_media
     wanted["pool"] = spec.pool is not None
+    wanted["nodes"] = len(spec.info.nodes) > 1
     wanted["stored_responses"] = spec.stored_responses > 0
     unwanted = {name for name in FEATURES if not wanted[name]}
     reasons = with_dependents(spec.off | find_broken(name for name in FEATURES if wanted[name]))
