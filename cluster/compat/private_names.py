@@ -235,7 +235,7 @@ _TABLE: dict[str, list[Row]] = {
         (CORE_REQUEST, "sampling_params"),
         (OUTPUT_PROCESSOR, "request_states"),
         ("vllm.sampling_params:SamplingParams", "max_tokens"),
-        ("vllm.v1.engine:EngineCoreOutputs", "timestamp"),
+        ("vllm.v1.engine:EngineCoreOutputs", "timestamp engine_index"),
     ],
     "handed_ids": [
         (ENGINE, "renderer"),

@@ -110,7 +110,7 @@ def _label_selector(group: Group) -> dict[str, str]:
 
 def profile(group: Group, node_pods: int = 1) -> Profile:
     """Raises if the device refuses one of the group's settings. `node_pods` share a CPU's cores."""
-    check_nodes(group, devices_per_pod(group.flags))
+    check_nodes(group, devices_per_pod(group.flags), data_parallel_size(group.flags))
     if group.device == "cpu":
         return _cpu_profile(group, node_pods)
     ranks = devices_per_pod(group.flags) // data_parallel_size(group.flags)

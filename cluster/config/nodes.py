@@ -18,16 +18,16 @@ def nodes_per_pod(flags: list[str]) -> int:
     return int(value)
 
 
-def check_nodes(group: Group, ranks: int) -> None:
+def check_nodes(group: Group, ranks: int, data_parallel: int) -> None:
     nodes = nodes_per_pod(group.flags)
     if nodes > 1:
-        for reason in _refusals(group, ranks, nodes):
+        for reason in _refusals(group, ranks, data_parallel, nodes):
             raise WarmpodError(f"The pods `{group.name}` cannot span {nodes} nodes: {reason}")
 
 
-def _refusals(group: Group, ranks: int, nodes: int) -> Iterator[str]:
-    if flag_value(group.flags, "--data-parallel-size", "-dp") not in (None, "1"):
-        yield "data-parallel ranks must share a node. Lower --data-parallel-size, and raise `pods`"
+def _refusals(group: Group, ranks: int, data_parallel: int, nodes: int) -> Iterator[str]:
+    if data_parallel > 1 and data_parallel % nodes:
+        yield "each node must hold whole data-parallel ranks. Make --data-parallel-size a multiple of --nnodes"
     if ranks % nodes:
         yield f"their {ranks} rank(s) cannot be shared out evenly. Change --nnodes or the parallel sizes"
     for flag in sorted(flag_names(group.flags) & MEETING_FLAGS):

@@ -1,4 +1,7 @@
-"""What a pod's process does on each node but the first: it runs workers, as `vllm serve --headless` does."""
+"""What a pod's process does on each node but the first: it runs workers, as `vllm serve --headless` does.
+
+In a data-parallel pod, it runs the engine cores of this node's ranks too.
+"""
 
 import os
 from argparse import Namespace
@@ -9,5 +12,5 @@ from vllm.entrypoints.cli.serve import run_headless
 
 def run_workers(args: Namespace) -> NoReturn:
     args.api_server_count = 0
-    run_headless(args)  # it returns when a worker has died
+    run_headless(args)  # it returns when a worker or an engine core has died
     os._exit(1)

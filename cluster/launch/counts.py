@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from math import ceil
 
-from cluster.config.devices import device_of, devices_per_pod, profile
+from cluster.config.devices import data_parallel_size, device_of, devices_per_pod, profile
 from cluster.config.flags import flag_names
 from cluster.config.nodes import NODES_FLAG, nodes_per_pod
 from cluster.config.settings import Config, DeviceName, Group
@@ -30,8 +30,10 @@ def spread_over_nodes(group: Group, node_devices: list[int]) -> Group:
     ranks = devices_per_pod(group.flags)
     if group.device == "cpu" or flag_names(group.flags).intersection(NODES_FLAG):
         return group
+    data_parallel = data_parallel_size(group.flags)
+    parts = data_parallel if data_parallel > 1 else ranks  # a node holds whole data-parallel ranks
     for nodes in range(1, len(node_devices) + 1):
-        if ranks % nodes == 0 and _places(node_devices, nodes, ranks // nodes):
+        if parts % nodes == 0 and _places(node_devices, nodes, ranks // nodes):
             if nodes == 1:
                 return group
             return group.model_copy(update={"vllm_flags": [*group.vllm_flags, NODES_FLAG[0], str(nodes)]})

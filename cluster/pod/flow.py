@@ -23,9 +23,9 @@ class _Sequences:
 
 
 class Flow:
-    def __init__(self, engine: Any, slots: int, pulse: Pulse) -> None:
+    def __init__(self, engine: Any, slots: int, pulse: Pulse, local_ranks: int = 1) -> None:
         core = engine.engine_core
-        self.slots, self._pulse = slots, pulse
+        self.slots, self._pulse, self._local_ranks = slots, pulse, local_ranks
         self._unfinished = engine.output_processor.request_states
         self._add_request = core.add_request_async
         self._by_owner: dict[Hashable, _Sequences] = {}
@@ -61,7 +61,8 @@ class Flow:
         for sequences in [self._by_owner[owner] for owner in self._holding]:
             await self._send_held(sequences)
         outputs = await self._get_output()
-        self._pulse.read_output_at = max(self._pulse.read_output_at, outputs.timestamp)  # ranks overtake each other
+        if outputs.engine_index < self._local_ranks:  # another node has another clock
+            self._pulse.read_output_at = max(self._pulse.read_output_at, outputs.timestamp)  # ranks overtake each other
         return outputs
 
     async def _send_held(self, sequences: _Sequences) -> None:

@@ -42,10 +42,10 @@ _current_rank: ContextVar[Rank] = ContextVar("rank")
 
 
 class Front:
-    def __init__(self, engine: Any, secret: str, pulse: Pulse, off: Collection[str]) -> None:
+    def __init__(self, engine: Any, secret: str, pulse: Pulse, off: Collection[str], local_ranks: int = 1) -> None:
         """Call `attach` before the first request."""
         self._engine, self._secret, self._resumes = engine, secret.encode(), "resume" not in off
-        self._flow = None if "flow" in off else Flow(engine, 1, pulse)
+        self._flow = None if "flow" in off else Flow(engine, 1, pulse, local_ranks)
         self._crashes = None if "suspects" in off else Crashes(engine)
         # Every route reaches the engine through this one call, with its parameters final.
         self._add_request = replace_name(engine.engine_core, "add_request_async", self._submit)

@@ -34,7 +34,7 @@ from cluster.pod.front import Front, handed_ids
 from cluster.pod.hand_over import hand_over
 from cluster.pod.multimodal.image_reports import report_images
 from cluster.pod.multimodal.media_names import name_media_by_tenant
-from cluster.pod.per_rank.core import RankCore, open_hooks
+from cluster.pod.per_rank.core import RankCore, hook_addresses, open_hooks
 from cluster.pod.per_rank.rank import Rank
 from cluster.pod.pool_args import add_pool
 from cluster.pod.response_store import STORE_VARIABLE, bound_store
@@ -45,8 +45,8 @@ from cluster.pod.tracker import RequestTracker
 from cluster.pod.trial import Trial
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.pulse import PULSE_VARIABLE, Pulse, open_pulse
-from cluster.protocol.ranks import as_rank
-from cluster.protocol.reports import Hello, Report
+from cluster.protocol.ranks import as_rank, ranks_per_node
+from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, Hello, Report
 from cluster.protocol.versions import VERSION
 
 HELLO_TIMEOUT_MS = 5000
@@ -84,11 +84,12 @@ async def run(spec: PodSpec) -> None:
     notes = spec.info.notes + ((pool_note,) if pool_note else ())
     info = replace(spec.info, hardware=hardware, notes=notes, problems=tuple(problems))
     args.kv_events_config = args.kv_events_config or KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-    hooks = open_hooks(info.ranks)
+    os.environ[HOOK_ADDRESS_VARIABLE] = "\n".join(hook_addresses(spec))
     if spec.node_rank:
         from cluster.engine.headless import run_workers
 
         run_workers(args)
+    hooks = open_hooks(hook_addresses(spec))
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)
@@ -104,7 +105,7 @@ async def run(spec: PodSpec) -> None:
             if "images" not in off:
                 report_images(engine.renderer)
         pulse = open_pulse(os.environ[PULSE_VARIABLE])
-        front = Front(engine, spec.secret, pulse, off)
+        front = Front(engine, spec.secret, pulse, off, ranks_per_node(info))
 
         async def start_rank(core: RankCore) -> Rank:
             hello = Hello(None, (), []) if "hook" in off else _await_hello(core.hook)

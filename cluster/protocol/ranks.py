@@ -26,6 +26,11 @@ def as_rank(pod: PodInfo, rank: int) -> PodInfo:
     return replace(pod, id=_rank_id(pod.id, rank), rank=rank, url=pod.url + rank_path(rank))
 
 
+def ranks_per_node(pod: PodInfo) -> int:
+    """The first node has the first of them. A single rank has its scheduler there, whatever nodes its workers take."""
+    return max(pod.ranks // max(len(pod.nodes), 1), 1)
+
+
 def whole_id(info: PodInfo) -> str:
     """The id of the pod that this rank is a part of."""
     return info.id if info.rank is None else info.id.removesuffix(_rank_id("", info.rank))

@@ -81,7 +81,7 @@ def test_the_engine_waits_for_a_server_that_is_both_steps_and_time_behind(tmp_pa
 
 class FakeEngine:
     def __init__(self):
-        self.sent, self.unfinished = [], {}
+        self.sent, self.unfinished, self.rank = [], {}, 0
         self.engine_core = SimpleNamespace(add_request_async=self._add, get_output_async=self._get)
         self.output_processor = SimpleNamespace(request_states=self.unfinished)
 
@@ -89,7 +89,7 @@ class FakeEngine:
         self.sent.append(request.request_id)
 
     async def _get(self):
-        return SimpleNamespace(timestamp=7.0)
+        return SimpleNamespace(timestamp=7.0, engine_index=self.rank)
 
     def request(self, name, max_tokens=100):
         self.unfinished[name] = None
@@ -102,6 +102,15 @@ async def test_other_tasks_run_between_outputs_however_many_are_queued():
     asyncio.get_running_loop().call_soon(ran.append, "other")
     await engine.engine_core.get_output_async()
     assert (ran, pulse.read_output_at) == (["other"], 7.0)
+
+
+@pytest.mark.parametrize(("rank", "read_output_at"), [(1, 7.0), (2, 0.0)])
+async def test_only_ranks_on_the_servers_node_share_its_clock(rank, read_output_at):
+    engine, pulse = FakeEngine(), Pulse()
+    engine.rank = rank
+    Flow(engine, 4, pulse, local_ranks=2)
+    await engine.engine_core.get_output_async()
+    assert pulse.read_output_at == read_output_at
 
 
 @pytest.mark.parametrize(("max_tokens", "most"), [(100, 3), (1, 8)])

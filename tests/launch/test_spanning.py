@@ -53,6 +53,8 @@ def test_kuberay_counts_spare_pods_and_evictions_in_whole_pods(gpus, most_worker
         (LARGE, [32, 8], 2, 1),  # no node holds both halves of a pod
         ("-tp 8 -pp 2", [8] * 4, 2, 2),
         ("-tp 8 -pp 2", [6] * 4, 4, 1),
+        ("-dp 16 --enable-expert-parallel", [8] * 4, 2, 2),
+        ("-dp 3 -tp 4", [8] * 3, 3, 2),  # two nodes would halve a rank
         ("-tp 8", [8, 8], 1, 2),
         ("-tp 4", [6, 6], 1, 2),
     ],
@@ -92,7 +94,8 @@ def test_too_few_nodes_are_named(settings, by_node, words):
         (f"{LARGE} --master_addr=10.0.0.1", {}, "Remove --master-addr"),
         (f"{LARGE} --headless", {}, "Remove --headless"),
         (f"{LARGE} --distributed-executor-backend ray", {}, "`mp` executor"),
-        (f"{LARGE} -dp 2", {}, "data-parallel ranks must share a node"),
+        ("-tp 8 -dp 3 --nnodes 2", {}, "whole data-parallel ranks"),
+        ("-tp 16 -dp 2 --nnodes 4", {}, "whole data-parallel ranks"),
         (LARGE, {"VLLM_HOST_IP": "10.0.0.1"}, "one VLLM_HOST_IP"),
     ],
 )

@@ -27,10 +27,11 @@ def hosts(tmp_path_factory):
         config.layer_types = ["linear_attention", "full_attention"] * 2
         return config
 
-    model, usual = tmp_path_factory.mktemp("models") / "gdn", tiny_model._config
+    models, usual = tmp_path_factory.mktemp("models"), tiny_model._config
+    tiny_model.write_tiny_model("moe", models / "moe")
     with mock.patch.object(tiny_model, "_config", in_two_stages):
-        tiny_model.write_tiny_model("gdn", model)
-    with ray_on_hosts(tmp_path_factory.mktemp("hosts"), model) as hosts:
+        tiny_model.write_tiny_model("gdn", models / "gdn")
+    with ray_on_hosts(tmp_path_factory.mktemp("hosts"), models) as hosts:
         yield hosts
 
 
@@ -43,7 +44,7 @@ class AcrossHosts:
         assert cluster.status()["problems"] == []
         for pod in cluster.pods():
             assert sorted(pod["nodes"]) == [HEAD, WORKER]
-            assert processes_of(hosts, HEAD, pod["id"]) and processes_of(hosts, WORKER, pod["id"])
+            assert processes_of(hosts, HEAD, pod["pod"]) and processes_of(hosts, WORKER, pod["pod"])
             log = cluster.http.get(f"/warmpod/pods/{pod['id']}/log").text
             assert "Application startup complete" in log and "(Node1 pid=" in log
 
@@ -69,7 +70,7 @@ class AcrossHosts:
     @pytest.mark.parametrize("half", ["first", "further"])
     def test_killing_either_half_replaces_all_of_the_pod(self, hosts, cluster, half):
         pods = cluster.pods()
-        pod, (first, further) = pods[0]["id"], pods[0]["nodes"]
+        pod, (first, further) = pods[0]["pod"], pods[0]["nodes"]
         if half == "first":
             processes_of(hosts, first, pod)[0].parent().kill()  # its actor, which can then tell nobody
         else:
@@ -79,17 +80,18 @@ class AcrossHosts:
             assert f"its part on {further} ended" in problem
         wait_for(lambda: is_gone(hosts, pod), 60, 0.5)
 
-        [new] = wait_for(lambda: set(pod_ids(cluster)) - {each["id"] for each in pods}, START_S, 1)
+        old = {each["id"] for each in pods}
+        *_, new = wait_for(lambda: [each for each in cluster.pods() if each["id"] not in old], START_S, 1)
         wait_for(lambda: cluster.status()["state"] == "ready", 60, 1)
-        assert processes_of(hosts, HEAD, new) and processes_of(hosts, WORKER, new)
-        answers = [cluster.complete(tokens(840, new), pod=new) for _ in range(2)]
+        assert processes_of(hosts, HEAD, new["pod"]) and processes_of(hosts, WORKER, new["pod"])
+        answers = [cluster.complete(tokens(840, new["id"]), pod=new["id"]) for _ in range(2)]
         assert [(each.predicted, each.cached) for each in answers] == [(0, 0), (832, 832)]
 
 
 class TestTensorParallel(AcrossHosts):
     @pytest.fixture(scope="class")
     def cluster(self, hosts):
-        with serving(hosts, "tensor", pods=2, flags="--tensor-parallel-size 2 --nnodes 2") as cluster:
+        with serving(hosts, "tensor", "gdn", pods=2, flags="--tensor-parallel-size 2 --nnodes 2") as cluster:
             yield cluster
 
     def test_a_pod_restores_from_both_halves_of_another(self, cluster):
@@ -101,10 +103,28 @@ class TestTensorParallel(AcrossHosts):
         assert cluster.settle()["totals"]["peers"]["restores"] == before + 1
 
 
+class TestDataParallel(AcrossHosts):
+    @pytest.fixture(scope="class")
+    def cluster(self, hosts):
+        flags = "--data-parallel-size 2 --enable-expert-parallel --nnodes 2"
+        with serving(hosts, "experts", "moe", pods=1, flags=flags) as cluster:
+            yield cluster
+
+    def test_each_rank_restores_from_the_one_on_the_other_host(self, cluster):
+        ranks = pod_ids(cluster)
+        for source, reader in (ranks, reversed(ranks)):
+            prompt, cold = next(decisive_prompts(cluster, 840, f"from {source[-1]}"))
+            cluster.complete(prompt, pod=source)
+            before = cluster.settle()["totals"]["peers"]["restores"]
+            restored = cluster.greedy(prompt, pod=reader)
+            assert restored.predicted == restored.cached == 832 and same_output(cold, restored)
+            assert cluster.settle()["totals"]["peers"]["restores"] == before + 1
+
+
 class TestPipelineParallel(AcrossHosts):
     @pytest.fixture(scope="class")
     def cluster(self, hosts):
-        with serving(hosts, "pipeline", pods=1, flags="--pipeline-parallel-size 2 --nnodes 2") as cluster:
+        with serving(hosts, "pipeline", "gdn", pods=1, flags="--pipeline-parallel-size 2 --nnodes 2") as cluster:
             yield cluster
 
     def test_when_ray_drains_the_further_node_the_pod_drains_and_both_halves_end(self, hosts, cluster):

@@ -24,14 +24,14 @@ WARMPOD = [PYTHON, "/mnt/bin/warmpod"]
 
 
 @contextmanager
-def ray_on_hosts(folder, model):
+def ray_on_hosts(folder, models):
     with ssh_hosts(folder) as hosts:
         for address, role in ((HEAD, ["--head", "--include-dashboard=false"]), (WORKER, [f"--address={HEAD}:6379"])):
             home = hosts.home(address)
             wait_for(lambda address=address: hosts.is_up(address))
             for package in ("actors", "cluster"):
                 shutil.copytree(ROOT / package, home / "code" / package)
-            shutil.copytree(model, home / "model")
+            shutil.copytree(models, home / "models")
             (home / "ray_bootstrap_config.yaml").write_text("{}")  # see `private_home`
             options = [f"--node-ip-address={address}", "--num-cpus=1", "--object-store-memory=100000000"]
             command = [PYTHON, "-m", "ray.scripts.scripts", "start", *role, *options]
@@ -44,8 +44,8 @@ def ray_on_hosts(folder, model):
 
 
 @contextmanager
-def serving(hosts, name, pods, flags):
-    settings = {"name": name, "model": "/home/model", "device": "cpu", "pods": pods, "log_dir": "/home/logs"}
+def serving(hosts, name, model, pods, flags):
+    settings = {"name": name, "model": f"/home/models/{model}", "device": "cpu", "pods": pods, "log_dir": "/home/logs"}
     settings |= {"ray": f"{HEAD}:6379", "redis": REDIS, "host": "0.0.0.0", "allow_no_key": True}
     settings |= {"tier": "host", "host_memory": "256MiB"}
     settings["vllm_flags"] = f"--served-model-name tiny --kv-cache-memory-bytes 128M {flags}"

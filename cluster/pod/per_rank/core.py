@@ -5,13 +5,18 @@ from typing import Any
 
 import zmq
 
-from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
+from cluster.pod.spec import PodSpec
+from cluster.protocol.ranks import ranks_per_node
 
 
-def open_hooks(ranks: int) -> list[zmq.Socket[bytes]]:
-    """A socket for each rank's hook. Call it before the engine is built, whose processes inherit the addresses."""
-    addresses = [f"ipc://{os.environ['VLLM_RPC_BASE_PATH']}/hook{rank}" for rank in range(ranks)]
-    os.environ[HOOK_ADDRESS_VARIABLE] = "\n".join(addresses)
+def hook_addresses(spec: PodSpec) -> list[str]:
+    """Where each rank's hook reports to the server."""
+    folder = os.environ["VLLM_RPC_BASE_PATH"]
+    on_first_node = [f"ipc://{folder}/hook{rank}" for rank in range(ranks_per_node(spec.info))]
+    return on_first_node + [f"tcp://{spec.info.node}:{port}" for port in spec.hook_ports]
+
+
+def open_hooks(addresses: list[str]) -> list[zmq.Socket[bytes]]:
     hooks = []
     for address in addresses:
         hook: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)

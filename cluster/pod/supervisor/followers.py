@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.follower import FollowerNews
+from cluster.protocol.ranks import ranks_per_node
 from cluster.protocol.reports import write_whole
 
 STOP_S = 5.0
@@ -49,6 +51,7 @@ class Followers:
         self._links, self._log_path, self._folder = links, log_path, folder
         self._followed: list[_Followed] = []
         self._tasks: list[asyncio.Task[None]] = []
+        self._ports = ExitStack()
         self.serving = False
         self.leaving = asyncio.Event()  # one of the nodes is about to be taken away
         self.ending: Ending | None = None  # of the first that ended by itself
@@ -61,9 +64,12 @@ class Followers:
             for name in followed.files:
                 (self._folder / name).unlink(missing_ok=True)
         self.ending = None
-        self._meeting = _reserve_port(spec.info.node)
-        flags = [*spec.flags, "--master-addr", spec.info.node, "--master-port", str(self._meeting.getsockname()[1])]
-        spec = replace(spec, flags=flags)
+        node = spec.info.node
+        flags = [*spec.flags, "--master-addr", node, "--master-port", str(self._reserve_port(node))]
+        further_ranks = spec.info.ranks - ranks_per_node(spec.info)
+        if further_ranks:
+            flags += ["--data-parallel-rpc-port", str(self._reserve_port(node))]
+        spec = replace(spec, flags=flags, hook_ports=[self._reserve_port(node) for _ in range(further_ranks)])
         self._followed = [_Followed(link, spec.info.nodes[rank], rank) for rank, link in enumerate(self._links, 1)]
         self._tasks = [asyncio.create_task(self._follow(each, _spec_for(each, spec))) for each in self._followed]
         return spec
@@ -79,7 +85,14 @@ class Followers:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*map(self._stop, self._followed))
-        self._meeting.close()
+        self._ports.close()
+
+    def _reserve_port(self, node: str) -> int:
+        """The kernel gives the port to nobody else meanwhile. The pod can still listen there, since this does not."""
+        holder = self._ports.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((node, 0))
+        return int(holder.getsockname()[1])
 
     async def _follow(self, followed: _Followed, spec: PodSpec) -> None:
         try:
@@ -130,11 +143,3 @@ def _spec_for(followed: _Followed, spec: PodSpec) -> PodSpec:
         pool = replace(pool, peer_host=followed.node)
     flags = [*spec.flags, "--node-rank", str(followed.node_rank)]
     return replace(spec, flags=flags, node_rank=followed.node_rank, pool=pool, secret="", redis_url="")
-
-
-def _reserve_port(node: str) -> socket.socket:
-    """The kernel gives the port to nobody else meanwhile. Torch can still listen there, since this socket does not."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((node, 0))
-    return holder
