@@ -7,12 +7,14 @@ from ray import serve
 
 from actors.evictor_actor import EvictorActor
 from actors.pod_actor import DRAIN_S, PodActor
+from actors.ray_runtime import RayRuntime
 from actors.router_actor import RouterActor
 from cluster.config import credentials, devices
 from cluster.config.config_file import load_config
 from cluster.config.roles import check_roles
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
+from cluster.launch.origin import Origin
 from cluster.launch.serve_file import EVICTOR_DEPLOYMENT, ROUTERS_DEPLOYMENT, container_of, pods_deployment, scaling
 
 
@@ -23,6 +25,7 @@ def build(args: dict[str, Any]) -> Any:
     """
     args = dict(args)
     part, node_pods = args.pop("part", None), args.pop("node_pods", None)
+    origin = args.pop("origin", None) or Origin(args)
     config = load_config(None, args).with_secrets()
     if not (config.redis and all(group.device for group in config.groups)):
         raise WarmpodError("The application's arguments must include `redis` (a URL) and `device` (such as cuda).")
@@ -38,7 +41,7 @@ def build(args: dict[str, Any]) -> Any:
     others = [] if part else [_pods(config, group, node_pods, secret, token) for group in config.groups]
     if config.store:
         evictor = serve.deployment(EvictorActor, name=EVICTOR_DEPLOYMENT, ray_actor_options={"num_cpus": 0})
-        others.append(evictor.bind(config))
+        others.append(evictor.bind(config, secret))
     router = serve.deployment(
         RouterActor,
         name=ROUTERS_DEPLOYMENT,
@@ -50,7 +53,7 @@ def build(args: dict[str, Any]) -> Any:
         graceful_shutdown_timeout_s=DRAIN_S,
         logging_config={"enable_access_log": False},
     )
-    return router.bind(config, secret, token, others)
+    return router.bind(config, secret, token, RayRuntime(config, origin, pods_apart=bool(part)), others)
 
 
 def _pods(config: Config, group: Group, node_pods: int, secret: str, token: str | None) -> Any:

@@ -10,10 +10,10 @@ from cluster.pool.store.backends import open_backend
 
 
 class EvictorActor:
-    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
+    async def __init__(self, config: Config, secret: str) -> None:  # type: ignore[misc]
         assert config.redis and config.store
         work = evictor.StoreEvictor(
-            leases.connect(config.redis), Names(config.name), open_backend(config.store), config.store_size
+            leases.connect(config.redis), Names(config.name), open_backend(config.store), config.store_size, secret
         )
         self._running = asyncio.create_task(work.run())
 

@@ -10,6 +10,7 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from actors.directory import find_pods
+from actors.ray_runtime import RayRuntime
 from cluster.compat.accepting import accept_in_bulk
 from cluster.config.credentials import HF_TOKEN
 from cluster.config.settings import Config
@@ -24,14 +25,16 @@ COLLECT_EVERY = 50_000  # new objects; at the usual 700, a burst spends a fifth 
 
 @serve.ingress()
 class RouterActor:
-    def __init__(self, config: Config, secret: str, token: str | None, others: list[object]) -> None:
+    def __init__(
+        self, config: Config, secret: str, token: str | None, runtime: RayRuntime, others: list[object]
+    ) -> None:
         """Taking the other deployments makes them part of the application. Their handles are not used."""
         os.environ |= {HF_TOKEN: token} if token else {}
         os.environ |= routers_hub_variables(config.groups)
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.set_threshold(COLLECT_EVERY)
         accept_in_bulk()
-        self._app = RouterApp(config, secret, read_log=_read_log_on, find_pods=partial(find_pods, config.name))
+        self._app = RouterApp(config, secret, runtime, read_log=_read_log_on, find_pods=partial(find_pods, config.name))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app

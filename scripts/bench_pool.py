@@ -23,9 +23,10 @@ from cluster.launch.processes import die_with_parent, free_port
 from cluster.launch.ray_cluster import NO_REPORTS
 from cluster.launch.redis_server import ensure_redis, start_redis
 from cluster.pool.store.backends import open_backend
-from cluster.pool.store.names import Piece, entry_name
+from cluster.pool.store.names import Piece, entry_name, with_owner
 from cluster.prefix.keys import Prompt
 from cluster.protocol.reports import PoolSettings
+from cluster.protocol.tenancy import owner_tag
 from tests.support.prompts import tokens
 from tests.support.real import real_cluster
 from tests.support.scheduler import Engine
@@ -99,7 +100,10 @@ def look_up(folder, keys=37_000):
     sought = engine.scheduler.requests[engine.add(Prompt(tokens(keys * 4 // 5 * 16 + 1, 0)))]
     store = open_backend(url)
     for block_hash in sought.block_hashes[3::4]:
-        store.put(str(Piece(entry_name(engine.hello.pool.space, 0, block_hash), 0, 1)), memoryview(b"page"))
+        store.put(
+            str(Piece(entry_name(engine.hello.pool.space, 0, with_owner(owner_tag(None), block_hash)), 0, 1)),
+            memoryview(b"page"),
+        )
     steps_s = []
     gc.freeze()  # as vLLM's engine does once it has started
     while not sought.num_computed_tokens:

@@ -14,9 +14,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from cluster.cli import changing
 from cluster.cli.demo import send_traffic
 from cluster.cli.logs import print_log
-from cluster.cli.remote import Remote
+from cluster.cli.remote import LOCAL_URL, AdminKey, AsJson, Remote, Url, ViewKey
 from cluster.cli.simulate import simulate
 from cluster.cli.table import new_console, new_table, print_explanation, print_findings, print_status
 from cluster.cli.verify import verify as run_checks
@@ -30,6 +31,7 @@ from cluster.launch.doctor.diagnose import diagnose
 from cluster.launch.local import STOP_SIGNALS, running_cluster
 from cluster.launch.manifests import kuberay, ray_up
 from cluster.launch.manifests import serve as serve_target
+from cluster.launch.origin import load_with_origin
 from cluster.launch.processes import free_port
 from cluster.launch.waiting import base_url
 
@@ -56,12 +58,9 @@ class Target(StrEnum):
     serve = "serve"
 
 
-Url = Annotated[str, Option(help="The cluster's address.")]
-AdminKey = Annotated[str | None, Option(envvar="WARMPOD_ADMIN_KEY", help="The admin key.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-LOCAL_URL = "http://127.0.0.1:8000"
 deploy = typer.Typer(help="Launch a fleet.", no_args_is_help=True)
 app.add_typer(deploy, name="deploy")
+app.add_typer(changing.app)
 app.command()(simulate)
 
 
@@ -82,6 +81,8 @@ def serve(
     ] = None,
     api_key: Annotated[str | None, Option(help="The key for inference. Or set WARMPOD_API_KEY.")] = None,
     admin_key: Annotated[str | None, Option(help="The key for admin routes. Or set WARMPOD_ADMIN_KEY.")] = None,
+    view_key: Annotated[str | None, Option(help="A key that only reads figures. Or set WARMPOD_VIEW_KEY.")] = None,
+    access_log: Annotated[str | None, Option(help="A file that gets a JSON line for each request, or -.")] = None,
     allow_no_key: Annotated[bool | None, Option("--allow-no-key", help="Serve beyond loopback with no key.")] = None,
     resume_streams: Annotated[
         bool | None, Option("--resume-streams", help="Go on with a broken stream on another pod.")
@@ -94,7 +95,8 @@ def serve(
     if model is None and config is None:
         raise WarmpodError("Give a model (`warmpod serve MODEL`) or a config file (`warmpod serve --config FILE`)")
     overrides = {name: value for name, value in context.params.items() if name != "config"}
-    with running_cluster(load_config(config, overrides | {"vllm_flags": context.obj}), say) as running:
+    settings, origin = load_with_origin(config, overrides | {"vllm_flags": context.obj})
+    with running_cluster(settings, say, origin) as running:
         _serve_until_stopped(running)
 
 
@@ -121,7 +123,7 @@ def demo(
 @app.command()
 def status(
     url: Url = LOCAL_URL,
-    key: AdminKey = None,
+    key: ViewKey = None,
     as_json: AsJson = False,
     watch: Annotated[bool, Option("--watch", help="Keep it current until Ctrl-C.")] = False,
 ) -> None:

@@ -4,10 +4,22 @@ import json
 import urllib.error
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+from typer import Option
 
 from cluster.errors import WarmpodError
 from cluster.launch.waiting import open_url
+
+LOCAL_URL = "http://127.0.0.1:8000"
+COMMAND_S = 900  # it may compute a long prompt on many pods
+Url = Annotated[str, Option(help="The cluster's address.")]
+AdminKey = Annotated[str | None, Option(envvar="WARMPOD_ADMIN_KEY", help="The admin key.")]
+ViewKey = Annotated[
+    str | None, Option(envvar=["WARMPOD_ADMIN_KEY", "WARMPOD_VIEW_KEY"], help="The admin key or the view key.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 class NoCluster(WarmpodError):
@@ -31,6 +43,11 @@ class Remote:
 
     def json(self, path: str, body: object = None) -> Any:
         with self.open(path, body) as reply:
+            return json.load(reply)
+
+    def command(self, path: str, body: object = None, **query: object) -> Any:
+        given = urlencode({name: value for name, value in query.items() if value is not None}, doseq=True)
+        with self.open(f"{path}?{given}", body or {}, timeout_s=COMMAND_S) as reply:
             return json.load(reply)
 
     def status(self) -> dict[str, Any]:

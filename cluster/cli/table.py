@@ -10,7 +10,9 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from cluster.index.counters import USAGE_FIELDS
 from cluster.launch.doctor.findings import Diagnosis
+from cluster.protocol.tenancy import DEFAULT_TENANT
 from cluster.routing.reasons import LABELS
 
 COLUMNS = ("Pod", "State", "In flight", "HBM hit rate", "hit/query", "External hit rate", "hit/query")
@@ -50,7 +52,7 @@ def print_status(status: dict[str, Any]) -> None:
 def status_view(status: dict[str, Any]) -> Group:
     table = new_table(COLUMNS, text_columns=2)
     for pod in status["pods"]:
-        table.add_row(Text(pod["id"]), pod["state"], str(pod["in_flight"]), *_rates(pod))
+        table.add_row(Text(pod["id"]), _state(pod), str(pod["in_flight"]), *_rates(pod))
     table.add_row("total", status["state"], "", *_rates(status["totals"]), style="bold")
     lines, warnings = _computed(status["totals"]["computed"]), []
     if store := status["store"]:
@@ -60,12 +62,18 @@ def status_view(status: dict[str, Any]) -> Group:
         lines.append(alone if len(members) == 1 else f"Restore from each other: {', '.join(members)}")
     lines += _restore_speeds(status["pods"])
     lines += _splits(status)
+    lines += map(_pin, status.get("pins", ()))
     lines += status["notes"]
     for advice in status["advice"]:
         lines.append(f"{advice['title']} ({advice['tokens']:,} tokens). {advice['action']} {advice['setting'] or ''}")
     if faults := {name: count for name, count in status["totals"]["pool_faults"].items() if count}:
         warnings.append(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in faults.items()))
-    return Group(table, *map(Text, lines), *(Text(line, "yellow") for line in warnings + status["problems"]))
+    return Group(
+        table,
+        *_usage(status.get("tenants", {})),
+        *map(Text, lines),
+        *(Text(line, "yellow") for line in warnings + status["problems"]),
+    )
 
 
 def print_explanation(answer: dict[str, Any]) -> None:
@@ -79,6 +87,28 @@ def print_explanation(answer: dict[str, Any]) -> None:
         console.print(f"{answer['prefill_pod']} would compute the prompt first.")
     left_out = [f"Context too short: {', '.join(answer['left_out'])}"] if answer["left_out"] else []
     console.print(*_restore(answer), *_computed(answer["computed"]), *left_out, sep="\n")
+    if habit := answer.get("habit"):
+        console.print(f"{habit['title']}. {habit['action']} {habit['setting'] or ''}")
+
+
+def _state(pod: dict[str, Any]) -> str:
+    return "cordoned" if pod.get("cordoned") and pod["state"] == "ready" else str(pod["state"])
+
+
+def _usage(tenants: dict[str, Any]) -> list[Text | Table]:
+    """A cluster with no tenants gets no table."""
+    if not tenants.keys() - {DEFAULT_TENANT}:
+        return []
+    table = new_table(("Tenant", "Model", "Requests", "Prompt tokens", "Cached", "Output"), text_columns=2)
+    for name, tenant in tenants.items():
+        for model, counts in (tenant["models"] or {"": tenant}).items():
+            table.add_row(Text(name), Text(model), *(f"{counts[field]:,}" for field in USAGE_FIELDS))
+    return [Text(), table]
+
+
+def _pin(pin: dict[str, Any]) -> str:
+    pending = f", and on its way to {', '.join(pin['pending'])}" if pin["pending"] else ""
+    return f"Pin {pin['id']}: {pin['prompt_tokens']:,} tokens of {pin['tenant']}, on {len(pin['pods'])} pod(s){pending}"
 
 
 def _restore_speeds(pods: list[dict[str, Any]]) -> list[str]:

@@ -25,6 +25,7 @@ FEATURES = {
     "nodes": Feature("cannot run a pod across nodes", required=True),
     "isolation": Feature("cannot keep tenants' caches apart", required=True),
     "media_isolation": Feature("cannot keep tenants' images apart", required=True),
+    "adapters": Feature("cannot keep apart the caches of an adapter's versions", required=True),
     "cpu_fixes": Feature("cannot run a model with Mamba layers on a CPU", required=True),
     "cpu_experts": Feature("cannot spread a mixture of experts over ranks on a CPU", required=True),
     "ranks": Feature("cannot reach a pod's data-parallel ranks one by one", required=True),
@@ -46,8 +47,14 @@ FEATURES = {
         needs="prediction",
         modules=("cluster.engine.steering", "cluster.engine.placer"),
     ),
+    "owners": Feature(
+        "pins nothing, and leaves a purged tenant's device blocks to be evicted",
+        needs="prediction",
+        modules=("cluster.engine.keeping",),
+    ),
     "pool": Feature("has no pooled cache", needs="prediction", modules=("cluster.engine.connector", "cluster.pool")),
     "flow": Feature("lets one request take all of its slots", modules=("cluster.engine.pace",)),
+    "metering": Feature("counts no usage, and leaves `cached_tokens` to vLLM", modules=("cluster.pod.metering",)),
     "handed_ids": Feature("tokenizes each prompt again"),
     "images": Feature("does not report what an image held"),  # a router without it matches up to the first
     "resume": Feature("cannot go on with another pod's stream"),

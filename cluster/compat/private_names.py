@@ -27,6 +27,8 @@ ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
 CORE_CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 CORE_REQUEST = "vllm.v1.engine:EngineCoreRequest"
 OUTPUT_PROCESSOR = "vllm.v1.engine.output_processor:OutputProcessor"
+REQUEST_STATE = "vllm.v1.engine.output_processor:RequestState"
+SERVED_MODELS = "vllm.entrypoints.openai.models.serving:OpenAIServingModels"
 RENDERER = "vllm.renderers.base:BaseRenderer"
 TOKENIZE_PARAMS = "vllm.renderers.params:TokenizeParams"
 PROCESSING = "vllm.multimodal.processing.processor"
@@ -96,6 +98,13 @@ _TABLE: dict[str, list[Row]] = {
         (PROCESSOR_INPUTS, "get_mm_hashes mm_data_items mm_uuid_items hf_processor_mm_kwargs media_io_kwargs"),
         ("vllm.multimodal.parse:ModalityDataItems", "get_all_items_for_hash"),
         ("vllm.multimodal.media.base:MediaWithBytes", "original_bytes"),
+    ],
+    "adapters": [
+        (ENGINE, "add_lora remove_lora output_processor"),
+        (OUTPUT_PROCESSOR, "request_states"),
+        (CORE_REQUEST, "lora_request"),
+        ("vllm.lora.request:LoRARequest", "lora_int_id base_model_name is_3d_lora_weight"),
+        (SERVED_MODELS, "lora_requests is_base_model"),
     ],
     "cpu_fixes": [
         ("torch.cpu", "_init_amx"),
@@ -195,6 +204,14 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.multimodal.inputs:MultiModalFeatureSpec", "mm_position"),
         ("vllm.multimodal.inputs:PlaceholderRange", "offset length"),
     ],
+    "owners": [
+        (SCHEDULER, "_free_blocks requests"),
+        ("vllm.v1.core.kv_cache_manager:KVCacheManager", "allocate_slots"),
+        (BLOCK_POOL, "get_new_blocks evict_blocks get_cached_block free_block_queue num_gpu_blocks"),
+        ("vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue", "popleft_n prepend_n append_n remove num_free_blocks"),
+        (BLOCK, "block_id ref_cnt"),
+        (REQUEST, "request_id trace_headers num_computed_tokens num_prompt_tokens"),
+    ],
     "pool": [
         (SCHEDULER, "recompute_kv_load_failures defer_block_free"),
         ("vllm.config:VllmConfig", "max_concurrent_batches"),
@@ -236,6 +253,14 @@ _TABLE: dict[str, list[Row]] = {
         (OUTPUT_PROCESSOR, "request_states"),
         ("vllm.sampling_params:SamplingParams", "max_tokens"),
         ("vllm.v1.engine:EngineCoreOutputs", "timestamp engine_index"),
+    ],
+    "metering": [
+        (ENGINE, "output_processor"),
+        (OUTPUT_PROCESSOR, "request_states"),
+        (CORE_REQUEST, "lora_request"),
+        (REQUEST_STATE, "prompt_len num_cached_tokens num_cache_creation_tokens is_prefilling detokenizer stats"),
+        ("vllm.v1.engine.detokenizer:IncrementalDetokenizer", "num_output_tokens"),
+        ("vllm.v1.metrics.stats:RequestStateStats", "queued_ts scheduled_ts first_token_ts last_token_ts"),
     ],
     "handed_ids": [
         (ENGINE, "renderer"),
@@ -287,6 +312,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.engine.protocol:EngineClient", "errored input_processor check_admission is_tracing_enabled"),
         ("vllm.engine.protocol:EngineClient", "add_lora generate encode"),
         ("vllm.lora.request:LoRARequest", "lora_name lora_path"),
+        (SERVED_MODELS, "lora_requests"),
         ("vllm.platforms.cpu", "CpuPlatform"),
         ("vllm.platforms.interface:Platform", "is_unspecified check_and_update_config"),
         ("vllm.pooling_params:PoolingParams", "clone verify"),

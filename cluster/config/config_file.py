@@ -1,13 +1,14 @@
 """Reads settings from a YAML file and the command line, and says what is wrong with them."""
 
 import difflib
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from cluster.config.flags import flag_words
+from cluster.config.flag_text import flag_words
 from cluster.config.settings import (
     Autoscaling,
     Aws,
@@ -43,11 +44,40 @@ class _YamlLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuses a repeated key, whose first value YAML would drop without a word."""
         seen = []
-        for key, _ in node.value:
+        for key, value in node.value:
+            if key.value == "vllm_flags" and isinstance(value, yaml.ScalarNode):
+                _keep_line_ends(value)
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
             seen.append(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _keep_line_ends(flags: yaml.ScalarNode) -> None:
+    """A comment among flags ends with its line, and most of YAML's styles join the lines."""
+    start, end = flags.start_mark, flags.end_mark
+    if flags.style == "|" or start.line == end.line or not re.search(r"(^|\s)#", flags.value):
+        return
+    if flags.style != ">":
+        raise yaml.MarkedYAMLError(problem="write flags with comments after `vllm_flags: |`", problem_mark=start)
+    flags.value = str(start.buffer)[start.pointer : end.pointer].partition("\n")[2]
+
+
+def _without_empty_keys(settings: Any, section: type[BaseModel]) -> Any:
+    """A key with nothing after it counts as left out, and such a variable as empty."""
+    if isinstance(settings, list):
+        return [_without_empty_keys(each, section) for each in settings]
+    if not isinstance(settings, dict):
+        return settings
+    kept = {}
+    for key, value in settings.items():
+        if key in SECTIONS:
+            value = _without_empty_keys(value, SECTIONS[key])
+        elif key == "env" and isinstance(value, dict):
+            value = {name: "" if text is None else text for name, text in value.items()}
+        if value is not None or key not in section.model_fields:
+            kept[key] = value
+    return kept
 
 
 def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
@@ -60,18 +90,21 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
     settings |= {key: value for key, value in overrides.items() if value is not None}
     settings["vllm_flags"] = flags + more if isinstance(flags, list) and isinstance(more, list) else flags
     try:
-        empty = {key for key in Config.model_fields if settings.get(key) is None}
-        return Config.model_validate({key: value for key, value in settings.items() if key not in empty})
+        return Config.model_validate(_without_empty_keys(settings, Config))
     except ValidationError as error:
         raise WarmpodError(where + "; ".join(_describe(fault) for fault in error.errors())) from error
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            settings = yaml.load(file, _YamlLoader)
+        settings = yaml.load(path.read_bytes(), _YamlLoader)
     except OSError as error:
         raise WarmpodError(f"Cannot read {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key
+        mark = error.problem_mark or error.context_mark
+        where = f" in line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        cause = " ".join(filter(None, [error.context, error.problem]))
+        raise WarmpodError(f"{path} is not valid YAML: {cause}{where}") from None
     except yaml.YAMLError as error:
         raise WarmpodError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):

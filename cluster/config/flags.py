@@ -6,9 +6,10 @@ Each look-up sees through abbreviations, as vLLM does. Only vLLM's own parser de
 import argparse
 import json
 import re
-import shlex
 from collections.abc import Callable
 from typing import Any
+
+import msgspec
 
 from cluster.config.known_flags import usual_name
 
@@ -54,25 +55,13 @@ TOKEN_FLAGS = (*SHARED_FLAGS, "--anthropic-disabled-thinking-effort", "--reasoni
 FILE_FLAGS = {"--chat-template", "--tokenizer", "--lora-modules", "--tool-parser-plugin", "--reasoning-parser-plugin"}
 
 
-def flag_words(value: object) -> object:
-    """Flags as people write them: one line, or a list whose items are a word, a number, or a flag with its value."""
-    if isinstance(value, str):
-        return shlex.split(_plain_spaces(value))
-    if not isinstance(value, list):
-        return [] if value is None else value
-    words: list[object] = []
-    for item in map(_plain_spaces, value):
-        if isinstance(item, str) and item.startswith("-") and " " in item.partition("=")[0]:
-            flag, _, rest = item.partition(" ")
-            words += [flag, rest.strip()] if rest.lstrip().startswith(("{", "[")) else shlex.split(item)
-        else:
-            words.append(item)
-    return words
+class Adapter(msgspec.Struct, frozen=True):
+    """A LoRA adapter, with the fields of vLLM's `--lora-modules`."""
 
-
-def _plain_spaces(value: Any) -> Any:
-    """Flags copied from a web page come with no-break spaces between them."""
-    return re.sub(r"(?:^|(?<=\s))(-\S+?)\xa0|\xa0(?=-)", r"\1 ", value) if isinstance(value, str) else value
+    name: str
+    path: str
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False
 
 
 def written_name(word: str) -> str:
@@ -153,3 +142,25 @@ def map_files(flags: list[str], place: Callable[[str], str]) -> list[str]:
         name, equals, value = word.rpartition("=")
         words.append(name + equals + place(value) if flag & FILE_FLAGS else word)
     return words
+
+
+def adapters_in(flags: list[str]) -> list[Adapter]:
+    """Those of the last `--lora-modules`, whose values are `NAME=PATH` or JSON. Raises `ValueError` for any other."""
+    values: list[str] = []
+    for name, word in zip(flag_of_each_word(flags), flags, strict=True):
+        if usual_name(name) != "--lora-modules":
+            continue
+        if word.startswith("-"):
+            values = word.split("=", 1)[1:]
+        else:
+            values.append(word)
+    return [_adapter(value) for value in values if value]
+
+
+def _adapter(value: str) -> Adapter:
+    if value.startswith("{"):
+        return msgspec.json.decode(value, type=Adapter)
+    name, _, path = value.partition("=")
+    if not (name and path):
+        raise ValueError(f"--lora-modules takes NAME=PATH, not {value}")
+    return Adapter(name, path)

@@ -11,18 +11,25 @@ from urllib.parse import unquote
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
 from cluster.config import credentials
-from cluster.config.flags import REFUSED_FLAGS, SHARED_FLAGS, flag_names, flag_words
+from cluster.config.flag_text import flag_words
+from cluster.config.flags import REFUSED_FLAGS, SHARED_FLAGS, flag_names
 from cluster.config.store_urls import REDIS_SCHEMES, check_servers, store_urls
 from cluster.errors import WarmpodError
 
 SPLIT_TOKENS = 1024  # on an accelerator, a shorter prefill holds the running answers up for about one step
 
+
+def _with_unit(size: Any) -> Any:
+    """Kubernetes writes 32GiB as 32Gi."""
+    return re.sub(r"(?i)(?<=[kmgtp]i)\s*$", "B", size) if isinstance(size, str) else size
+
+
 DeviceName = Literal["cpu", "cuda", "rocm", "910b", "310p"]
 Role = Literal["prefill", "decode"]
 Flags = Annotated[list[str], BeforeValidator(flag_words)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=40)]
-Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9.-]*$")]
-Size = Annotated[ByteSize, Field(ge=1 << 20)]
+Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(_with_unit)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 Namespace = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=63)]
@@ -200,9 +207,13 @@ class Config(_Pods):
     short_first: bool = True
     split_tokens: Count = SPLIT_TOKENS  # a prompt with fewer to compute uses no prefill pod
     record: Text | None = None
+    access_log: Text | None = None  # a file, or - for standard output
     api_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.API_KEY), repr=False)
     admin_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.ADMIN_KEY), repr=False)
+    view_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.VIEW_KEY), repr=False)
     tenants: dict[Name, Keys] = Field(default={}, repr=False)
+    key_grace_s: Annotated[float, Field(ge=0)] = 600  # a key that was taken away still works for this long
+    pin_share: Annotated[float, Field(ge=0, le=0.9)] = 0.2  # of each pod's device cache
     limits: Limits = Limits()
     resume_streams: bool = False
     stored_responses: Annotated[int, Field(ge=0)] = 0  # for each pod
@@ -230,8 +241,10 @@ class Config(_Pods):
     @field_validator("tier")
     @classmethod
     def _check_tier(cls, tier: str) -> str:
-        if tier in ("off", "host"):
-            return tier
+        if tier.lower() in ("off", "false", "no"):  # a tool that rewrites YAML turns `off` into `false`
+            return "off"
+        if tier.lower() == "host":
+            return "host"
         urls = [as_redis_url(url) for url in store_urls(tier)]
         if urls and all(url.startswith(REDIS_SCHEMES) or credentials.REFERENCE.fullmatch(url) for url in urls):
             return ",".join(urls)
@@ -243,7 +256,12 @@ class Config(_Pods):
     @field_validator("record")
     @classmethod
     def _check_record(cls, path: str) -> str:
-        return path if path.startswith("~") else str(Path(path).absolute())
+        return _from_anywhere(path)
+
+    @field_validator("access_log")
+    @classmethod
+    def _check_access_log(cls, path: str) -> str:
+        return path if path == "-" else _from_anywhere(path)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -258,6 +276,8 @@ class Config(_Pods):
         )
         if len(set(keys)) < len(keys):
             raise ValueError("tenants: a key can belong to only one tenant, and cannot be the API or admin key as well")
+        if self.view_key in keys:
+            raise ValueError("view_key: it must differ from every other key")
         check_servers(self.store_urls)
         if self.redis in self.store_urls:
             raise ValueError("`tier` needs a server apart from `redis`, or the cache would crowd the index out")
@@ -281,7 +301,7 @@ class Config(_Pods):
 
     @property
     def has_keys(self) -> bool:
-        return bool(self.api_key or self.admin_key or self.tenants)
+        return bool(self.api_key or self.admin_key or self.view_key or self.tenants)
 
     @property
     def store(self) -> str | None:
@@ -326,6 +346,10 @@ def _inherit(cluster: Config, model: Model, group: PodGroup) -> Group:
                 keys[key] = keys.get(key, {}) | value if isinstance(value, dict) else value
     model_flags = cluster.vllm_flags + model.vllm_flags
     return Group(**keys, name=group.name, role=group.role, model=model.model, model_flags=model_flags)
+
+
+def _from_anywhere(path: str) -> str:
+    return path if path.startswith("~") else str(Path(path).absolute())
 
 
 def _short_name(model: str) -> str:

@@ -10,9 +10,9 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from cluster.config.chats.parsers import REASONING_RULES, TOOL_RULES, find_parser
+from cluster.config.chats.templates import keeping_system_messages
 from cluster.config.flags import HASH_ALGORITHM, flag_names
-from cluster.config.parsers import REASONING_RULES, TOOL_RULES, find_parser
-from cluster.config.templates import keeping_system_messages
 
 try:
     from vllm.entrypoints.common import cli_args
@@ -24,6 +24,7 @@ except ImportError:  # vLLM 0.30
     from vllm.entrypoints.chat_utils import load_chat_template
 
 MATCH_UNIT_TOKENS = 16
+MOST_ADAPTERS = 1024  # in a pod's memory; vLLM reserves nothing for those that are not loaded
 VLLM_VERSION: str = __version__
 
 
@@ -52,8 +53,8 @@ def parse_flags(model: str, flags: list[str], parser: ArgumentParser | None = No
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-    if args.lora_modules:  # an adapter that is read again may have changed, while its cached blocks have not
-        args.max_cpu_loras = max(args.max_cpu_loras or 0, args.max_loras, len(args.lora_modules))
+    if args.enable_lora:  # an adapter that is read again may have changed, while its cached blocks have not
+        args.max_cpu_loras = max(args.max_cpu_loras or 0, args.max_loras, MOST_ADAPTERS + len(args.lora_modules or ()))
     model_config = AsyncEngineArgs.from_cli_args(args).create_model_config()
     if model_config.runner_type == "generate":
         tokenizer = cached_tokenizer_from_config(model_config)

@@ -7,7 +7,7 @@ from copy import copy
 from typing import Any
 
 import zmq
-from msgspec import msgpack
+from msgspec import json, msgpack
 
 from cluster.compat.presence import replace_name
 from cluster.compat.releases import has_ascend_030
@@ -15,6 +15,7 @@ from cluster.engine.kv_role import keep_chunks_aligned
 from cluster.engine.pace import Pace
 from cluster.engine.reporter import Reporter, Send
 from cluster.engine.unwritten import UnwrittenPages
+from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.pulse import PULSE_VARIABLE, open_pulse
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
 
@@ -52,13 +53,20 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collec
                 # In the other mode, which any client can ask for, vLLM announces blocks again, and unreal states.
                 replace_name(request, "kv_cache_report_mode", "incremental")
             request.warmpod_checkpoints = request.warmpod_superseded = ()
-            if not self.warmpod.steering:
+            request.warmpod_owner = request.warmpod_pin = None
+            if not (self.warmpod.steering or self.warmpod.owners):
                 super().add_request(request)
                 return
             known = request.request_id in self.requests  # then it is more input for a running session
             super().add_request(request)
-            if not known and request.request_id in self.requests:
-                self.warmpod.steering.add(request, time.monotonic())
+            text = (request.trace_headers or {}).get(SCHEDULER_HINTS)
+            if known or not text or request.request_id not in self.requests:
+                return
+            scheduler_hints = json.decode(text, type=SchedulerHints)
+            if self.warmpod.owners:
+                self.warmpod.owners.add(request, scheduler_hints)
+            if self.warmpod.steering:
+                self.warmpod.steering.add(request, scheduler_hints, time.monotonic())
 
         def schedule(self, *args: Any, **kwargs: Any) -> Any:
             if self.warmpod_pace:
@@ -80,7 +88,7 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collec
 
         def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> Any:
             done = super().reset_prefix_cache(*args, **kwargs)
-            self.warmpod.report_contents()  # an idle engine takes no step, and so would publish nothing
+            self.warmpod.note_reset()
             return done
 
     return Hooked

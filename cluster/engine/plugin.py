@@ -48,6 +48,7 @@ def _hook_scheduler(off: list[str]) -> None:
         EngineCore.warmpod_hand_over = lambda core, seconds: core.scheduler.warmpod.hand_over(seconds)
         EngineCore.warmpod_last_copies = lambda core: core.scheduler.warmpod.last_copies()
         EngineCore.warmpod_take_over = lambda core, offer: core.scheduler.warmpod.take_over(offer)
+        EngineCore.warmpod_direct = lambda core, purges, pins: core.scheduler.warmpod.direct(purges, pins)
         EngineCore.warmpod_begin_self_test = lambda core: core.scheduler.warmpod.begin_self_test()
         EngineCore.warmpod_end_self_test = lambda core: core.scheduler.warmpod.end_self_test()
         EngineCore.warmpod_pause = lambda core, seconds: time.sleep(seconds)

@@ -13,11 +13,13 @@ from cluster.engine.speed import Speedometer
 from cluster.pool.peers import Offer
 from cluster.protocol.pod_info import EngineLoad, PoolInfo
 from cluster.protocol.reports import EndedPrefill, Hello, Report
+from cluster.protocol.tenancy import Purges
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 
 if TYPE_CHECKING:  # a feature's modules import vLLM's names, so they are loaded only if the feature is on
     from cluster.engine.connector.tiers import Tiers
     from cluster.engine.events import EventTap
+    from cluster.engine.keeping.owners import BlockOwners
     from cluster.engine.steering import Steering
 
 Send = Callable[[Hello | Report], None]
@@ -34,12 +36,14 @@ class Reporter:
         self._real_tiers: Tiers | None = None  # set aside during the self-test
         self._sees_load = False
         self.steering: Steering | None = None
+        self.owners: BlockOwners | None = None
         self._hello = Hello(None, (), [])
         starts = {
             "guards": start_guards,
             "prediction": self._follow_cache,
             "pool": self._open_pool,
             "steering": self._steer,
+            "owners": self._track_owners,
             "load": self._try_load,
         }
         for feature, start in starts.items():
@@ -87,6 +91,28 @@ class Reporter:
 
         if self._hello.layout:
             self.steering = Steering(self._scheduler, self._hello.layout)
+
+    def _track_owners(self) -> None:
+        from cluster.engine.keeping.owners import BlockOwners
+
+        if self._hello.layout:
+            self.owners = BlockOwners(self._scheduler, self._hello.layout, self.report_contents)
+
+    def direct(self, purge_times_ms: dict[str, int], pins: list[str]) -> None:
+        purges = Purges(purge_times_ms)
+        if self.owners:
+            self.owners.pins.keep_only(pins)
+            self.owners.purge(purges)
+        if self._tiers:
+            self._tiers.purge(purges)
+        self._report([])
+
+    def note_reset(self) -> None:
+        """An idle engine takes no step, and so would publish nothing."""
+        self.report_contents()
+        if self.owners and self.owners.pins.states:
+            self.owners.pins.keep_only(())
+            self._report([])
 
     def begin_self_test(self) -> None:
         if self._tiers:
@@ -137,8 +163,11 @@ class Reporter:
             or (self._tap and self._tap.waiting)
             or (self._tiers and self._tiers.has_news(self._load.storing))
             or self._scheduler.get_num_unfinished_requests() != self._load.requests
+            or (self.owners and self.owners.pins.changed)
         ):
             self._report(prefills)
+        if self.owners:
+            self.owners.end_step()
 
     def report_contents(self) -> None:
         if self._tap:
@@ -184,6 +213,8 @@ class Reporter:
         report = Report(events, prefills, self._load, {"unreadable_events": unreadable} if unreadable else {})
         if self._tiers:
             self._tiers.fill(report)
+        if self.owners and self.owners.pins.changed:
+            report.pins, self.owners.pins.changed = self.owners.pins.states, False
         self._send(report)
 
 

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec import json
 from vllm.v1.request import RequestStatus
 
 from cluster.compat.presence import replace_name
 from cluster.engine.placer import Placer
 from cluster.prefix.layout import Layout
-from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
+from cluster.protocol.hints import SchedulerHints
 from cluster.routing.order import Order, Prefill
 from cluster.routing.placement import own_checkpoints
 
@@ -34,10 +33,8 @@ class Steering:
     def busy(self) -> bool:
         return bool(self._order.prefills)
 
-    def add(self, request: Any, now_s: float) -> None:
-        if not (text := (request.trace_headers or {}).get(SCHEDULER_HINTS)):
-            return
-        scheduler_hints, self._requests[request.request_id] = json.decode(text, type=SchedulerHints), request
+    def add(self, request: Any, scheduler_hints: SchedulerHints, now_s: float) -> None:
+        self._requests[request.request_id] = request
         request.warmpod_placing = scheduler_hints.placing
         tail, match = own_checkpoints(self._layout, request.num_prompt_tokens)[1], self._layout.match_tokens
         unbroken = self._unbroken_spans(request)

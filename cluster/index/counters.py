@@ -9,6 +9,7 @@ from typing import Any, Self
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
+USAGE_FIELDS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
 # Upper bounds of the histograms' buckets, in seconds. A last bucket takes the rest.
 TTFT_BOUNDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 60)
 ROUTING_BOUNDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1)
@@ -49,6 +50,7 @@ class Counters(Struct, omit_defaults=True):
     failed_splits: int = 0  # the prefill pod failed
     split_tail_tokens: int = 0  # computed after the restore from the prefill pod
     read_ahead_bytes: int = 0  # while the prefill pod was still computing
+    usage: dict[str, list[int]] = field(default_factory=dict)  # `USAGE_FIELDS`, by a tenant, a space and a model
 
     @property
     def hit_tokens(self) -> int:
@@ -65,10 +67,10 @@ class Counters(Struct, omit_defaults=True):
 
     def _combine(self, operation: Callable[[Any, Any], Any], other: Self) -> Self:
         def combine(ours: Any, theirs: Any) -> Any:
-            if isinstance(ours, list):
-                return list(starmap(operation, zip_longest(ours, theirs, fillvalue=0)))
+            if isinstance(ours, list) or isinstance(theirs, list):
+                return list(starmap(operation, zip_longest(ours or (), theirs or (), fillvalue=0)))
             if isinstance(ours, dict):
-                return {key: operation(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs}
+                return {key: combine(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs}
             return operation(ours, theirs)
 
         return type(self)(*map(combine, astuple(self), astuple(other)))

@@ -47,6 +47,7 @@ class Mirror:
         self.error: str | None = "no answer yet"  # why Redis is away
         self.unreadable_updates = 0
         self.on_images: Callable[[dict[str, HeldImage]], None] = lambda images: None
+        self.on_lost: Callable[[PodInfo], None] = lambda info: None  # its lease ran out
         self.lag_s = 0.0
         self.version = 0  # grows with each change of a pod's info, and when a pod was hidden for a long change
         self._redis, self._names, self._on_announced = redis, names, on_announced
@@ -105,6 +106,7 @@ class Mirror:
             pod.missing_since = pod.missing_since or time.monotonic()
             if time.monotonic() - pod.missing_since > GRACE_S:
                 self.drop(pod_id)
+                self.on_lost(pod.info)
 
     async def _load_snapshot(self, pod: MirroredPod) -> None:
         record = await self._redis.get(self._names.snapshot(pod.info.id))

@@ -3,26 +3,22 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from contextlib import suppress
 
 from cachetools import FIFOCache
 from msgspec import msgpack
 from msgspec.structs import replace
 from redis import RedisError
+from redis.asyncio.client import Pipeline
 
 from cluster.index import leases
 from cluster.index.counters import Counters
 from cluster.index.schema import (
-    HISTORY_SAMPLES,
     LEASE_S,
-    RECENT_REQUESTS,
     RECORDS_KEPT_S,
     RENEW_S,
-    SAMPLE_S,
     Names,
     Progress,
-    Served,
     Update,
 )
 from cluster.prefix.holdings import TIERS, Holdings
@@ -50,12 +46,12 @@ class Publisher:
         self.counters = Counters()
         self.announced: list[str] = []
         self.store_news: list[StoreNews] = []
-        self.served: deque[Served] = deque(maxlen=RECENT_REQUESTS)
         self.number = 0
         self._unsent_news: list[StoreNews] = []
         self._unsent_images: dict[str, HeldImage] = {}
         self._latest_images: FIFOCache[str, HeldImage] = FIFOCache(SNAPSHOT_IMAGES)
-        self._sampled_at = 0.0
+        self._usage: dict[str, list[int]] = {}
+        self._usage_changed, self._usage_written_at = False, 0.0
         self._written = 0
         self._wrote = asyncio.Condition()
         self._redis, self._names = redis, names
@@ -72,6 +68,12 @@ class Publisher:
     def add_images(self, images: dict[str, HeldImage]) -> None:
         self._unsent_images |= images
         self._latest_images.update(images)
+        self.wake()
+
+    def add_usage(self, tenant: str, model: str, counts: list[int]) -> None:
+        before = self._usage.get(f"{tenant} {model}", [0] * len(counts))
+        self._usage[f"{tenant} {model}"] = [earlier + more for earlier, more in zip(before, counts, strict=True)]
+        self._usage_changed = True
         self.wake()
 
     async def flush(self) -> None:
@@ -119,10 +121,6 @@ class Publisher:
             pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")
             entries = [tier.entries() for tier in self.holdings]
             pipe.hset(names.progress, pod, msgpack.encode(Progress(update.number, self.counters, entries)))
-            if self.served:
-                pipe.lpush(names.recent, *map(msgpack.encode, self.served))
-                pipe.ltrim(names.recent, 0, RECENT_REQUESTS - 1).expire(names.recent, RECORDS_KEPT_S)
-                self.served.clear()
             self._unsent_news += self.store_news
             self.store_news.clear()
             if self._unsent_news:
@@ -139,10 +137,7 @@ class Publisher:
                 pipe.xtrim(names.updates(pod), maxlen=kept_updates, approximate=False)
                 self._snapshot_number = update.number
                 self._until_snapshot = max(SNAPSHOT_EVERY, sum(len(change.added) for change in changes))
-        if time.monotonic() - self._sampled_at >= SAMPLE_S:
-            self._sampled_at = time.monotonic()
-            pipe.xadd(names.history(pod), {"counters": msgpack.encode(self.counters)}, maxlen=HISTORY_SAMPLES)
-            pipe.expire(names.history(pod), SAMPLE_S + LEASE_S)
+        self._write_usage(pipe, snapshot_due)
         if snapshot_due or self.info is not self._renewed_info or time.monotonic() - self._renewed_at >= RENEW_S / 2:
             self._renewed_info, self._renewed_at = self.info, time.monotonic()
             leases.renew(pipe, names, "pods", pod, self.info)
@@ -153,6 +148,17 @@ class Publisher:
         self._unsent_news.clear()
         if not had_snapshot and not snapshot_due:
             self._until_snapshot = 0  # Redis was emptied, or the lease ran out
+
+    def _write_usage(self, pipe: Pipeline, snapshot_due: bool) -> None:
+        """It goes with the update that says that the pod is idle, so the usage of a settled cluster is whole."""
+        is_due = time.monotonic() - self._usage_written_at >= RENEW_S or (self._usage_changed and not self.shares)
+        if not (self._usage and (is_due or snapshot_due)):
+            return
+        names, pod = self._names.of_usage, self.info.id
+        pipe.hset(names.progress, pod, msgpack.encode(Progress(self.number, Counters(usage=self._usage))))
+        pipe.expire(names.progress, RECORDS_KEPT_S)
+        leases.renew(pipe, names, "pods", pod, Counters())
+        self._usage_changed, self._usage_written_at = False, time.monotonic()
 
     def _next_update(self) -> Update:
         self._changed.clear()

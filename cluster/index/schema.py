@@ -14,7 +14,8 @@ from cluster.protocol.versions import EngineLoadV1, RouterLoadV1
 VERSION = 1  # part of every key: raise it with any change that an older reader would misread
 LEASE_S = 10
 RENEW_S = 1.0
-SAMPLE_S, HISTORY_SAMPLES, RECENT_REQUESTS = 10, 370, 200
+SAMPLE_S, HISTORY_SAMPLES, RECENT_REQUESTS = 10, 370, 10_000
+TOTALS, USAGE = "", "(usage)"  # they stand beside the pods' ids in the history
 REDIS_AWAY = "Redis is away, so the index is out of date"
 UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)  # what decoding a damaged record raises
 RECORDS_KEPT_S = 24 * 3600  # after the cluster's last pod
@@ -57,14 +58,19 @@ class Names:
         """What `nodes` held for a pod that was folded."""
         return self.key("pods", pod, "node")
 
-    def history(self, pod: str = "") -> str:
-        """A stream of a pod's `Counters` over the last hour, or of the totals."""
-        return self.key("pods", pod, "history") if pod else self.key("history")
+    def history(self, name: str) -> str:
+        """A stream of `Counters` over the last hour: a pod's, or those of `TOTALS` or `USAGE`."""
+        return self.key("samples", name)
 
     @property
     def recent(self) -> str:
-        """A list of `Served`, from the newest."""
-        return self.key("recent")
+        """A list of `RequestRecord`, from the newest."""
+        return self.key("requests")
+
+    @property
+    def events(self) -> str:
+        """A list of `ClusterEvent`, from the newest."""
+        return self.key("events")
 
     @property
     def nodes(self) -> str:
@@ -81,18 +87,35 @@ class Names:
         """The evictor publishes the store's contents as the only pod of a cluster of its own."""
         return Names(f"{self.cluster}:store")
 
+    @property
+    def of_usage(self) -> "Names":
+        """Usage grows with the tenants, so pods write it apart from their other counters, and less often."""
+        return Names(f"{self.cluster}:usage")
 
-class Served(Struct):
-    """One of the recent requests."""
 
-    at: float
-    pod: str
-    reason: str
-    prompt_tokens: int
-    predicted_tokens: int
-    hit_tokens: int
-    ttft_s: float
-    miss: str | None  # the reason for most of its computed tokens
+class RequestRecord(Struct, kw_only=True):
+    """A request as its router saw it, for the recent list and the access log. What is not known is none."""
+
+    at: float  # when it ended
+    request_id: str
+    trace_id: str | None = None
+    tenant: str | None = None
+    model: str | None = None
+    route: str
+    status: int
+    error: str | None = None
+    pod: str | None = None
+    prefill_pod: str | None = None
+    reason: str | None = None
+    prompt_tokens: int | None = None
+    predicted_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    miss: str | None = None  # the reason for most of its computed tokens
+    queue_s: float | None = None
+    prefill_s: float | None = None
+    decode_s: float | None = None
+    total_s: float
 
 
 class Update(Struct):
@@ -129,6 +152,7 @@ class RouterState(Struct):
     waiting: int = 0
     refused: dict[int, int] = field(default_factory=dict)  # requests since it started, by status
     folds_counters: bool = False  # one that does not would count a pod twice, were it folded now
+    directives: int | None = None  # the number of the last that it has applied; an earlier release follows none
 
 
 class EvictorState(Struct):
@@ -138,6 +162,7 @@ class EvictorState(Struct):
     used_bytes: int
     budget_bytes: int
     problem: str | None
+    purged_ms: int = 0  # the store holds nothing that the purges up to this time cover
 
 
 class Failure(Struct):

@@ -134,6 +134,12 @@ class Totals:
         return gone, pods, receipts
 
 
+async def read_receipt(redis: leases.Client, names: Names, pod: str) -> Counters | None:
+    """The last counters of a pod that was folded."""
+    receipts = decode_all({pod: await redis.get(names.receipt(pod)) or b""}, Progress)
+    return receipts[pod].counters if receipts else None
+
+
 async def find_node(redis: leases.Client, names: Names, pod: str) -> str:
     """The address of the node that holds a pod's log, or nothing if it is not known."""
     node: bytes = await redis.hget(names.nodes, pod) or await redis.get(names.last_node(pod)) or b""

@@ -18,6 +18,9 @@ from cluster.config.roles import check_roles
 from cluster.config.settings import Config, DeviceName
 from cluster.errors import WarmpodError
 from cluster.launch import counts, preflight, processes, ray_cluster, redis_server
+from cluster.launch.log_pipe import pipe_to_output
+from cluster.launch.origin import Origin
+from cluster.launch.ray_watch import RayWatch
 from cluster.launch.waiting import Say, deploy_and_wait
 from cluster.pool.store.backends import REDIS_FILL
 
@@ -28,7 +31,7 @@ LONGEST_TEMP_DIR = 24  # Ray puts sockets deep inside, and a socket's path has a
 
 
 @contextmanager
-def running_cluster(config: Config, say: Say) -> Iterator[Config]:
+def running_cluster(config: Config, say: Say, origin: Origin | None = None) -> Iterator[Config]:
     """Yields once every pod is ready. On the way out, by a signal too, it ends every process that it started."""
     config = config.with_secrets()
     config.check_exposure()
@@ -60,15 +63,25 @@ def running_cluster(config: Config, say: Say) -> Iterator[Config]:
             found = ray_cluster.cluster_devices(config)
             found.pop("cpu", None)
             config = _without_shortage(*counts.fit_to_nodes(counts.choose_devices(config, found), found))
-            stack.callback(ray_cluster.undeploy, config)
         else:
             config = _start_services(config, folder, say, stack)
+        watch = RayWatch(ray_cluster.head_address())
+        if config.ray:
+            stack.callback(_undeploy, config, watch)
+        if origin:
+            origin.node = ray_cluster.own_address()
         stack.callback(_handle_stop_signals, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
         _handle_stop_signals(signal.default_int_handler)  # Ray has put in its own
         for group in config.groups:
             say(f"Starting {group.pods} {group.device} pod(s) of {group.model}; logs are in {config.log_dir}")
-        deploy_and_wait(config, lambda: ray_cluster.deploy(config), say)
-        yield config
+        with watch.watching():
+            deploy_and_wait(config, lambda: ray_cluster.deploy(config, origin), say)
+            yield config
+
+
+def _undeploy(config: Config, watch: RayWatch) -> None:
+    if not watch.cause:
+        ray_cluster.undeploy(config)
 
 
 def _handle_stop_signals(handler: Any) -> None:
@@ -100,6 +113,8 @@ def _start_services(config: Config, folder: Path, say: Say, stack: ExitStack) ->
         limit = f"maxmemory {int(budget_bytes / REDIS_FILL) + REDIS_OWN_BYTES}"
         config.tier = start_redis(limit)
         config.store_size = ByteSize(budget_bytes)
+    if config.access_log == "-":
+        config.access_log = pipe_to_output(folder)
     say("Starting Ray")
     ray_cluster.start_ray(folder)
     return config

@@ -12,6 +12,7 @@ from typing import Any
 from cluster.config.devices import CPU_RESOURCE, DEVICE_LABEL, DEVICES
 from cluster.config.settings import Config, DeviceName
 from cluster.errors import WarmpodError
+from cluster.launch.origin import Origin
 from cluster.launch.processes import free_port
 from cluster.launch.serve_file import APPLICATION, application_name
 
@@ -29,6 +30,7 @@ HAPROXY = {
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "900",
     # Serve kills a proxy that is not ready after three of these, which fails the start. A busy node needs over 3 x 5 s.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",  # likewise, for a proxy that has started
 }
 # Workers go on serving for this long without the head.
 WITHOUT_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": "660"}
@@ -132,6 +134,18 @@ def join_ray(address: str) -> None:
         raise WarmpodError(f"Cannot join Ray at {address}: {error}") from error
 
 
+def head_address() -> str:
+    import ray
+
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def own_address() -> str:
+    import ray
+
+    return str(ray.util.get_node_ip_address())
+
+
 def leave_ray() -> None:
     """While it is connected, Ray sends an uncaught error to the head before printing it, and dies if there is none."""
     import ray
@@ -139,16 +153,28 @@ def leave_ray() -> None:
     ray.shutdown()
 
 
-def deploy(config: Config) -> None:
+def deploy(config: Config, origin: Origin | None = None) -> None:
     """Returns once Serve has the application, before its replicas have started."""
     from ray import serve
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     module, builder = APPLICATION.split(":")
-    application = getattr(import_module(module), builder)(config.model_dump(exclude_none=True))
-    serve.start(http_options={"host": config.host, "port": config.port})
-    target = serve.RunTarget(application, name=application_name(config), route_prefix="/")
+    application = getattr(import_module(module), builder)(config.model_dump(exclude_none=True) | {"origin": origin})
+    _start_serve(config)
+    target = serve.RunTarget(application, name=application_name(config), route_prefix="/", external_scaler_enabled=True)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def _start_serve(config: Config) -> None:
+    """Serve's controller replaces a proxy that was too slow to start, but `serve.start` raises all the same."""
+    from ray import serve
+    from ray.exceptions import RayActorError
+
+    options = {"host": config.host, "port": config.port}
+    try:
+        serve.start(http_options=options)
+    except (TimeoutError, RayActorError):
+        serve.start(http_options=options)  # it finds that controller
 
 
 def applications(config: Config) -> dict[str, Any]:

@@ -25,7 +25,7 @@ POD_KEYS = {
 }
 ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size", "allow_no_key", "log_dir"}
 ROUTER_KEYS |= {"placement", "short_first", "record", "tenants", "limits", "resume_streams", "stored_responses"}
-ROUTER_KEYS |= {"split_tokens"}
+ROUTER_KEYS |= {"split_tokens", "access_log", "key_grace_s", "pin_share"}
 FLEET_FOLDER = "~/.warmpod/{}"
 ROUTERS_DEPLOYMENT, EVICTOR_DEPLOYMENT = "router", "keeper"
 READY_FILE_VARIABLE = "WARMPOD_READY_FILE"  # a pod touches that file for as long as it serves
@@ -111,6 +111,7 @@ def serve_config(
                 "route_prefix": None,
                 "import_path": APPLICATION,
                 "args": arguments,
+                "external_scaler_enabled": group.most_pods == group.least_pods,  # for `warmpod scale`
                 "deployments": [{"name": pods_deployment(group), **scaling(config, group)}],
             }
         )

@@ -132,6 +132,7 @@ use_pins() {
     touch "$venv/complete"
   fi
   unpack
+  "$python" -P "$code/cluster/launch/vllm_metadata.py"
   if [ "$engine" = gpu ]; then
     [ -e "$venv/cuda/lib64/stubs/libcuda.so" ] || "$python" -P "$code/cluster/launch/cuda_home.py" "$venv/cuda"
     # FlashInfer needs nvcc, and ninja on the PATH. Ray outlives an upgrade, so its environment names a link.

@@ -2,9 +2,10 @@
 
 import hmac
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 import aiohttp
@@ -20,6 +21,8 @@ from cluster.compat.tokenizing import text_digest
 from cluster.pod.crashes import Crashes
 from cluster.pod.flow import Flow
 from cluster.pod.hand_over import take_over
+from cluster.pod.metering.meter import Meter
+from cluster.pod.metering.metered_answer import MeteredAnswer
 from cluster.pod.per_rank.rank import Rank, pod_gauges
 from cluster.pod.prefill_leg import PrefillLeg, stop_after_prompt
 from cluster.pod.tracker import TrackedRequest
@@ -47,6 +50,8 @@ class Front:
         self._engine, self._secret, self._resumes = engine, secret.encode(), "resume" not in off
         self._flow = None if "flow" in off else Flow(engine, 1, pulse, local_ranks)
         self._crashes = None if "suspects" in off else Crashes(engine)
+        self._meter = None if "metering" in off else Meter(engine)
+        self.own_salt: Callable[[Any], str | None] = attrgetter("cache_salt")  # of a request, before its tenant's
         # Every route reaches the engine through this one call, with its parameters final.
         self._add_request = replace_name(engine.engine_core, "add_request_async", self._submit)
 
@@ -76,11 +81,13 @@ class Front:
         tracked = rank.tracker.open(hints)
         token = current_request.set(tracked)
         _current_rank.set(rank)
-        app = self._app
+        app, send = self._app, self._unless_dead(send, tracked)
         if hints.decode_url:
             app = partial(PrefillLeg(self._engine, tracked, self._to_pods).run, self._app)
+        elif self._meter:
+            send = MeteredAnswer(send, tracked, self._meter, rank.read_reports).send
         try:
-            await app(scope, await _take_tokens(tracked, scope, receive), self._unless_dead(send, tracked))
+            await app(scope, await _take_tokens(tracked, scope, receive), send)
         except ClientDisconnect:
             pass
         finally:
@@ -89,6 +96,8 @@ class Front:
                 self._flow.forget(tracked)
             rank.read_reports()  # so that routers hear of its blocks no later than of its end
             rank.tracker.close(tracked)
+            if self._meter:
+                self._meter.bill(tracked, rank.publisher)
 
     @cached_property
     def _to_pods(self) -> aiohttp.ClientSession:
@@ -143,7 +152,7 @@ class Front:
         if tracked := current_request.get():
             hints, rank = tracked.hints, _current_rank.get()
             rank.core.claim(request)
-            request.cache_salt = tenants_salt(hints.scheduler_hints.tenant, request.cache_salt)
+            request.cache_salt = tenants_salt(hints.scheduler_hints.tenant, self.own_salt(request))
             for name in INTERNAL_FIELDS:  # a form's fields, unlike a JSON body's, come here unread
                 (getattr(request.params, "extra_args", None) or {}).pop(name, None)
             if hints.skip_reading:
@@ -157,6 +166,8 @@ class Front:
             request.trace_headers |= {} if hints.restore else {NO_RESTORE: ""}
             reads_cache = not request.params.skip_reading_prefix_cache
             rank.tracker.submit(tracked, request.external_req_id, request.request_id, reads_cache)
+            if self._meter and not hints.decode_url:
+                self._meter.add(tracked, rank.publisher, request)
             if tracked.answered:
                 from cluster.pod.answer_replay import replay_answer  # it imports names that may be gone
 

@@ -23,7 +23,7 @@ def add_pool(args: Namespace, model_config: Any, settings: PoolSettings | None, 
         return "Your own KV connector replaces the pooled cache. Routers index the events that it gives."
     if "310P" in hardware.upper():
         return "The Ascend 310P refuses every KV connector, so its pods run without the pooled cache."
-    adapters = [adapter.path for adapter in args.lora_modules or ()] + list((args.default_mm_loras or {}).values())
+    adapters = list((args.default_mm_loras or {}).values())  # the content of any other is in its salt
     folder = settings.folder or os.environ["VLLM_RPC_BASE_PATH"]
     host_bytes = settings.host_bytes // args.data_parallel_size
     settings = replace(settings, host_bytes=host_bytes, adapters=adapters, hardware=hardware, folder=folder)

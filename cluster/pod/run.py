@@ -27,9 +27,11 @@ from cluster.compat.tokenizing import add_shortcut, fingerprint, plain_backend
 from cluster.config.vllm_args import add_cache_defaults, parse_flags
 from cluster.engine.kv_role import keep_embeds_opt_in
 from cluster.index import leases
+from cluster.index.directives import DirectiveCopy
 from cluster.index.mirror import POLL_S
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
+from cluster.pod.directed.obedience import DirectiveFollower
 from cluster.pod.front import Front, handed_ids
 from cluster.pod.hand_over import hand_over
 from cluster.pod.multimodal.image_reports import report_images
@@ -43,7 +45,7 @@ from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.fallback import choose_features
 from cluster.pod.tracker import RequestTracker
 from cluster.pod.trial import Trial
-from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.pod_info import PodInfo, TraceExport
 from cluster.protocol.pulse import PULSE_VARIABLE, Pulse, open_pulse
 from cluster.protocol.ranks import as_rank, ranks_per_node
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, Hello, Report
@@ -74,6 +76,7 @@ async def run(spec: PodSpec) -> None:
         needs_cpu_fixes=on_cpu and has_state,
         needs_cpu_experts=on_cpu and spreads_experts,
         takes_media=model_config.is_multimodal_model,
+        has_adapters=bool(args.enable_lora),
     )
     os.environ[OFF_VARIABLE] = ",".join(off)
     os.environ[STORE_VARIABLE] = str(int("stored_responses" not in off))
@@ -110,6 +113,7 @@ async def run(spec: PodSpec) -> None:
         async def start_rank(core: RankCore) -> Rank:
             hello = Hello(None, (), []) if "hook" in off else _await_hello(core.hook)
             own = _ready_info(as_rank(info, core.rank), args, engine, tasks, hello)
+            own.can_pin = hello.layout is not None and "owners" not in off
             trial = Trial(engine, app, front, core, pulse, replace(spec, info=own), off)
             if note := await run_self_test(trial, hello.failed, os.environ["VLLM_RPC_BASE_PATH"]):
                 own = replace(own, notes=(*own.notes, note))
@@ -118,11 +122,20 @@ async def run(spec: PodSpec) -> None:
 
         ranks = [await start_rank(RankCore(engine, rank, hook)) for rank, hook in enumerate(hooks)]
         front.attach(app, ranks)
+        adapters = None
+        if "adapters" not in off:
+            from cluster.pod.directed.adapters import LiveAdapters
+
+            adapters = LiveAdapters(engine, app, args.lora_modules or ())
+            front.own_salt = adapters.salt
+        directives = DirectiveCopy(leases.connect(spec.redis_url), Names(spec.cluster), spec.secret)
+        follower = DirectiveFollower(directives, ranks, adapters, has_hook="hook" not in off)
+        await follower.catch_up()
         accept_in_bulk()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, front.drain)
         server = _DrainingServer(uvicorn.Config(front, access_log=False, timeout_keep_alive=KEEP_ALIVE_S, ws="none"))
         app.state.server = server  # vLLM's error handlers stop it when the engine is dead
-        await _serve(server, spec, engine, ranks, pulse)
+        await _serve(server, spec, engine, ranks, pulse, follower)
 
 
 def _await_hello(hook: zmq.Socket[bytes]) -> Hello:
@@ -137,6 +150,7 @@ def _ready_info(info: PodInfo, args: Namespace, engine: Any, tasks: tuple[str, .
         notes, problems = ["Prefix caching is off for this model, so requests are routed by load."], []
     if "generate" in tasks and not args.enable_auto_tool_choice:
         notes.append("Tool calls are off. To turn them on, add: -- --enable-auto-tool-choice --tool-call-parser NAME")
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc")  # as vLLM reads it (tracing/otel.py)
     return replace(
         info,
         state="ready",
@@ -144,6 +158,8 @@ def _ready_info(info: PodInfo, args: Namespace, engine: Any, tasks: tuple[str, .
         pid=os.getpid(),
         names=(*(args.served_model_name or [info.model]), *(adapter.name for adapter in args.lora_modules or ())),
         tasks=tuple(tasks),
+        origins=tuple(args.allowed_origins),
+        traces=TraceExport(args.otlp_traces_endpoint, protocol) if args.otlp_traces_endpoint else None,
         context_tokens=engine.model_config.max_model_len,
         slots=engine.vllm_config.scheduler_config.max_num_seqs,
         layout=hello.layout,
@@ -167,13 +183,16 @@ def _follow(hook: zmq.Socket[bytes], tracker: RequestTracker) -> Callable[[], No
     return read_reports
 
 
-async def _serve(server: uvicorn.Server, spec: PodSpec, engine: Any, ranks: list[Rank], pulse: Pulse) -> None:
+async def _serve(
+    server: uvicorn.Server, spec: PodSpec, engine: Any, ranks: list[Rank], pulse: Pulse, follower: DirectiveFollower
+) -> None:
     """Serves until the engine dies, or until a drain has ended the last request and handed the cache over."""
     serving = asyncio.create_task(server.serve([socket.socket(fileno=spec.socket_fd)]))
     while not (server.started or serving.done()):
         await asyncio.sleep(0.01)
     publishers = [rank.publisher for rank in ranks]
     publishing = [asyncio.create_task(publisher.run()) for publisher in publishers]
+    background = [*publishing, asyncio.create_task(follower.run())]
 
     async def pause() -> None:
         pulse.turned_at = time.monotonic()
@@ -181,7 +200,7 @@ async def _serve(server: uvicorn.Server, spec: PodSpec, engine: Any, ranks: list
         if engine.errored:
             await asyncio.sleep(LAST_WORDS_S)
             raise engine.dead_error
-        for task in (serving, *publishing):
+        for task in (serving, *background):
             if task.done():
                 raise task.exception() or RuntimeError("the API server stopped")
 
@@ -199,7 +218,7 @@ async def _serve(server: uvicorn.Server, spec: PodSpec, engine: Any, ranks: list
         await pause()
     with suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*(publisher.flush() for publisher in publishers)), leases.TIMEOUT_S)
-    for task in publishing:
+    for task in background:
         task.cancel()
     server.should_exit = True
     await serving

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from cachetools import FIFOCache
 from msgspec import convert
@@ -10,7 +11,6 @@ from msgspec.structs import replace
 
 from cluster.index.counters import ROUTING_BOUNDS, TTFT_BOUNDS, Counters, one_in_bucket
 from cluster.index.publisher import Publisher
-from cluster.index.schema import Served
 from cluster.pod.contents import Contents
 from cluster.protocol.hints import Hints, MissBounds
 from cluster.protocol.images import HeldImage
@@ -36,6 +36,9 @@ class TrackedRequest:
     prompt: list[int] = field(default_factory=list)  # the ids that the router handed over
     answered: list[int] = field(default_factory=list)  # by a pod that then failed
     images: dict[str, HeldImage] = field(default_factory=dict)  # what the router did not know, by source
+    sequences: dict[str, list[Any]] = field(default_factory=dict)  # vLLM's states of them, by prompt
+    sequence_ids: list[str] = field(default_factory=list)
+    adapter: str | None = None
     took_ids: bool = False
     closed: bool = False
     on_progress: Callable[[LegProgress], None] | None = None  # set if its prompt is computed for a decode pod
@@ -105,6 +108,8 @@ class RequestTracker:
             self.publisher.counters += convert(report.counts, Counters)
         if report.store_news != StoreNews():
             self.publisher.store_news.append(report.store_news)
+        if report.pins is not None:
+            self.publisher.info = replace(self.publisher.info, pins=report.pins)
         info = self.publisher.info
         if problems := [problem for problem in report.problems if problem not in info.problems]:
             self.publisher.info = replace(info, problems=(*info.problems, *problems))
@@ -161,8 +166,7 @@ class RequestTracker:
         return tokens / speed
 
     def _count_request(self, tracked: TrackedRequest) -> None:
-        hints, computed = tracked.hints, tracked.counted.computed
-        hit_tokens = tracked.counted.hit_tokens
+        hints, hit_tokens = tracked.hints, tracked.counted.hit_tokens
         ttft_s = hints.routing_s + time.monotonic() - tracked.opened_at
         error_tokens = abs(hints.predicted_tokens - hit_tokens) if hints.exact else 0
         self.publisher.counters += Counters(
@@ -176,9 +180,6 @@ class RequestTracker:
             exact_predictions=int(hints.exact and not error_tokens),
             prediction_error_tokens=error_tokens,
         )
-        miss = max(computed, key=computed.__getitem__, default=None)
-        tokens = hit_tokens + sum(computed.values()), hints.predicted_tokens, hit_tokens
-        self.publisher.served.append(Served(time.time(), self.publisher.info.id, hints.reason, *tokens, ttft_s, miss))
 
     def _report_images(self, tracked: TrackedRequest) -> None:
         if tracked.images:

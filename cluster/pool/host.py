@@ -120,6 +120,14 @@ class HostMemory:
             self.entries[name].readers -= 1
             self.use([name])
 
+    def discard(self, name: str) -> bool:
+        """Returns false if the entry is being read, and so must stay for now."""
+        with self._lock:
+            entry = self.entries.get(name)
+            if entry and not entry.readers:
+                self._evict(name, entry)
+            return name not in self.entries
+
     def by_worth(self, with_spare: bool) -> list[str]:
         """The entries from the last to leave."""
         with self._lock:

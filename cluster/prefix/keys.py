@@ -47,6 +47,11 @@ def tenants_salt(tenant: str | None, salt: str | None) -> str | None:
     return salt if tenant is None else f"{tenant}@{salt or ''}"
 
 
+def adapters_salt(digest: str | None, salt: str | None) -> str | None:
+    """`digest` is that of the content of the request's adapter."""
+    return salt if digest is None else f"{digest}@{salt or ''}"
+
+
 def short_key(block_hash: bytes | int) -> int:
     """The last 8 bytes, which is how vLLM's events give a hash."""
     return block_hash if isinstance(block_hash, int) else int.from_bytes(block_hash[-8:])

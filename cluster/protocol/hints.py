@@ -22,6 +22,12 @@ class MissBounds(Struct, omit_defaults=True):
     habit_end: int = 0  # the prompt's last message begins here, and is new whatever the habit
 
 
+class PinHint(Struct):
+    name: str
+    most_share: float  # of the device's blocks, for all pins together
+    version: str = ""  # the digest of its adapter
+
+
 class SchedulerHints(Struct):
     """The part of the hints that the scheduler applies. Positions are in tokens."""
 
@@ -38,6 +44,7 @@ class SchedulerHints(Struct):
     # For the two legs of a split request.
     for_decode_pod: bool = False  # report the prompt's pages as they are saved
     most_cached_tokens: int | None = None  # what was cached before the prefill pod began
+    pin: PinHint | None = None  # keep the prompt's blocks
 
 
 class Hints(Struct):
@@ -61,3 +68,5 @@ class Hints(Struct):
     images: list[ImageQuestion] = field(default_factory=list)
     decode_url: str = ""  # this pod only computes the prompt, and that one will answer
     prefilled: bool = False  # another pod has computed the prompt, and has counted its tokens
+    billed: bool = True  # it counts in its tenant's usage
+    wants_summary: bool = False

@@ -26,6 +26,24 @@ class RenderSettings(Struct, frozen=True):
     revision: str | None = None
 
 
+class LoadedAdapter(Struct, frozen=True):
+    path: str
+    digest: str  # of its content
+
+
+class PinState(Struct, frozen=True):
+    held: bool  # or else the budget had no room for it
+    share: float  # of the device's blocks
+    version: str
+
+
+class TraceExport(Struct, frozen=True):
+    """Where an engine sends its OpenTelemetry spans."""
+
+    endpoint: str
+    protocol: str
+
+
 class PodInfo(Struct, kw_only=True):
     """A pod's lease: what it is and where."""
 
@@ -57,6 +75,13 @@ class PodInfo(Struct, kw_only=True):
     probes: tuple[int, ...] = ()  # the engine's keys for a few fixed prompts
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault
+    origins: tuple[str, ...] = ("*",)  # those that browsers may call it from
+    traces: TraceExport | None = None
+    directives: int | None = None  # the number of the last that it has applied; an earlier release follows none
+    adapters: dict[str, LoadedAdapter] = field(default_factory=dict)
+    reload_problems: tuple[str, ...] = ()
+    can_pin: bool = False
+    pins: dict[str, PinState] = field(default_factory=dict)
 
     @property
     def all_nodes(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from cluster.prefix.layout import Layout
-from cluster.protocol.pod_info import EngineLoad, PoolInfo
+from cluster.protocol.pod_info import EngineLoad, PinState, PoolInfo
 
 POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"  # a line for each data-parallel rank
@@ -26,7 +26,7 @@ class PoolSettings(Struct, kw_only=True):
     host_bytes: int  # in an engine, the share of each data-parallel rank
     store: str | None = None
     partial_hits: bool | None = None
-    adapters: list[str] = field(default_factory=list)  # the paths of LoRA adapters
+    adapters: list[str] = field(default_factory=list)  # the paths of the LoRA adapters that go with a kind of media
     hardware: str = ""
     device: str = "cpu"
     folder: str = ""  # only the pod's own processes can read it
@@ -84,3 +84,4 @@ class Report(Struct, tag=True):
     store_news: StoreNews = field(default_factory=StoreNews)
     problems: list[str] = field(default_factory=list)  # that may have come after the hello; each report has them all
     legs: list[LegProgress] = field(default_factory=list)
+    pins: dict[str, PinState] | None = None  # all of them, if any has changed

@@ -33,6 +33,7 @@ class _QueuedRequest:
 class AdmissionQueue:
     def __init__(self, config: Config, slots: Callable[[], int]) -> None:
         self._config, self._slots = config, slots
+        self.has_tenants = bool(config.tenants)
         self._inside: Counter[str | None] = Counter()  # places, by tenant
         self._heavy_places = 0  # of the requests that take several
         self._queues: dict[str | None, deque[_QueuedRequest]] = {}
@@ -73,7 +74,7 @@ class AdmissionQueue:
 
     def _next(self, share: float) -> _QueuedRequest | None:
         """Heavy requests together never take the headroom, so plain ones pass them. They keep their own order."""
-        tenants_most = max(int(share * TENANTS_SHARE), 1) if self._config.tenants and share else float("inf")
+        tenants_most = max(int(share * TENANTS_SHARE), 1) if self.has_tenants and share else float("inf")
         heavy_waits = False
         for tenant in sorted(self._queues, key=self._inside.__getitem__):
             if self._inside[tenant] >= tenants_most:
@@ -125,6 +126,10 @@ class AdmissionQueues:
     @property
     def waiting(self) -> int:
         return sum(queue.waiting for queue in self._by_model.values())
+
+    def share_among_tenants(self, has_tenants: bool) -> None:
+        for queue in self._by_model.values():
+            queue.has_tenants = has_tenants
 
     def of(self, name: str | None) -> AdmissionQueue:
         """By a request's `model`."""

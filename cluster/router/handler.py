@@ -1,6 +1,7 @@
 """The story of one inference request: check, queue, tokenize, plan, send, retry."""
 
 import asyncio
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,14 +12,15 @@ from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.reader import RequestReader
 from cluster.router.checks.routes import pods_with_route
 from cluster.router.live_fleet import LiveFleet
-from cluster.router.recorder import Recorder
+from cluster.router.records.journal import JournalEntry
+from cluster.router.records.recorder import Recorder
 from cluster.router.refusal import Refusal
 from cluster.router.relay import PrefillReceipt, Relay
 from cluster.router.response_ids import not_stored
 from cluster.router.retries import Failures, Retries
 from cluster.router.sender import Sender
 from cluster.routing.plan import Plan, Planner
-from cluster.routing.request import Prefilled, RoutedRequest
+from cluster.routing.request import Attempt, Prefilled, RoutedRequest
 from cluster.routing.split import tell_decode_pod
 
 
@@ -33,10 +35,10 @@ class Handler:
     recorder: Recorder | None
     resume_streams: bool
 
-    async def handle(self, client: Request, send: Send) -> None:
+    async def handle(self, client: Request, tenant: str | None, entry: JournalEntry, send: Send) -> None:
         """It raises a `Refusal` only while the client has been sent nothing."""
-        request = await self.reader.read(client)
-        answering = asyncio.create_task(self._answer(client.scope, request, send))
+        request = entry.request = await self.reader.read(client, tenant)
+        answering = asyncio.create_task(self.answer(client.scope, request, send))
         leaving = asyncio.ensure_future(client.receive())  # after the body, only a disconnect can come
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -47,7 +49,7 @@ class Handler:
         with suppress(asyncio.CancelledError):
             await answering
 
-    async def _answer(self, scope: Scope, request: RoutedRequest, send: Send) -> None:
+    async def answer(self, scope: Scope, request: RoutedRequest, send: Send) -> None:
         needs_no_engine = scope["method"] != "POST" or request.path.endswith("/cancel")
         if needs_no_engine:
             return await self._forward(scope, request, send)
@@ -60,9 +62,10 @@ class Handler:
         relay = Relay(send, request, self.resume_streams)
         try:
             await self._send_until_answered(scope, request, relay)
-        except Refusal:
+        except Refusal as refusal:
             if not relay.started:
                 raise
+            request.broken_by = f"The pod failed in the middle of the answer. {refusal}"
             await relay.break_off(request.path)
 
     async def _send_until_answered(self, scope: Scope, request: RoutedRequest, relay: Relay) -> None:
@@ -73,6 +76,7 @@ class Handler:
                 request.prefilled = await self._prefill(scope, request, plan, failures)
             if request.prefilled:
                 tell_decode_pod(plan.hints, plan.pod, request.prefilled, request.prompt_tokens)
+            request.attempt = Attempt(plan.pod, plan.hints)
             outcome = await self.sender.send(scope, request, plan, relay)
             if outcome == "answered":
                 return
@@ -86,14 +90,14 @@ class Handler:
         """If the prefill pod fails, the pod that answers computes the prompt."""
         assert plan.prefill
         pod, hints, receipt = plan.prefill.pod, plan.prefill.hints, PrefillReceipt()
+        began_at = time.monotonic()
         with self.sender.reserving(plan):
             outcome = await self.sender.send(scope, request, plan.prefill, receipt)
         if outcome != "answered":
             self.retries.note_failure(request, failures, pod, outcome)
             self.retries.allow_another(request, failures, can_move=True)
-        if receipt.succeeded:
-            return Prefilled(pod, hints, saved=True, cached_tokens=receipt.hit_tokens)
-        return Prefilled(pod, hints, saved=False, cached_tokens=plan.hints.predicted_tokens)
+        cached_tokens = receipt.hit_tokens if receipt.succeeded else plan.hints.predicted_tokens
+        return Prefilled(pod, hints, receipt.succeeded, cached_tokens, took_s=time.monotonic() - began_at)
 
     def _plan(self, request: RoutedRequest, failures: Failures) -> Plan:
         if request.pinned:

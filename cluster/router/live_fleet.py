@@ -45,6 +45,11 @@ class LiveFleet:
         self._ready: dict[str | None, ReadyPods] = {}  # by a request's `model`
         self._peers: dict[tuple[Holders, int, str], int] = {}  # by the holders, their version and the peer space
         self._kept_version, self._kept_at = mirror.version, 0.0
+        self.cordoned: Container[str] = ()
+
+    def cordon(self, pods: Container[str]) -> None:
+        """These get no new requests, unless their model has no other pod."""
+        self.cordoned, self._ready = pods, {}
 
     def ready_pods(self) -> list[MirroredPod]:
         return [pod for pod in self.mirror.pods.values() if pod.info.state == "ready"]
@@ -53,6 +58,7 @@ class LiveFleet:
         self._forget_stale()
         if model not in self._ready:
             pods = self._pods_of(model)
+            pods = [pod for pod in pods if whole_id(pod.info) not in self.cordoned] or pods
             self._ready[model] = ReadyPods([pod.info for pod in pods], _speeds(pods), self.load)
         return self._ready[model]
 
@@ -61,6 +67,7 @@ class LiveFleet:
         if len(self.models) == 1:
             return self.ready_for(None).answering.slots
         infos = [pod.info for pod in self.ready_pods() if pod.info.model == model]
+        infos = [info for info in infos if whole_id(info) not in self.cordoned] or infos
         return ReadyPods(infos, {}, self.load).answering.slots
 
     def model_of(self, name: str | None) -> str:

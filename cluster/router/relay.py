@@ -1,16 +1,18 @@
 """Passes a pod's answer to the client, unparsed and as it comes. Until the first byte, the pod can still be changed."""
 
 import aiohttp
+from msgspec import json
 from starlette.types import Send
 
 from cluster.protocol.pod_api import PREFILLED_HEADER
+from cluster.protocol.summary import SUMMARY_HEADER, SUMMARY_START, Summary, take_summary
 from cluster.router.refusal import Refusal
 from cluster.router.resume import Resumer, can_resume
 from cluster.routing.plan import Plan
 from cluster.routing.request import RoutedRequest
 
 HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
-NOT_FOR_CLIENTS = {name.encode() for name in HOP_BY_HOP | {"date", "server"}}
+NOT_FOR_CLIENTS = {name.encode() for name in HOP_BY_HOP | {"date", "server", SUMMARY_HEADER}}
 
 
 class PrefillReceipt:
@@ -66,6 +68,9 @@ class Relay:
                 if not chunk.endswith(b"\n\n"):
                     chunk, ending, unfinished = chunk.rpartition(b"\n\n")
                     chunk += ending
+                if SUMMARY_START in chunk:
+                    chunk, summary = take_summary(chunk)
+                    self._note(summary)
                 if resumer:
                     chunk = resumer.follow(chunk)
                 if not chunk:
@@ -85,7 +90,13 @@ class Relay:
             raise ConnectionAbortedError("A pod failed in the middle of its answer.")  # so that it does not look whole
         await self.end(Refusal(502, "The pod failed in the middle of this answer.").event(path))
 
+    def _note(self, summary: Summary | None) -> None:
+        if self._request.attempt:
+            self._request.attempt.summary = summary
+
     async def _start(self, reply: aiohttp.ClientResponse, plan: Plan) -> None:
+        if SUMMARY_HEADER in reply.headers:
+            self._note(json.decode(reply.headers[SUMMARY_HEADER], type=Summary))
         headers = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in NOT_FOR_CLIENTS]
         headers += [
             (b"x-warmpod-pod", plan.pod.id.encode()),

@@ -6,7 +6,7 @@ import secrets
 
 from cluster.router.refusal import Refusal
 
-STORED_PATH = re.compile(r"/v1/responses/([\w-]+)(?:/cancel)?", re.ASCII)
+STORED_PATH = re.compile(r"/v1/responses/(?!input_tokens$|compact$)([\w-]+)(?:/cancel)?", re.ASCII)
 _ID = re.compile(r"(resp_([\w-]+)_[0-9a-f]{16})([0-9a-f]{32})", re.ASCII)
 
 

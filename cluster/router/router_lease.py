@@ -13,9 +13,11 @@ from cluster.index.mirror import Mirror
 from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import RENEW_S, Names, RouterState
 from cluster.router.admission import AdmissionQueues
+from cluster.router.control.compliance import Compliance
 from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
-from cluster.router.recorder import Recorder
+from cluster.router.records.journal import Journal
+from cluster.router.records.recorder import Recorder
 from cluster.router.tokenize.renderer import Renderer
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 
@@ -33,6 +35,8 @@ class RouterLease:
     watch: PodWatch
     recorder: Recorder | None
     redis_watch: RedisWatch
+    journal: Journal
+    compliance: Compliance
     refused: Counter[int] = field(default_factory=Counter)  # requests, by status
 
     @property
@@ -40,16 +44,16 @@ class RouterLease:
         return self.inflight.router_id
 
     def state(self) -> RouterState:
-        problems = self.redis_watch.problems + self.tokenizers.problems()
-        if self.recorder and self.recorder.problem:
-            problems.append(self.recorder.problem)
+        problems = self.redis_watch.problems + self.tokenizers.problems() + self.journal.problems
+        if self.recorder and self.recorder.file.problem:
+            problems.append(self.recorder.file.problem)
         problems += [f"Pod {pod} does not answer, and gets no requests." for pod in self.watch.lost]
         problems += [f"Pod {pod} is too busy to answer, so new requests go to others." for pod in self.watch.busy]
         waiting = self.renderer.rendering + self.queues.waiting
         followed = self.mirror.pods | self.store_mirror.pods
         return RouterState(
             ready=self.tokenizers.tried_all and bool(self.mirror.pods),
-            busy=waiting > 0 or self.inflight.any,
+            busy=waiting > 0 or self.inflight.any or self.journal.busy,
             waiting=waiting,
             refused=dict(self.refused),
             applied={pod_id: pod.latest.number for pod_id, pod in followed.items() if pod.synced},
@@ -57,6 +61,7 @@ class RouterLease:
             problems=problems,
             lag_s=round(self.mirror.lag_s, 4),
             folds_counters=True,
+            directives=self.compliance.applied,
         )
 
     async def keep(self, redis: leases.Client, names: Names) -> None:

@@ -25,6 +25,7 @@ from cluster.routing.request import RoutedRequest
 
 TOKEN_BYTES = array("I").itemsize
 NOT_FOR_PODS = HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", "x-data-parallel-rank"}
+NOT_FOR_PODS |= {"content-encoding"}  # the router has unpacked the body
 
 
 class Sender:
@@ -36,6 +37,7 @@ class Sender:
     async def send(self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt) -> Outcome:
         """The pod's answer goes to the relay."""
         plan.hints.routing_s = time.monotonic() - request.arrived_at
+        plan.hints.wants_summary = True
         inflight = self._inflight.open(plan.pod.id, plan.hints, request.prompts(plan.pod.render_settings))
         outcome: Outcome = "failed"
         try:
@@ -91,7 +93,7 @@ class Sender:
         if resumer:
             our_fields["return_token_ids"] = True
         if self._response_ids.enabled and request.path == "/v1/responses":
-            our_fields["request_id"] = self._response_ids.new(plan.pod.id, request.tenant)
+            our_fields["request_id"] = self._response_ids.new(plan.pod.id, request.cache_tenant)
         if hints.decode_url and request.path == "/v1/responses":
             our_fields |= {"store": False, "background": False}
         if our_fields and request.body is not None:

@@ -1,44 +1,56 @@
-"""The router's ASGI app. It builds the parts, and gives inference routes to the handler and the rest to our own."""
+"""The router's ASGI app. It builds the parts, and gives inference routes to the gate and the rest to our own."""
 
 import asyncio
 import secrets
-import traceback
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from random import Random
 
 import aiohttp
+from redis import RedisError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from cluster.config.settings import Config
+from cluster.errors import WarmpodError
 from cluster.index import leases
+from cluster.index.directives import DirectiveCopy
 from cluster.index.mirror import Mirror
 from cluster.index.redis_support import RedisWatch
-from cluster.index.schema import Names
+from cluster.index.schema import REDIS_AWAY, Names
 from cluster.protocol.pod_api import SECRET_HEADER
+from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.ranks import whole_id
 from cluster.router.admin.endpoints import AdminEndpoints, catch_up
 from cluster.router.admin.explain import Explainer
-from cluster.router.admin.models import list_models
 from cluster.router.admin.overview import Overview
 from cluster.router.admin.pod_logs import PodLogs, ReadLog, read_own_log
 from cluster.router.admin.status import Status
 from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.access import Access
 from cluster.router.checks.reader import RequestReader
-from cluster.router.checks.routes import OTHER_ROUTES, RENDERED_ROUTES
 from cluster.router.checks.uploads import Uploads
+from cluster.router.control.cache_commands import CacheCommands
+from cluster.router.control.changes import Changes
+from cluster.router.control.compliance import Compliance
+from cluster.router.control.fleet_commands import FleetCommands
+from cluster.router.control.pod_counts import PodCounts
+from cluster.router.control.runtime import Runtime
+from cluster.router.control.warming import Warmer
 from cluster.router.discovery import FindPods, find_without_redis
+from cluster.router.gate import Gate, is_inference_route
 from cluster.router.handler import Handler
 from cluster.router.inflight import InflightRequests
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.pod_watch import PodWatch
-from cluster.router.recorder import Recorder
+from cluster.router.records.journal import Journal
+from cluster.router.records.recorder import Recorder
+from cluster.router.records.spans import Spans
 from cluster.router.refusal import Refusal
-from cluster.router.response_ids import STORED_PATH, ResponseIds
+from cluster.router.response_ids import ResponseIds
 from cluster.router.retries import Retries
 from cluster.router.router_lease import TICK_S, RouterLease
 from cluster.router.sender import Sender
@@ -56,76 +68,70 @@ class RouterApp:
         self,
         config: Config,
         secret: str,
+        runtime: Runtime,
         renderer: Renderer | None = None,
         read_log: ReadLog = read_own_log,
         find_pods: FindPods | None = None,
     ) -> None:
-        self._config, self._secret, self._read_log, self._find_pods = config, secret, read_log, find_pods
+        self._config, self._secret, self._runtime = config, secret, runtime
+        self._read_log, self._find_pods = read_log, find_pods
         self._renderer = renderer or Renderer(config.placement)
-        self._access = Access(config)
-        refusals = dict.fromkeys([Refusal, HTTPException], _refuse)
+        refusals = dict.fromkeys([Refusal, HTTPException, WarmpodError, RedisError], _refuse)
         self._own_routes = Starlette(exception_handlers=refusals, lifespan=self._lifespan)
+        self._lost_pods: asyncio.Queue[PodInfo] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"] if scope["type"] == "http" else ""
-        if not (path in RENDERED_ROUTES or path in OTHER_ROUTES or STORED_PATH.fullmatch(path)):
-            return await self._own_routes(scope, receive, send)
-        client = Request(scope, receive)
-        try:
-            if path == "/v1/models" and self._must_merge_models(client):
-                self._access.require_client(client.headers)
-                listing = await list_models(self._http, [pod.info for pod in self.fleet.ready_pods()])
-                return await JSONResponse(listing)(scope, receive, send)
-            await self.handler.handle(client, send)
-        except Refusal as refusal:
-            self.lease.refused[refusal.status] += 1
-            traceback.clear_frames(refusal.__traceback__)  # they hold the body, in a cycle through a task or future
-            await refusal.response(path)(scope, receive, send)
-        except ClientDisconnect:
-            pass
+        if scope["type"] == "http" and is_inference_route(scope["path"]):
+            return await self._gate(scope, receive, send)
+        await self._own_routes(scope, receive, send)
 
     def check_health(self) -> None:
         """Raises whatever ended the background work."""
         if self._background.done():
             self._background.result()
 
-    def _must_merge_models(self, client: Request) -> bool:
-        if client.method != "GET" or client.headers.get("x-warmpod-pod"):
-            return False
-        return len({pod.info.names for pod in self.fleet.ready_pods()}) > 1
-
     @asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        self._build()
+        self._build_view()
+        self._build_request_path()
+        self._build_for_operators()
+        await self._compliance.catch_up()  # keys may have been taken away since the launch
         self._background = asyncio.create_task(self._work())
         # Serve sends a new router its share at once, so it first learns the pods that there are.
         await catch_up(lambda: self._mirror.error is None)
-        await catch_up(lambda: self._tokenizers.tried_all, FIRST_LOAD_S)
+        await catch_up(lambda: self._tokenizers.tried_all and self._journal.spans.is_current, FIRST_LOAD_S)
         yield
         self._background.cancel()
+        if self._mirror.error is None:
+            await self._changes.note(f"The router {self.lease.router_id} was stopped.", "router_stopped")
+            with suppress(RedisError, OSError):
+                await self._journal.send_recent(self.redis, self.names)
+        await asyncio.to_thread(self._journal.spans.close)
         await self._http.close()
         await self.redis.aclose()
 
-    def _build(self) -> None:
-        config, renderer, access = self._config, self._renderer, self._access
+    def _build_view(self) -> None:
+        """What this router knows of the fleet."""
+        config = self._config
         assert config.redis
         self.redis, self.names = leases.connect(config.redis), Names(config.name)
         self._http = _session_to_pods(self._secret)
-
-        # What this router knows of the fleet.
+        self._directives = DirectiveCopy(self.redis, self.names, self._secret)
+        self._access = Access(config, self._secret, self._runtime.launched_at, self._directives)
         self._inflight = InflightRequests(router_id=secrets.token_hex(4))
         self._mirror = Mirror(self.redis, self.names, self._inflight.announce)
-        self._mirror.on_images = renderer.learn_images
+        self._mirror.on_images, self._mirror.on_lost = self._renderer.learn_images, self._lost_pods.put_nowait
         self._store_mirror = Mirror(self.redis, self.names.of_store, self._inflight.announce)
         self.watch = PodWatch(self._mirror, self._http)
-        self._tokenizers = TokenizerLoader(renderer, self._mirror)
+        self._tokenizers = TokenizerLoader(self._renderer, self._mirror)
         mirrors = self._mirror, self._store_mirror
         self.fleet = LiveFleet(config, *mirrors, self._inflight, self.watch, self._tokenizers.predicts)
 
-        # The path of a request.
+    def _build_request_path(self) -> None:
+        config = self._config
         response_ids = ResponseIds(self._secret, bool(config.stored_responses))
         reader = RequestReader(
-            config.limits, access, Uploads(config.limits), response_ids, renderer, self.fleet.ready_for
+            config.limits, self._access, Uploads(config.limits), response_ids, self._renderer, self.fleet.ready_for
         )
         queues = AdmissionQueues(config, self.fleet)
         planner = Planner(self.fleet, config.placement, config.short_first, Random(), split_tokens=config.split_tokens)
@@ -133,18 +139,44 @@ class RouterApp:
         retries = Retries(self.fleet.count_healthy)
         recorder = Recorder(config.record) if config.record else None
         self.handler = Handler(reader, queues, self.fleet, planner, sender, retries, recorder, config.resume_streams)
+        self._journal = Journal(config.access_log, Spans(self._mirror))
 
-        # What operators see.
-        self._redis_watch = RedisWatch([config.redis, *config.store_urls])
-        self.lease = RouterLease(
-            *mirrors, self._inflight, queues, renderer, self._tokenizers, self.watch, recorder, self._redis_watch
+    def _build_for_operators(self) -> None:
+        config, access, handler, runtime = self._config, self._access, self.handler, self._runtime
+        self._counts = PodCounts(config.groups, self._directives, runtime)
+        self._compliance = Compliance(
+            self._directives, access, self.fleet, handler.queues, self._counts, config.key_grace_s
         )
-        status = Status(config, self.redis, self.names, self.fleet, self.lease)
+        self._redis_watch = RedisWatch([config.redis or "", *config.store_urls])
+        self.lease = RouterLease(
+            self._mirror,
+            self._store_mirror,
+            self._inflight,
+            handler.queues,
+            self._renderer,
+            self._tokenizers,
+            self.watch,
+            handler.recorder,
+            self._redis_watch,
+            self._journal,
+            self._compliance,
+        )
+        self._gate = Gate(access, handler, self._journal, self.lease, self._http)
+        self._changes = Changes(self.redis, self.names, self._directives, self._mirror)
+        self._warmer = Warmer(handler, self._changes, runtime, config.pin_share)
+        status = Status(config, self.redis, self.names, self.fleet, self.lease, self._counts, self._warmer)
         self._overview = Overview(config, self.redis, self.names, self._mirror, status)
-        explainer = Explainer(config, reader, self.fleet, planner)
-        logs = PodLogs(config.log_dir, self.redis, self.names, self._mirror, self._read_log)
         endpoints = AdminEndpoints(
-            access, self._http, self._mirror, self._tokenizers, status, self._overview, explainer, logs
+            access,
+            self._http,
+            self._mirror,
+            self._tokenizers,
+            status,
+            self._overview,
+            Explainer(config, handler.reader, self.fleet, handler.planner),
+            PodLogs(config.log_dir, self.redis, self.names, self._mirror, self._read_log),
+            CacheCommands(access, handler.reader, self._changes, self._warmer, runtime, bool(config.store)),
+            FleetCommands(config, access, self.fleet, self._changes, runtime),
         )
         self._own_routes.routes.extend(endpoints.routes())
 
@@ -156,11 +188,23 @@ class RouterApp:
             tasks.create_task(self._tokenizers.run())
             tasks.create_task(self.lease.keep(self.redis, self.names))
             tasks.create_task(self._overview.keep_history())
+            tasks.create_task(self._compliance.run())
+            tasks.create_task(self._counts.run())
+            tasks.create_task(self._warmer.keep_pins())
+            tasks.create_task(self._journal.keep_recent(self.redis, self.names))
+            tasks.create_task(self._journal.spans.run())
+            tasks.create_task(self._note_lost_pods())
             tasks.create_task(self._tidy())
             if self._find_pods:
                 tasks.create_task(find_without_redis(self._mirror, self._http, self._find_pods))
             if self._config.store:
                 tasks.create_task(self._store_mirror.run())
+
+    async def _note_lost_pods(self) -> None:
+        while leases.not_cancelled():
+            info = await self._lost_pods.get()
+            message = f"Pod {whole_id(info)} on {info.node} was lost: its lease ran out."
+            await self._changes.note(message, "lost", whole_id(info), info.group)
 
     async def _tidy(self) -> None:
         while True:
@@ -183,5 +227,9 @@ def _session_to_pods(secret: str) -> aiohttp.ClientSession:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    elif isinstance(error, WarmpodError):
+        error = Refusal(409, str(error))
+    elif isinstance(error, RedisError):
+        error = Refusal(503, f"{REDIS_AWAY}, and the command may not have taken effect: {error}")
     assert isinstance(error, Refusal)
     return error.response(request.url.path)

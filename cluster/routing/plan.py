@@ -131,6 +131,7 @@ class Planner:
             answer_tokens=min(request.answer_limit or USUAL_ANSWER_TOKENS, USUAL_ANSWER_TOKENS),
             weight=request.weight,
             images=rendering.images,
+            billed=request.billed,
             restore=decision.restore,
             reason=_reason(request, pod is media_home, decision.reason),
             miss_bounds=miss_bounds,
@@ -190,7 +191,9 @@ class Planner:
     ) -> SchedulerHints:
         """The checkpoints that the pod should make, keep and let go."""
         fleet, layout, prompts = self._fleet, pod.layout, request.prompts(pod.render_settings)
-        scheduler_hints = SchedulerHints(placing=self._placing, short_first=self._short_first, tenant=request.tenant)
+        scheduler_hints = SchedulerHints(
+            placing=self._placing, short_first=self._short_first, tenant=request.cache_tenant, pin=request.pin
+        )
         if len(prompts) != 1 or not layout or not fleet.predicts(pod):
             return scheduler_hints
         scheduler_hints.hit_tokens = hit_tokens

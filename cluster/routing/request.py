@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cluster.prefix.layout import Scheme
-from cluster.protocol.hints import Hints
+from cluster.protocol.hints import Hints, PinHint
 from cluster.protocol.images import ImageQuestion
 from cluster.protocol.pod_info import PodInfo, RenderSettings
+from cluster.protocol.summary import Summary
+from cluster.protocol.tenancy import cache_tenant
 from cluster.routing.placement import Anchor
+from cluster.routing.seen import Phrase
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Rendering:
     prompts: list[HashedPrompt]  # empty when the request could not be rendered
     media_hash: int | None = None  # set for a chat with media that no pod will report, such as a video
     token_ids: TokenIds | None = None
-    system: tuple[int, int] | None = None  # a chat's marks of its system prompt
+    system: tuple[Phrase, ...] = ()  # of a chat's system prompt
     merges_reminders: bool = False
     last_share: float = 1  # of a chat's text, in its last message
     anchors: list[Anchor] = field(default_factory=list)
@@ -54,6 +57,16 @@ class Prefilled:
     hints: Hints  # what that pod was told
     saved: bool  # it holds the whole prompt
     cached_tokens: int  # before the request came
+    took_s: float = 0
+
+
+@dataclass
+class Attempt:
+    """The last sending of a request to a pod that was to answer it."""
+
+    pod: PodInfo
+    hints: Hints
+    summary: Summary | None = None
 
 
 @dataclass
@@ -73,6 +86,15 @@ class RoutedRequest:
     generates: bool = False  # the engine gets its prompt once, and goes on from there
     prefilled: Prefilled | None = None
     arrived_at: float = field(default_factory=time.monotonic)
+    purged_at_ms: int = 0  # its tenant's cache
+    billed: bool = True  # it is a client's, and not an operator's warming
+    pin: PinHint | None = None
+    attempt: Attempt | None = None
+    broken_by: str | None = None  # why its answer ended in the middle
+
+    @property
+    def cache_tenant(self) -> str | None:
+        return cache_tenant(self.tenant, self.purged_at_ms)
 
     def prompts(self, render_settings: RenderSettings) -> list[HashedPrompt]:
         return self.renderings[render_settings].prompts if render_settings in self.renderings else []

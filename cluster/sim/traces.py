@@ -1,17 +1,25 @@
 """Reads traces: Mooncake's lines, which a router's own recording extends, and coding agents' conversations."""
 
+import bz2
+import gzip
 import json
-from collections.abc import Iterator
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
-from zlib import crc32
 
 from msgspec import Meta, Struct, ValidationError, convert, field
 
 from cluster.errors import WarmpodError
 from cluster.routing.placement import SYSTEM_END, Anchor
 
+UNPACKERS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".bz2": bz2.decompress,
+    ".xz": lzma.decompress,
+}
 T = TypeVar("T")
 MOONCAKE_BLOCK_TOKENS = 512
 Count = Annotated[int, Meta(ge=0, le=1 << 24)]
@@ -63,7 +71,7 @@ class _Conversation(Struct):
 
 def read_trace(path: Path) -> Trace:
     """A file, or a folder of them. Each conversation has ids of its own; lines share theirs."""
-    files = sorted(each for each in path.glob("[!.]*") if each.suffix.lower() in (".json", ".jsonl"))
+    files = sorted(each for each in path.glob("[!.]*") if _is_trace(each))
     records = [record for file in (files if path.is_dir() else [path]) for record in _records(file)]
     if not records:
         raise WarmpodError(f"{path} holds no requests")
@@ -89,12 +97,17 @@ def read_trace(path: Path) -> Trace:
     return Trace(next(iter(units)), sessions, timed)
 
 
+def _is_trace(file: Path) -> bool:
+    unpacked = file.with_suffix("") if file.suffix.lower() in UNPACKERS else file
+    return unpacked.suffix.lower() in (".json", ".jsonl")
+
+
 def _records(file: Path) -> Iterator[tuple[str, Any]]:
     """JSON values one after another, on a line each or not, or one list of them."""
     try:
-        data = file.read_bytes()
+        data = UNPACKERS.get(file.suffix.lower(), bytes)(file.read_bytes())
         text = data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise WarmpodError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
     text, decoder, at, line = text.replace("\r\n", "\n").replace("\r", "\n"), json.JSONDecoder(), 0, 1
     while at < len(text):
@@ -140,6 +153,6 @@ def _request(
     key = 0  # chained here too, so that a key always names all before it
     keys = [
         key := hash((key, each)) & (1 << 62) - 1
-        for each in [*ids, crc32(where.encode(errors="replace"))][: tokens // unit]
+        for each in [*ids, zlib.crc32(where.encode(errors="replace"))][: tokens // unit]
     ]
     return Request(at_s, tokens, max(answer_tokens, 1), keys, anchors)

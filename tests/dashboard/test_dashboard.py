@@ -4,16 +4,27 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import dashboard, rows
+from tests.support.browser import DESKTOP, PHONE, browser_of, page_in, rows
 from tests.support.showcase import showcase
 
 HOSTILE = ['<img src=x onerror="throw 1">', "a&amp;b </td> #%?"]
 MODEL = "<script>throw 2</script>"
+FLEET = [f"pod-{number:02}a1b2" for number in range(64)]
+
+
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.long)])
+def browser(request):
+    with browser_of(request.param) as browser:
+        yield browser
+
+
+def number(text):
+    return int(text.replace(",", ""))
 
 
 @pytest.mark.parametrize("names", [HOSTILE, [f"pod-{number:03}" for number in range(200)]], ids=["hostile", "200"])
-def test_the_dashboard_gives_each_pods_figures_and_names_stay_text(redis_server, names):
-    with showcase(redis_server.url, names, MODEL) as fleet, dashboard(fleet.url) as page:
+def test_the_dashboard_gives_each_pods_figures_and_names_stay_text(browser, redis_server, names):
+    with showcase(redis_server.url, names, [MODEL]) as fleet, page_in(browser, fleet.url) as page:
         shown = {row["Pod"]: row for row in rows(page, "pods")}
         assert shown.keys() == set(names)
         for pod in fleet.status["pods"]:
@@ -32,11 +43,11 @@ def test_the_dashboard_gives_each_pods_figures_and_names_stay_text(redis_server,
         assert {row["Pod"] for row in rows(page, "recent")} == {names[1]}
 
 
-def test_the_dashboard_works_by_keyboard_and_keeps_the_focus_through_a_refresh(redis_server):
-    with showcase(redis_server.url, ["a", "b"], admin_key="admin") as fleet, dashboard(fleet.url) as page:
+def test_the_dashboard_works_by_keyboard_and_keeps_the_focus_through_a_refresh(browser, redis_server):
+    with showcase(redis_server.url, ["a", "b"], admin_key="admin") as fleet, page_in(browser, fleet.url) as page:
 
         def tab_to(selector):
-            for _ in range(30):
+            for _ in range(50):
                 page.keyboard.press("Tab")
                 if page.locator(f"{selector}:focus").count():
                     return
@@ -64,8 +75,8 @@ def test_the_dashboard_works_by_keyboard_and_keeps_the_focus_through_a_refresh(r
         expect(page.locator("#explanation")).to_contain_text("It would go to b (prefix), with 24 of 36 tokens hit.")
 
 
-def test_the_dashboards_window_leaves_out_what_came_before_it(redis_server):
-    with showcase(redis_server.url, ["a"]) as fleet, dashboard(fleet.url) as page:
+def test_the_dashboards_window_leaves_out_what_came_before_it(browser, redis_server):
+    with showcase(redis_server.url, ["a"]) as fleet, page_in(browser, fleet.url) as page:
         expect(page.locator("#saved")).to_contain_text("over 29 requests")
         assert page.locator("#charts rect.hbm").count() > 50
         page.get_by_text("1 min", exact=True).click()
@@ -75,9 +86,10 @@ def test_the_dashboards_window_leaves_out_what_came_before_it(redis_server):
         expect(page.locator("#saved")).to_contain_text("over 7 requests")
 
 
-def test_the_dashboard_says_when_it_is_empty_starting_degraded_or_disconnected(redis_server):
-    with showcase(redis_server.url, []) as fleet, dashboard(fleet.url, color_scheme="dark") as page:
+def test_the_dashboard_says_when_it_is_empty_starting_degraded_or_disconnected(browser, redis_server):
+    with showcase(redis_server.url, []) as fleet, page_in(browser, fleet.url) as page:
         expect(page.locator("#state")).to_have_text("starting")
+        page.locator("#theme").click()
         for text in ("No pod has started yet", "0 of 1 pods are ready", "No request yet", "Nothing in the last hour"):
             expect(page.locator("main")).to_contain_text(text)
         expect(page.locator("body")).to_have_css("background-color", "rgb(21, 20, 19)")
@@ -90,3 +102,112 @@ def test_the_dashboard_says_when_it_is_empty_starting_degraded_or_disconnected(r
         fleet.stop()
         expect(page.locator("#state")).to_have_text("disconnected")
         expect(page.locator("#banner")).to_contain_text("These figures are from")
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_64_pods_of_two_models_show_their_hit_rates_and_keep_the_readers_choice(browser, redis_server, viewport):
+    with (
+        showcase(redis_server.url, FLEET, ["chat", "code"]) as fleet,
+        page_in(browser, fleet.url, viewport=viewport) as page,
+    ):
+        rates = {pod["id"]: f"{pod['cached_tokens'] / pod['prompt_tokens']:.2%}" for pod in fleet.status["pods"]}
+        assert {row["Pod"]: row["Hit rate"] for row in rows(page, "pods")} == rates
+        assert {(row["Served"], row["In flight"]) for row in rows(page, "pods")} == {("29", "0")}
+        assert [(row["Model"], row["Requests"]) for row in rows(page, "usage")] == [("chat", "928"), ("code", "928")]
+        assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
+        card = page.locator("#pods").bounding_box()
+        for title in ("Hit rate", "HBM hit rate", "External hit rate"):
+            box = page.locator(f'[data-sort="{title}"]').bounding_box()
+            assert card["x"] <= box["x"] and box["x"] + box["width"] <= card["x"] + card["width"] <= viewport["width"]
+
+        page.get_by_text("1 hour", exact=True).click()
+        page.locator("#filter").fill("code")
+        for _ in range(2):
+            page.locator('[data-sort="Hit rate"]').click()
+        order = [row["Pod"] for row in rows(page, "pods")]
+        assert sorted(order) == FLEET[1::2] and rates[order[0]] > rates[order[-1]]
+
+        def is_as_chosen(page):
+            expect(page.locator("#filter")).to_be_visible()
+            expect(page.locator("#filter")).to_have_value("code")
+            expect(page.locator('#window [value="3600"]')).to_be_checked()
+            assert [row["Pod"] for row in rows(page, "pods")] == order
+
+        page.reload()
+        is_as_chosen(page)
+        page.locator("#pods a").first.click()
+        expect(page.locator("#heading h1")).to_contain_text(order[0])
+        page.evaluate("history.back()")
+        is_as_chosen(page)
+        with page_in(browser, fleet.url, page.evaluate("location.hash"), viewport=viewport) as shared:
+            is_as_chosen(shared)
+
+
+def test_a_dead_pod_keeps_its_own_figures_and_the_rows_add_up(browser, redis_server):
+    with showcase(redis_server.url, ["a", "b"], gone=["dead"]) as fleet, page_in(browser, fleet.url) as page:
+        for window, requests in (("All time", 29), ("15 min", 7)):
+            page.get_by_text(window, exact=True).click()
+            expect(page.locator("#saved")).to_contain_text(f"over {3 * requests} requests")
+            *lines, total = rows(page, "pods") + rows(page, "pods", "tfoot")
+            assert [(row["Pod"], number(row["Served"])) for row in lines] == [
+                (name, requests) for name in ("a", "b", "Gone pods")
+            ]
+            hits = [int(row["hit/query"].partition("/")[0]) for row in (*lines, total)]
+            assert sum(hits[:-1]) == hits[-1]
+        assert rows(page, "events")[0]["Event"] == "Pod dead died (warmpod logs dead)"
+        expect(page.locator("#events code")).to_have_text("warmpod logs dead")
+        page.locator("#events a").click()
+        expect(page.locator("#heading")).to_contain_text("This pod is gone")
+        expect(page.locator("#saved")).to_contain_text("over 7 requests")
+        assert page.locator("#charts rect.hbm").count() == 2 * 7
+        assert [row["Request"] for row in rows(page, "recent")] == ["to-dead"]
+        page.get_by_text("1 min", exact=True).click()
+        expect(page.locator("#saved")).to_contain_text("over 0 requests")
+        expect(page.locator("#charts")).to_contain_text("Nothing in the last 1 min")
+        expect(page.locator("#recent")).to_have_text("No request in this window.")
+        page.locator("#request").fill("to-b")
+        expect(page.locator("#recent tbody")).to_contain_text("to-b")
+        page.evaluate("location.hash = 'pod=never'")
+        expect(page.locator("#span")).to_have_text("Unavailable: the cluster has no record of this pod.")
+
+
+def test_figures_that_cannot_be_had_are_marked_and_none_stands_in_for_them(browser, redis_server):
+    with showcase(redis_server.url, ["a"]) as fleet, page_in(browser, fleet.url, "#window=900") as page:
+        expect(page.locator("#saved")).to_contain_text("over 7 requests")
+        redis_server.send_signal(signal.SIGSTOP)
+        for part in ("span", "recent", "charts", "reasons", "advice", "usage", "events"):
+            expect(page.locator(f"#{part}")).to_contain_text("Unavailable while Redis is away.")
+        assert rows(page, "pods")[0]["Hit rate"] == page.locator("#hit-rate .figure").inner_text() == "\N{EN DASH}"
+        redis_server.send_signal(signal.SIGCONT)
+        expect(page.locator("#saved")).to_contain_text("over 7 requests")
+        fleet.stop()
+        expect(page.locator("#banner")).to_contain_text("These figures are from")
+        for change in (page.get_by_text("1 hour", exact=True), page.locator("#pods a")):
+            change.click()
+            expect(page.locator("#span")).to_have_text("Unavailable while the cluster does not answer.")
+            expect(page.locator("#saved")).not_to_contain_text("requests")
+            expect(page.locator("#banner")).not_to_contain_text("These figures")
+        page.locator("#body").fill("{}")
+        page.locator("#explain button").click()
+        expect(page.locator("#explanation")).to_have_text("The cluster does not answer.")
+
+
+def test_traffic_with_no_hit_is_not_called_nothing(browser, redis_server):
+    with showcase(redis_server.url, ["a"], hits=False) as fleet, page_in(browser, fleet.url) as page:
+        expect(page.locator("#charts")).to_contain_text("0% for every request")
+        expect(page.locator("#charts")).not_to_contain_text("Nothing")
+
+
+def test_the_view_key_opens_the_page_and_signing_out_closes_it(browser, redis_server):
+    with (
+        showcase(redis_server.url, ["a"], admin_key="admin", view_key="view") as fleet,
+        page_in(browser, fleet.url) as page,
+    ):
+        page.locator("#key").fill("view")
+        page.keyboard.press("Enter")
+        page.locator("#body").fill('{"prompt": "a"}')
+        page.locator("#explain button").click()
+        expect(page.locator("#explanation")).to_have_text("Explaining a request needs the admin key.")
+        page.get_by_text("Sign out").click()
+        expect(page.locator("#state")).to_have_text("locked")
+        assert page.evaluate("sessionStorage.length") == page.locator("#pods tbody").count() == 0

@@ -22,7 +22,7 @@ from tests.support.scheduler import Engine
 POOL = PoolSettings(host_bytes=60_000)
 SPEC = PodSpec(info=info("pod", ranks=2), cluster="", flags=[], redis_url="", secret="", pool=POOL, stored_responses=1)
 SPEC.info.nodes = ("first", "further")
-IN_THE_SCHEDULER = ("hook", "guards", "load", "prediction", "steering", "pool")
+IN_THE_SCHEDULER = ("hook", "guards", "load", "prediction", "steering", "owners", "pool")
 
 
 def each_name(*features):

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from cluster.config.parsers import REASONING_RULES, TOOL_RULES, find_parser
+from cluster.config.chats.parsers import REASONING_RULES, TOOL_RULES, find_parser
 from cluster.config.vllm_args import add_cache_defaults, parse_flags
 from cluster.prefix.layout import Scheme
 from cluster.protocol.pod_info import RenderSettings

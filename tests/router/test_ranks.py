@@ -40,7 +40,7 @@ class RankedPod:
         )
         config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=pod_info.ranks))
         self.engine = SimpleNamespace(engine_core=client, vllm_config=config, errored=False)
-        self.front = Front(self.engine, "secret", None, off=["flow", "suspects"])
+        self.front = Front(self.engine, "secret", None, off=["flow", "suspects", "metering"])
         self.publishers = [Publisher(leases.connect(redis_url), NAMES, each) for each in rank_infos(pod_info)]
         cores = [RankCore(self.engine, rank, hook=None) for rank in range(pod_info.ranks)]
         pairs = zip(cores, self.publishers, strict=True)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import socket
+import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import httpx
@@ -13,6 +14,7 @@ from aiohttp import web
 
 from cluster.config.settings import Config
 from cluster.index import leases
+from cluster.index.directives import DirectiveCopy
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
 from cluster.pod.tracker import RequestTracker
@@ -21,6 +23,7 @@ from cluster.prefix.layout import CacheGroup, Layout, Scheme
 from cluster.protocol.pod_api import ALIVE_PATH, HINTS_HEADER, INFO_PATH
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.versions import VERSION, decode_hints
+from cluster.router.control.runtime import GroupTarget, Reread
 from cluster.router.server import RouterApp
 from cluster.router.tokenize.anchors import Anchors
 from cluster.router.tokenize.renderer import Renderer
@@ -78,6 +81,9 @@ class ByteRenderer(Renderer):
     def count_tokens(self, text):
         return len(text.encode())
 
+    async def refusal(self, render_settings, path, body):
+        return ""
+
     async def calls(self, path, raw, tenant=None, strict=False):
         body = json.loads(raw)
         return [Call(Prompt(list((body.get("prompt") or json.dumps(body["messages"])).encode())), True)]
@@ -92,6 +98,16 @@ class FakePod:
         self._tracker = RequestTracker(self.publisher)
         self.thawed = asyncio.Event()
         self.thawed.set()
+
+    async def follow_directives(self):
+        """It only says that it has applied them."""
+        directives = DirectiveCopy(self.publisher._redis, NAMES, "secret")
+        while leases.not_cancelled():
+            await directives.read()
+            if self.publisher.info.directives != directives.current.number:
+                self.publisher.info = msgspec.structs.replace(self.publisher.info, directives=directives.current.number)
+                self.publisher.wake()
+            await asyncio.sleep(0.05)
 
     def hold(self, text):
         self.publisher.holdings[0].store(0, keys_of(text))
@@ -115,10 +131,33 @@ class FakePod:
             self._tracker.close(tracked)
 
 
+class FakeRuntime:
+    """Stands in for Ray. A reload finds `config`."""
+
+    def __init__(self, config):
+        self.config, self.launched_at, self.prompts = config, time.time(), {}
+        self.targets = {each.name: GroupTarget(each.least_pods, bool(each.max_pods), "") for each in config.groups}
+
+    async def target(self, group):
+        return self.targets[group]
+
+    async def scale(self, group, pods):
+        self.targets[group] = GroupTarget(pods, False, "")
+
+    async def reread(self):
+        return Reread(self.config, True, [])
+
+    async def keep_prompt(self, name, body):
+        self.prompts[name] = body
+
+    async def find_prompt(self, name):
+        return self.prompts.get(name)
+
+
 class FakeCluster(AsyncExitStack):
     def __init__(self, redis_url):
         super().__init__()
-        self.redis_url, self.routers = redis_url, []
+        self.redis_url, self.routers, self.runtime = redis_url, [], None
 
     async def add_pod(self, pod_id, **changes):
         listener = socket.create_server(("127.0.0.1", 0))
@@ -128,12 +167,17 @@ class FakeCluster(AsyncExitStack):
         await web.SockSite(pod.server, listener).start()
         self.push_async_callback(pod.server.cleanup)
         pod.publishing = await self.enter_async_context(running(pod.publisher.run()))
+        if "directives" in changes:
+            await self.enter_async_context(running(pod.follow_directives()))
         return pod
 
     async def add_router(self, find_pods=None, **settings):
+        config = Config(**{"model": "fake", "redis": self.redis_url} | settings)
+        self.runtime = FakeRuntime(config) if self.runtime is None or self.runtime.config != config else self.runtime
         router = RouterApp(
-            Config(**{"model": "fake", "redis": self.redis_url} | settings),
+            config,
             "secret",
+            self.runtime,
             ByteRenderer(),
             find_pods=find_pods,
         )

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from math import ceil
 from typing import Any
 
@@ -11,6 +13,7 @@ from cluster.engine.connector.lookup import Lookup, RestorePlan
 from cluster.pool.loads import Loads
 from cluster.pool.moves import Copy
 from cluster.pool.peers import PeerClient, in_background
+from cluster.pool.store.names import with_owner
 from cluster.prefix.layout import floor_to
 from cluster.protocol.hints import NO_RESTORE
 
@@ -49,20 +52,18 @@ class Restorer:
         return max(plan.hit_tokens - local_tokens, 0)
 
     def _look_up(self, request: Any, local_tokens: int) -> Future[RestorePlan]:
-        hashes, prompt_tokens, sources = (
-            list(request.block_hashes),
-            request.num_tokens,
-            request.warmpod_scheduler_hints.sources,
-        )
+        hashes = map(partial(with_owner, request.warmpod_owner), list(request.block_hashes))  # run on another thread
+        prompt_tokens, sources = request.num_tokens, request.warmpod_scheduler_hints.sources
         if self._peers and sources:
             return in_background(self._look_up_with_peers(sources, hashes, prompt_tokens, local_tokens))
-        return self._thread.submit(self._lookup.plan, hashes, prompt_tokens, local_tokens, [])
+        return self._thread.submit(lambda: self._lookup.plan(list(hashes), prompt_tokens, local_tokens, []))
 
     async def _look_up_with_peers(
-        self, sources: list[str], hashes: list[bytes], prompt_tokens: int, local_tokens: int
+        self, sources: list[str], owned_hashes: Iterable[bytes], prompt_tokens: int, local_tokens: int
     ) -> RestorePlan:
         """The peers are asked first, so that a silent one delays no other request's look-up."""
         assert self._peers
+        hashes = list(owned_hashes)
         found = await self._peers.find(sources, hashes[local_tokens // self._layout.scheme.unit_tokens :])
         plan = await asyncio.wrap_future(
             self._thread.submit(self._lookup.plan, hashes, prompt_tokens, local_tokens, found)

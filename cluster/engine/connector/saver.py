@@ -9,7 +9,7 @@ from cluster.engine.connector.work import Outcome, Work
 from cluster.pool.host import HostMemory
 from cluster.pool.moves import Copy
 from cluster.pool.peers import PeerClient, in_background
-from cluster.pool.store.names import entry_name
+from cluster.pool.store.names import entry_name, with_owner
 from cluster.prefix.layout import Layout, floor_to
 from cluster.routing.placement import entries_of
 
@@ -156,7 +156,8 @@ class Saver:
         return self._paths.setdefault(request.request_id, _Path([0] * len(self._layout.groups)))
 
     def _entry(self, request: Any, group: int, position: int) -> str:
-        return entry_name(self._space, group, request.block_hashes[position // self._layout.scheme.unit_tokens - 1])
+        block_hash = request.block_hashes[position // self._layout.scheme.unit_tokens - 1]
+        return entry_name(self._space, group, with_owner(request.warmpod_owner, block_hash))
 
     def _note_states(self, request: Any, path: _Path, states: list[tuple[int, int, int]]) -> None:
         by_position: defaultdict[int, dict[int, Any]] = defaultdict(dict)

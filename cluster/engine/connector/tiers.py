@@ -23,11 +23,12 @@ from cluster.pool.loads import Loads
 from cluster.pool.moves import Tier
 from cluster.pool.peers import Offer, Offered, PeerClient, PeerServer
 from cluster.pool.store.backends import open_backend
-from cluster.pool.store.names import group_and_key, peer_space_of
+from cluster.pool.store.names import group_and_key, is_purged, peer_space_of
 from cluster.prefix.layout import Layout, partial_hits_by_default, whole_blocks_only
 from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.pod_info import PoolInfo
 from cluster.protocol.reports import Event, LegProgress, PoolSettings, Report, StoreNews
+from cluster.protocol.tenancy import Purges, owner_tag
 
 FURTHER_NODE_S = 60  # for a rank's file to be copied over, which usually takes a second
 
@@ -73,6 +74,8 @@ class Tiers:
         self._cached_limits = CachedTokenLimits()
         self._numbers = count()
         self._news = StoreNews()
+        self._purges = Purges({})
+        self._purged: set[str] = set()  # entries that are still in host memory
         self._speeds: defaultdict[Tier, RecentSpeed] = defaultdict(RecentSpeed)
 
     def _identify(
@@ -110,6 +113,7 @@ class Tiers:
     def add(self, request: Any) -> None:
         text = (request.trace_headers or {}).get(SCHEDULER_HINTS)
         request.warmpod_scheduler_hints = json.decode(text, type=SchedulerHints) if text else SchedulerHints()
+        request.warmpod_owner = owner_tag(request.warmpod_scheduler_hints.tenant)
         self._requests[request.request_id] = request
         if (most_tokens := request.warmpod_scheduler_hints.most_cached_tokens) is not None:
             self._cached_limits.by_request[request.request_id] = most_tokens
@@ -165,15 +169,28 @@ class Tiers:
     def take_over(self, offer: Offer) -> Future[int]:
         return self._loads.take_over(offer)
 
+    def purge(self, purges: Purges) -> None:
+        """The entries go with the next report."""
+        self._purges = purges
+        self._purged = {name for name in self._host.entries if is_purged(name, purges)}
+
+    def _discard_purged(self) -> None:
+        """Requests that began before the purge still bring some in."""
+        arrived = (name for action, name in self._host.changes if action == "store")
+        self._purged.update(name for name in arrived if is_purged(name, self._purges))
+        self._purged = {name for name in self._purged if not self._host.discard(name)}
+
     def close(self) -> None:
         if self._server:
             self._server.close()
 
     def has_news(self, was_storing: bool) -> bool:
         news = self._host.changes or self._news.used or self._news.lost or any(self._counts.values())
-        return bool(news or self.saver.saved_legs) or self.busy != was_storing
+        return bool(news or self.saver.saved_legs or self._purged) or self.busy != was_storing
 
     def fill(self, report: Report) -> None:
+        if self._purges.latest_ms:
+            self._discard_purged()
         report.events += self._take_events()
         report.counts |= +self._counts
         self._counts.clear()

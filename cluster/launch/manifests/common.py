@@ -27,7 +27,8 @@ def for_a_fleet(config: Config, nodes: int) -> tuple[Config, dict[str, str]]:
         if group.device:
             profile(group)
     secrets = {credentials.API_KEY: config.api_key, credentials.ADMIN_KEY: config.admin_key}
-    changes: dict[str, Any] = {"api_key": None, "admin_key": None, "ray": None}
+    secrets[credentials.VIEW_KEY] = config.view_key
+    changes: dict[str, Any] = {"api_key": None, "admin_key": None, "view_key": None, "ray": None}
     if config.redis:
         changes["redis"], secrets[REDIS_PASSWORD] = _take_password("redis", config.redis, REDIS_PASSWORD)
     store_urls = config.store_urls

@@ -10,7 +10,11 @@ from cluster.pod.spec import PodSpec
 
 
 def choose_features(
-    spec: PodSpec, needs_cpu_fixes: bool, needs_cpu_experts: bool = False, takes_media: bool = True
+    spec: PodSpec,
+    needs_cpu_fixes: bool,
+    needs_cpu_experts: bool = False,
+    takes_media: bool = True,
+    has_adapters: bool = True,
 ) -> tuple[set[str], list[str]]:
     """The features that are off, and a problem for each that the pod should have had. Raises if it cannot serve."""
     wanted = dict.fromkeys(FEATURES, True)
@@ -19,6 +23,7 @@ def choose_features(
     wanted["cpu_experts"] = needs_cpu_experts
     wanted["ranks"] = spec.info.ranks > 1
     wanted["media_isolation"] = wanted["images"] = takes_media
+    wanted["adapters"] = has_adapters
     wanted["pool"] = spec.pool is not None
     wanted["nodes"] = len(spec.info.nodes) > 1
     wanted["stored_responses"] = spec.stored_responses > 0

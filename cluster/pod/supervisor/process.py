@@ -17,6 +17,7 @@ from redis import RedisError
 from cluster.compat.verdict import Verdict
 from cluster.errors import WarmpodError
 from cluster.index import leases
+from cluster.index.event_log import EventKind, add_event
 from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, Failure, Names
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.cause import cause_of_end, find_traceback
@@ -78,6 +79,7 @@ class PodProcess:
         self._vitals = Vitals(self._process.pid, self._pulse, self.spec.secret)
         with suppress(RedisError, OSError):
             await self._redis.delete(self._names.key("failures", self.spec.info.group))
+        await self._note("ready", f"Pod {self.spec.info.id} is ready on {self.spec.info.node}.")
         self._watching = asyncio.create_task(self._watch())
 
     async def gauges(self) -> dict[str, float]:
@@ -191,12 +193,16 @@ class PodProcess:
     async def _leave(self, failure: str | None) -> None:
         info = self.spec.info
         self._sockets.cleanup()
+        ended = f"Pod {info.id} {failure or 'was drained'} (`warmpod logs {info.id}`; {self.log_path} on {info.node})"
+        await self._note("died" if failure else "drained", ended)  # before it is missed, so that status knows why
         await self._write("pods", {rank.id: replace(rank, state="gone") for rank in rank_infos(info)})
-        self.ended = (
-            f"Pod {info.id} {failure or 'was drained'} (`warmpod logs {info.id}`; {self.log_path} on {info.node})"
-        )
+        self.ended = ended
         if failure:
             await self._write("failures", {info.group: Failure(info.id, self.ended)}, lease_s=FAILURE_KEPT_S)
+
+    async def _note(self, kind: EventKind, message: str) -> None:
+        with suppress(RedisError, OSError):
+            await add_event(self._redis, self._names, kind, message, self.spec.info.id, self.spec.info.group)
 
     async def _extend_lease(self) -> None:
         pipe = self._redis.pipeline()

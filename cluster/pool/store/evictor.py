@@ -14,14 +14,17 @@ from msgspec import msgpack
 from redis import RedisError
 
 from cluster.index import leases
+from cluster.index.directives import DirectiveCopy
 from cluster.index.publisher import Publisher
 from cluster.index.schema import RENEW_S, STORE_LAYOUT, UNREADABLE, EvictorState, Names
 from cluster.pool.store.catalog import Catalog
+from cluster.pool.store.names import Piece, is_purged
 from cluster.pool.store.room import StoreFull
 from cluster.pool.store.servers import Backend, Server
 from cluster.prefix.holdings import DEVICE
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.reports import StoreNews
+from cluster.protocol.tenancy import Purges
 
 T = TypeVar("T")
 MARKER = "marker-00"  # when it is missing, the store was emptied
@@ -34,7 +37,9 @@ FULL_FOR_S = 3  # a server that has no room for this long, though all its known 
 
 
 class StoreEvictor:
-    def __init__(self, redis: leases.Client, names: Names, backend: Backend, budget_bytes: int | None) -> None:
+    def __init__(
+        self, redis: leases.Client, names: Names, backend: Backend, budget_bytes: int | None, secret: str = ""
+    ) -> None:
         """The budget is for each of the store's servers."""
         self._redis, self._names, self._backend = redis, names, backend
         self._budget_bytes = budget_bytes and int(budget_bytes)  # the settings' own type cannot be encoded
@@ -48,6 +53,8 @@ class StoreEvictor:
         self._problem: str | None = None
         self._checked_at = self._scan_due_at = 0.0
         self._scanned = False
+        self._directives = DirectiveCopy(redis, names, secret)
+        self._purges, self._purged_ms = Purges({}), 0
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -57,12 +64,18 @@ class StoreEvictor:
     async def _keep(self) -> None:
         while leases.not_cancelled():
             batch = await self._read_inbox()
+            await self._follow_purges()
+            late: list[str] = []  # written by requests that began before a purge
             for record in batch:
                 with suppress(*UNREADABLE):
                     news = msgpack.decode(record, type=StoreNews)
                     news.used = self._with_footprints(news.used)
                     self._catalog.apply(news)
+                    late += self._purged_among(name for name, _ in news.used)
             try:
+                if late:
+                    await _off_loop(SCAN_TIMEOUT_S, self._backend.delete, late)
+                    self._catalog.apply(StoreNews(lost=late))
                 await self._check_store()
                 await self._check_room()
                 if evicted := self._catalog.evict(self._allowed_bytes):
@@ -87,6 +100,20 @@ class StoreEvictor:
             self._scan_due_at = 0.0  # the only way left to learn of writes, and so to keep to the budget
             await asyncio.sleep(RENEW_S)
         return []
+
+    async def _follow_purges(self) -> None:
+        number = self._directives.current.number
+        with suppress(RedisError, OSError):
+            await self._directives.read()
+        if self._directives.current.number != number:
+            self._purges = Purges(self._directives.current.purges)
+            if self._purges.latest_ms > self._purged_ms:
+                self._checked_at = self._scan_due_at = 0.0
+
+    def _purged_among(self, names: Iterable[str]) -> list[str]:
+        if not self._purges.latest_ms:
+            return []
+        return [name for name in names if (piece := Piece.parse(name)) and is_purged(piece.entry, self._purges)]
 
     def _with_footprints(self, pieces: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
         """A size of 0 stays, since it says that nothing was written."""
@@ -135,7 +162,14 @@ class StoreEvictor:
 
     def _scan(self) -> dict[str, int]:
         self._backend.spare_bytes()  # it learns each server's allocator, which decides the footprints
-        return dict(self._with_footprints(self._backend.scan().items()))
+        found = self._backend.scan()
+        if purged := self._purged_among(found):
+            self._backend.delete(purged)
+        for name in purged:
+            del found[name]
+        if self._purges.latest_ms > self._purged_ms and all(self._backend.servers().values()):
+            self._purged_ms = self._purges.latest_ms
+        return dict(self._with_footprints(found.items()))
 
     async def _budget_of(self, name: str, server: Server) -> int:
         used_bytes = self._catalog.used_bytes[name]
@@ -156,7 +190,8 @@ class StoreEvictor:
 
     async def _renew(self, pipe: Any) -> None:
         budget_bytes = sum(self._allowed_bytes.values()) if self._allowed_bytes else self._budget_bytes or 0
-        state = EvictorState(len(self._catalog), self._catalog.used_bytes.total(), budget_bytes, self._problem)
+        used_bytes = self._catalog.used_bytes.total()
+        state = EvictorState(len(self._catalog), used_bytes, budget_bytes, self._problem, self._purged_ms)
         await leases.renew(pipe, self._names, "keepers", self._publisher.info.id, state).execute()
 
 

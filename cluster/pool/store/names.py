@@ -9,6 +9,8 @@ import re
 from functools import cache
 from typing import NamedTuple
 
+from cluster.protocol.tenancy import TAG_BYTES, Purges
+
 FORMAT = 2  # part of every space: raise it with any change to a piece's bytes, or to what a space covers
 _PIECE = re.compile(r"(?P<entry>[0-9a-f]{32}-\d+-[0-9a-f]{64})-(?P<rank>\d+)of(?P<ranks>\d+)")
 
@@ -29,6 +31,15 @@ class Piece(NamedTuple):
 
 def entry_name(space: str, group: int, block_hash: bytes) -> str:
     return f"{space}-{group}-{block_hash.hex()}"
+
+
+def with_owner(tag: bytes, block_hash: bytes) -> bytes:
+    """What names an entry: its owner's tag in place of the start of its hash. The index's key is at the other end."""
+    return tag + block_hash[TAG_BYTES:]
+
+
+def is_purged(entry: str, purges: Purges) -> bool:
+    return purges.cover(bytes.fromhex(entry[-64:])[:TAG_BYTES])
 
 
 def peer_space_of(space: str, transfer_engines: set[str]) -> str:

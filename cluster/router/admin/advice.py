@@ -7,6 +7,20 @@ from math import ceil
 from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
 
 LEAST_SHARE = 0.02  # of the computed tokens
+HABIT_REMEDIES: dict[str, tuple[str, str, str | None]] = {
+    CHANGING_SYSTEM: (
+        "A system prompt's start keeps changing",
+        "The prompts diverge early, so nothing after that can hit. Move what changes, such as a time or a request "
+        "id, into the last message.",
+        None,
+    ),
+    MERGED_REMINDERS: (
+        "An agent's system reminders are merged into the first system message",
+        "The chat template allows only a leading system message, so vLLM moves each reminder there and the turn "
+        "misses. This flag wraps the template to leave them in place.",
+        "vllm_flags: --keep-system-messages",
+    ),
+}
 
 
 @dataclass
@@ -61,18 +75,7 @@ def _remedies(setup: CacheSetup) -> dict[str, tuple[str, str, str | None]]:
             None,
         ),
         "failed_restore": ("Restores fail, and their tokens are computed", *_for_failed_restores(setup)),
-        CHANGING_SYSTEM: (
-            "A system prompt's start keeps changing",
-            "The prompts diverge early, so nothing after that can hit. Move what changes, such as a time or a request "
-            "id, into the last message.",
-            None,
-        ),
-        MERGED_REMINDERS: (
-            "An agent's system reminders are merged into the first system message",
-            "The chat template allows only a leading system message, so vLLM moves each reminder there and the turn "
-            "misses. This flag wraps the template to leave them in place.",
-            "vllm_flags: --keep-system-messages",
-        ),
+        **HABIT_REMEDIES,
     }
     flag, finest = ("--prefix-match-unit", 16) if setup.has_mamba else ("--block-size", 32)
     if setup.match_tokens > finest:

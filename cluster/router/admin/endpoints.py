@@ -17,10 +17,12 @@ from cluster.protocol.ranks import whole_id
 from cluster.router.admin import dashboard
 from cluster.router.admin.explain import Explainer
 from cluster.router.admin.metrics import metrics
-from cluster.router.admin.overview import HOUR_S, Overview
+from cluster.router.admin.overview import HOUR_S, Choice, Overview
 from cluster.router.admin.pod_logs import PodLogs
 from cluster.router.admin.status import Status
 from cluster.router.checks.access import Access
+from cluster.router.control.cache_commands import CacheCommands
+from cluster.router.control.fleet_commands import FleetCommands
 from cluster.router.refusal import Refusal
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 
@@ -37,15 +39,24 @@ class AdminEndpoints:
     overview: Overview
     explainer: Explainer
     logs: PodLogs
+    cache: CacheCommands
+    fleet: FleetCommands
 
     def routes(self) -> list[BaseRoute]:
         return [
             Route("/health", self._health),
             *dashboard.routes(),
-            self._for_admin("GET", "/metrics", self._metrics),
-            self._for_admin("GET", "/warmpod/status", self._read_status),
-            self._for_admin("GET", "/warmpod/overview", self._overview),
-            self._for_admin("POST", "/warmpod/explain", self._explain),
+            self._for_viewer("/metrics", self._metrics),
+            self._for_viewer("/warmpod/status", self._read_status),
+            self._for_viewer("/warmpod/overview", self._overview),
+            self._command("/warmpod/explain", self.explainer.explain),
+            self._command("/warmpod/warm", self.cache.warm),
+            self._command("/warmpod/pins/{id}/unpin", self.cache.unpin),
+            self._command("/warmpod/purge", self.cache.purge),
+            self._command("/warmpod/scale", self.fleet.scale),
+            self._command("/warmpod/reload", self.fleet.reload),
+            self._command("/warmpod/pods/{id}/cordon", self.fleet.cordon),
+            self._command("/warmpod/pods/{id}/uncordon", self.fleet.uncordon),
             self._for_admin("GET", "/warmpod/pods/{id}/log", self._log),
             self._for_admin("POST", "/warmpod/pods/{id}/reset", self._reset),
             self._for_admin("POST", "/warmpod/pods/{id}/drain", self._drain),
@@ -58,6 +69,19 @@ class AdminEndpoints:
 
         return Route(path, checked, methods=[method])
 
+    def _for_viewer(self, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
+        async def checked(request: Request) -> Response:
+            self.access.require_viewer(request.headers)
+            return await endpoint(request)
+
+        return Route(path, checked, methods=["GET"])
+
+    def _command(self, path: str, command: Callable[[Request], Awaitable[dict[str, Any]]]) -> Route:
+        async def as_json(request: Request) -> Response:
+            return JSONResponse(await command(request))
+
+        return self._for_admin("POST", path, as_json)
+
     async def _health(self, request: Request) -> Response:
         serving = self.tokenizers.tried_any
         return JSONResponse({"serving": serving}, 200 if serving else 503)
@@ -66,17 +90,14 @@ class AdminEndpoints:
         return JSONResponse(await self.status.read())
 
     async def _overview(self, request: Request) -> Response:
-        return JSONResponse(
-            await self.overview.read(min(_number(request, "window"), HOUR_S), request.query_params.get("pod", ""))
-        )
+        query = request.query_params
+        choice = Choice(min(_number(request, "window"), HOUR_S), query.get("pod", ""), query.get("request", ""))
+        return JSONResponse(await self.overview.read(choice))
 
     async def _metrics(self, request: Request) -> Response:
         status, infos = await self.status.read(), [pod.info for pod in self.mirror.pods.values()]
         text = await metrics(self.http, infos, status, self.status.counters())
         return Response(text, media_type="text/plain; version=0.0.4")
-
-    async def _explain(self, request: Request) -> Response:
-        return JSONResponse(await self.explainer.explain(request, self.access.require_admin(request.headers)))
 
     async def _log(self, request: Request) -> Response:
         part = await self.logs.fetch(request.path_params["id"], _number(request, "offset"))
@@ -98,6 +119,8 @@ class AdminEndpoints:
             raise Refusal(502, f"Pod {pod.info.id} did not answer.") from error
 
     async def _reset(self, request: Request) -> Response:
+        if "tenant" in request.query_params:
+            raise Refusal(400, "A reset clears every tenant's blocks. For one tenant, use /warmpod/purge?tenant=NAME.")
         pod_id = request.path_params["id"]
         for rank in self._find(pod_id):
             await self._reset_rank(rank)

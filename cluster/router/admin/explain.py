@@ -9,17 +9,14 @@ from starlette.requests import Request
 from cluster.config.settings import Config
 from cluster.prefix.layout import floor_to
 from cluster.protocol.pod_info import PodInfo
+from cluster.router.admin.advice import HABIT_REMEDIES
 from cluster.router.checks.reader import RequestReader
-from cluster.router.checks.routes import RENDERED_ROUTES, generates
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.refusal import Refusal
 from cluster.routing.cost import Candidate, Match, cost_s, fair_share
 from cluster.routing.plan import Planner
 from cluster.routing.reasons import split_computed
 from cluster.routing.request import RoutedRequest
-
-# The first field that a body has decides its route.
-ROUTES = {"prompt": "/v1/completions", "input": "/v1/responses", "system": "/v1/messages"}
 
 
 @dataclass
@@ -29,21 +26,10 @@ class Explainer:
     fleet: LiveFleet
     planner: Planner
 
-    async def explain(self, client: Request, own_tenant: str | None) -> dict[str, Any]:
-        path, tenant = client.query_params.get("route", ""), client.query_params.get("tenant")
-        if path and path not in RENDERED_ROUTES:
-            raise Refusal(400, f"route must be one of {', '.join(sorted(RENDERED_ROUTES))}.")
-        if tenant and tenant not in self.config.tenants:
-            raise Refusal(404, f"No tenant is named {tenant}.")
-        async with self.reader.uploads.body_of(client) as raw:
-            request = await self.reader.parse(path, raw, tenant or own_tenant)
-            if request.body is None:
-                raise Refusal(400, "The body must be that of a chat or a completion, as a JSON object.")
-            implied_paths = [route for name, route in ROUTES.items() if name in request.body]
-            request.path = path or next(iter(implied_paths), "/v1/chat/completions")
-            request.generates = generates(request.path, request.body)
-            await self.reader.tokenize(request)
-            return self._describe(request)
+    async def explain(self, client: Request) -> dict[str, Any]:
+        request = await self.reader.read_sample(client)
+        await self.reader.require_prompts(request)
+        return self._describe(request)
 
     def _describe(self, request: RoutedRequest) -> dict[str, Any]:
         all_ready = self.fleet.ready_for(request.model)
@@ -54,15 +40,14 @@ class Explainer:
         plan = self.planner.plan_among(request, ready, eligible, compared=ready.infos)
         prompts = request.prompts(plan.pod.render_settings)
         if not prompts:
-            raise Refusal(
-                400, f"The engine would refuse this body at {request.path}: check `model`, its fields and its length."
-            )
+            raise Refusal(503, f"The router cannot yet render requests for the pod {plan.pod.id}.")
         reads = not request.skip_reading and prompts[0].reads_cache
         prefill = self.planner.plan_prefill(request, all_ready, plan)
         computing = prefill or plan
         computed: Counter[str] = Counter()
         for bounds in computing.hints.miss_bounds:
             computed += split_computed(bounds, computing.pod.layout, bounds.restored, reads)
+        habit = next((bounds.habit for bounds in computing.hints.miss_bounds if bounds.habit), None)
         fair_requests = fair_share(plan.candidates)
         pods: list[dict[str, Any]] = [
             {
@@ -85,6 +70,8 @@ class Explainer:
             "predicted_tokens": computing.hints.predicted_tokens,
             "sources": plan.sources,
             "computed": computed if len(prompts) == 1 else {},
+            "habit": habit
+            and {"cause": habit} | dict(zip(("title", "action", "setting"), HABIT_REMEDIES[habit], strict=True)),
             "pods": sorted(pods, key=lambda pod: (pod["id"] != plan.pod.id, pod["cost_s"])),
             "left_out": sorted(ready.by_id.keys() - {info.id for info in eligible}),
         }

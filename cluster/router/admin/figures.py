@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from cluster.index.counters import TTFT_BOUNDS, Counters, quantile
+from cluster.index.counters import TTFT_BOUNDS, USAGE_FIELDS, Counters, quantile
 from cluster.protocol.pod_info import PodInfo
 from cluster.router.admin.advice import CacheSetup, advise
 from cluster.routing.reasons import HABITS, LABELS
@@ -53,6 +53,28 @@ def figures(counters: Counters) -> dict[str, Any]:
             "error_tokens": counters.prediction_error_tokens,
         },
     }
+
+
+def usage_rows(usage: Counters) -> list[dict[str, Any]]:
+    """One for each tenant and model that has had a request."""
+    rows = []
+    for name, counts in sorted(usage.usage.items()):
+        tenant, _, model = name.partition(" ")
+        if any(counts):
+            rows.append({"tenant": tenant, "model": model} | dict(zip(USAGE_FIELDS, counts, strict=False)))
+    return rows
+
+
+def usage_by_tenant(usage: Counters, known_tenants: list[str]) -> dict[str, dict[str, Any]]:
+    tenants: dict[str, dict[str, Any]] = {}
+    rows = usage_rows(usage)
+    for name in sorted({*known_tenants, *(row["tenant"] for row in rows)}):
+        tenants[name] = dict.fromkeys(USAGE_FIELDS, 0) | {"models": {}}
+    for row in rows:
+        tenant = tenants[row["tenant"]]
+        tenant["models"][row["model"]] = {name: row[name] for name in USAGE_FIELDS}
+        tenant |= {name: tenant[name] + row[name] for name in USAGE_FIELDS}
+    return tenants
 
 
 def advice_for(counters: Counters, infos: list[PodInfo], placing: bool) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ import aiohttp
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from cluster.index.counters import ROUTING_BOUNDS, TTFT_BOUNDS, Counters
+from cluster.index.counters import ROUTING_BOUNDS, TTFT_BOUNDS, USAGE_FIELDS, Counters
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import whole_id
 
@@ -112,6 +112,12 @@ class _Ours:
             (each["id"], str(code)): count for each in status["routers"] for code, count in each["refused"].items()
         }
         yield _family("refused_requests_total", "Requests that a router refused itself.", "router status", refused)
+        usage = {
+            (name, model): row for name, each in status["tenants"].items() for model, row in each["models"].items()
+        }
+        for name in USAGE_FIELDS:
+            by_tenant = {labels: row[name] for labels, row in usage.items()}
+            yield _family(f"tenant_{name}_total", "As in the `usage` that clients got.", "tenant model", by_tenant)
         counters = self._totals
         yield _histogram(
             "ttft", "From arrival to the first token.", TTFT_BOUNDS, counters.ttft_buckets, counters.ttft_s

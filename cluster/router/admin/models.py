@@ -1,4 +1,4 @@
-"""The body of `GET /v1/models` when the pods do not all serve the same names."""
+"""The body of `GET /v1/models` when the pods do not all serve the same names, and that for one model."""
 
 import asyncio
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any
 import aiohttp
 
 from cluster.protocol.pod_info import PodInfo
+from cluster.router.refusal import Refusal
 
 LISTING_S = 5.0
 
@@ -21,3 +22,13 @@ async def list_models(http: aiohttp.ClientSession, infos: list[PodInfo]) -> dict
                 listing = await reply.json()
             models |= {model["id"]: model for model in listing.get("data", ())}
     return {"object": "list", "data": list(models.values())}
+
+
+async def find_model(http: aiohttp.ClientSession, infos: list[PodInfo], name: str) -> dict[str, Any]:
+    serving = [info for info in infos if name in info.names]
+    for model in (await list_models(http, serving))["data"]:
+        if model["id"] == name:
+            return dict(model)
+    if serving or not infos:
+        raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
+    raise Refusal(404, f"The model `{name}` does not exist.")

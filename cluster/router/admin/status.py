@@ -10,13 +10,18 @@ from redis import RedisError
 from cluster.config.settings import Config
 from cluster.index import leases
 from cluster.index.counters import Counters
+from cluster.index.event_log import ClusterEvent, read_events
 from cluster.index.history import decode_all
 from cluster.index.mirror import MirroredPod
-from cluster.index.schema import REDIS_AWAY, EvictorState, Failure, Names, Progress, RouterState
+from cluster.index.schema import REDIS_AWAY, TOTALS, USAGE, EvictorState, Failure, Names, Progress, RouterState
 from cluster.index.totals import Totals
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import count_whole, whole_id
-from cluster.router.admin.figures import advice_for, figures
+from cluster.router.admin.figures import advice_for, figures, usage_by_tenant
+from cluster.router.admin.pin_status import pin_problems, pin_rows
+from cluster.router.admin.shortages import Shortage, pods_are_changing, routers_are_changing
+from cluster.router.control.pod_counts import PodCounts
+from cluster.router.control.warming import Warmer
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.router_lease import RouterLease
 
@@ -31,12 +36,23 @@ class _Reading:
     failures: dict[str, Failure] = field(default_factory=dict)
     evictors: dict[str, EvictorState] = field(default_factory=dict)
     store_inbox_items: int = 0
+    events: list[ClusterEvent] = field(default_factory=list)
 
 
 class Status:
     def __init__(
-        self, config: Config, redis: leases.Client, names: Names, fleet: LiveFleet, lease: RouterLease
+        self,
+        config: Config,
+        redis: leases.Client,
+        names: Names,
+        fleet: LiveFleet,
+        lease: RouterLease,
+        counts: PodCounts,
+        warmer: Warmer,
     ) -> None:
+        self.is_current = False  # the last reading reached Redis
+        self._counts, self._warmer = counts, warmer
+        self._usage = Totals(redis, names.of_usage)
         self._config, self._redis, self._names, self._fleet, self._lease = config, redis, names, fleet, lease
         self._totals = Totals(redis, names)
         self._store_totals = Totals(redis, names.of_store)
@@ -53,22 +69,28 @@ class Status:
         known = self._totals.pods.keys() | pods
         pods |= {pod_id: MirroredPod(info) for pod_id, info in reading.starting.items() if pod_id not in known}
 
-        missing = self._missing(reading)
+        shortages = self._missing_pods(reading) + self._missing_others(reading)
         faults = [f"{REDIS_AWAY}: {reading.error}"] if reading.error else []
         notices = [failure.message for failure in reading.failures.values()]
         infos = [pod.info for pod in pods.values()]
         notices += dict.fromkeys(f"Pod {whole_id(info)} {problem}." for info in infos for problem in info.problems)
+        notices += dict.fromkeys(f"Pod {whole_id(info)} {each}." for info in infos for each in info.reload_problems)
         notices += _unpaired_roles([pod.info for pod in fleet.ready_pods()])
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
         notices += [evictor.problem for evictor in reading.evictors.values() if evictor.problem]
-        self._was_ready |= not (missing or faults)
+        pins = pin_rows(self._warmer)
+        notices += pin_problems(pins)
+        self.is_current = not faults
         totals = self.counters()
         return {
-            "state": "ready" if not (missing or faults) else "degraded" if self._was_ready or faults else "starting",
+            "state": self._state(shortages, faults),
             "settled": not reading.error and self._settled(reading),
-            "problems": faults + missing + notices,
+            "problems": faults + [shortage.message for shortage in shortages] + notices,
             "notes": list(dict.fromkeys(note for pod in pods.values() for note in pod.info.notes)),
             "totals": figures(totals),
+            "tenants": usage_by_tenant(self._usage.counters, self._lease.compliance.access.keyring.tenants),
+            "pins": pins,
+            "events": to_builtins(reading.events),
             "advice": advice_for(totals, infos, self._config.placement),
             "routers": [
                 {"id": name, "index_lag_s": each.lag_s, "waiting": each.waiting, "refused": each.refused}
@@ -86,12 +108,27 @@ class Status:
             return self._totals.pods[pod].counters if pod in self._totals.pods else Counters()
         return self._totals.counters
 
+    def all_counters(self) -> dict[str, Counters]:
+        """As of the last reading: those of each pod that is not folded, of `TOTALS` and of `USAGE`."""
+        pods = {pod: progress.counters for pod, progress in self._totals.pods.items()}
+        return pods | {TOTALS: self._totals.counters, USAGE: self._usage.counters}
+
+    def _state(self, shortages: list[Shortage], faults: list[str]) -> str:
+        if faults:
+            return "degraded"
+        if not shortages:
+            self._was_ready = True
+            return "ready"
+        is_planned = all(shortage.planned for shortage in shortages)
+        return "degraded" if self._was_ready and not is_planned else "starting"
+
     async def _read_index(self) -> _Reading:
         reading = _Reading(self._fleet.mirror.error)
         try:
             if reading.error is None:
                 # In the order that word travels, so that none slips between two reads.
                 await self._totals.read()
+                await self._usage.read()
                 if self._config.store:
                     reading.store_inbox_items = await self._redis.llen(self._names.store_inbox)
                     await self._store_totals.read()
@@ -99,38 +136,47 @@ class Status:
                 reading.routers = await self._leases("routers", RouterState)
                 reading.starting = await self._leases("starting", PodInfo)
                 reading.failures = await self._leases("failures", Failure)
+                reading.events = await read_events(self._redis, self._names)
         except (RedisError, OSError) as error:
             reading.error = str(error)
         reading.routers[self._lease.router_id] = self._lease.state()
         if reading.error is not None:
             self._totals.postpone_folding()  # pods cannot renew their leases either
+            self._usage.postpone_folding()
         return reading
 
     async def _leases(self, kind: leases.Kind, record_type: type[T]) -> dict[str, T]:
         return decode_all(await leases.read(self._redis, self._names, kind), record_type)
 
-    def _missing(self, reading: _Reading) -> list[str]:
+    def _missing_pods(self, reading: _Reading) -> list[Shortage]:
         config, ready = self._config, self._fleet.ready_pods()
-        missing = []
+        draining = {pod.info.group for pod in self._fleet.mirror.pods.values() if pod.info.state == "draining"}
+        shortages = []
         for group in config.groups:
-            count, wanted = count_whole(pod.info for pod in ready if pod.info.group == group.name), group.least_pods
-            if count < wanted:
+            count = count_whole(pod.info for pod in ready if pod.info.group == group.name)
+            if count < (wanted := self._counts.wanted(group)):
                 where = f" in the group {group.name}" if len(config.groups) > 1 else ""
-                missing.append(f"{count} of {wanted} pods are ready{where}.")
-        if missing and (
-            idle := sorted(set(config.fleet.hosts) - {node for pod in ready for node in pod.info.all_nodes})
-        ):
-            missing.append(f"No pod is ready on {', '.join(idle)}.")
+                message = f"{count} of {wanted} pods are ready{where}. {self._counts.remark(group)}".strip()
+                shortages.append(
+                    Shortage(message, pods_are_changing(group.name, reading.events, group.name in draining))
+                )
+        idle = sorted(set(config.fleet.hosts) - {node for pod in ready for node in pod.info.all_nodes})
+        if shortages and idle:
+            shortages.append(Shortage(f"No pod is ready on {', '.join(idle)}.", planned=True))  # it only says where
+        return shortages
+
+    def _missing_others(self, reading: _Reading) -> list[Shortage]:
         if reading.error:
-            return missing
-        count = sum(
-            each.ready and all(pod.info.id in each.applied for pod in ready) for each in reading.routers.values()
-        )
+            return []
+        config, ready, routers = self._config, self._fleet.ready_pods(), reading.routers.values()
+        shortages, is_planned = [], routers_are_changing(reading.events)
+        count = sum(each.ready and all(pod.info.id in each.applied for pod in ready) for each in routers)
         if count < config.routers:
-            missing.append(f"{count} of {config.routers} routers are ready.")
+            all_live = len(routers) >= config.routers  # and catching up with a new pod
+            shortages.append(Shortage(f"{count} of {config.routers} routers are ready.", all_live or is_planned))
         if config.store and not reading.evictors:
-            missing.append("The store's evictor is not ready.")
-        return missing
+            shortages.append(Shortage("The store's evictor is not ready.", is_planned))
+        return shortages
 
     def _settled(self, reading: _Reading) -> bool:
         routers, pods = reading.routers.values(), self._fleet.mirror.pods
@@ -159,6 +205,8 @@ class Status:
             "tasks": info.tasks,
             "context_tokens": info.context_tokens,
             "state": info.state,
+            "cordoned": whole_id(info) in self._fleet.cordoned,
+            "adapters": {name: adapter.digest for name, adapter in info.adapters.items()},
             "device": info.device,
             "node": info.node,
             "nodes": info.all_nodes,

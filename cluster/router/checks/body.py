@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from cluster.config.settings import Limits
 from cluster.protocol.pod_api import INTERNAL_FIELDS
 from cluster.router.checks.census import check_counts
@@ -12,6 +14,7 @@ from cluster.router.checks.fit import check_lists
 from cluster.router.checks.weight import count_sequences
 from cluster.router.refusal import Refusal
 
+MAYBE_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 MODEL_IN_FORM = re.compile(rb'; name="model"\r\n(?:[^\r]{1,200}\r\n){0,3}\r\n([^\r]{1,500})\r\n')  # as audio comes
 
 
@@ -33,7 +36,30 @@ def parse_body(path: str, raw: bytes, limits: Limits) -> tuple[dict[str, Any] | 
     check_lists(path, body, limits)
     holders = [each for each in (body, body.get("vllm_xargs")) if isinstance(each, dict)]
     removed = [holder.pop(name) for holder in holders for name in INTERNAL_FIELDS if name in holder]
+    if _has_half_characters(body, raw):
+        text = json.dumps(body, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return json.loads(text), text.encode()
     return body, encode_body(body) if removed else raw
+
+
+def _has_half_characters(body: dict[str, Any], raw: bytes) -> bool:
+    """Text that was cut in the middle of an emoji ends in a lone surrogate, which no tokenizer takes."""
+    if not (MAYBE_SURROGATE.search(raw) or b"\xed" in raw or b"\0" in raw):  # escaped, in UTF-8, or in UTF-16
+        return False
+    try:
+        msgspec.json.encode(body)
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
+def why_no_object(raw: bytes) -> str:
+    try:
+        value = json.loads(raw)
+    except ValueError as error:
+        return f"The body is not valid JSON: {error}." if raw.strip() else "The body is empty."
+    kind = "a list" if isinstance(value, list) else "a single value"
+    return f"The body is {kind}, and must be a JSON object such as a chat's."
 
 
 def encode_body(body: dict[str, Any]) -> bytes:

@@ -9,9 +9,9 @@ from starlette.requests import Request
 
 from cluster.config.settings import Limits
 from cluster.router.checks.access import Access
-from cluster.router.checks.body import model_of, parse_body
+from cluster.router.checks.body import model_of, parse_body, why_no_object
 from cluster.router.checks.fit import check_fit
-from cluster.router.checks.routes import RENDERED_ROUTES, generates
+from cluster.router.checks.routes import RENDERED_ROUTES, generates, implied_route
 from cluster.router.checks.uploads import Uploads
 from cluster.router.checks.weight import answer_limit, check_logprobs, weigh
 from cluster.router.refusal import Refusal
@@ -22,6 +22,7 @@ from cluster.routing.request import RoutedRequest
 
 BYTES_PER_TOKEN = 4  # to cost a request that was not rendered
 UNLIMITED_TOKENS = 1 << 62
+LONGEST_REFUSAL = 500
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +36,13 @@ class RequestReader:
     renderer: Renderer
     ready_for: Callable[[str | None], ReadyPods]
 
-    async def read(self, client: Request) -> RoutedRequest:
+    async def read(self, client: Request, tenant: str | None) -> RoutedRequest:
         """Call `release` when the request has ended."""
         path = client.scope["path"]
-        if client.method == "OPTIONS":  # a browser's preflight carries no key
+        if client.method == "OPTIONS":
             request = RoutedRequest(path)
         else:
-            request = await self._read_with_key(client, path)
+            request = await self._read_body(client, path, tenant)
         if path not in RENDERED_ROUTES or client.method != "POST":
             # These answers depend on the pod's context, so they go to a pod with the largest.
             request.prompt_tokens, request.answer_limit = 0, UNLIMITED_TOKENS
@@ -58,6 +59,7 @@ class RequestReader:
             request = await asyncio.to_thread(_parse, path, raw, tenant, self.limits)
         else:
             request = _parse(path, raw, tenant, self.limits)
+        request.purged_at_ms = self.access.purged_at_ms(tenant)
         ready = self.ready_for(request.model)
         if request.body and ready.infos:
             request.weight = weigh(path, request.body, ready.pod_slots)
@@ -75,7 +77,7 @@ class RequestReader:
         for render_settings, schemes in schemes_by_render_settings.items():
             try:
                 request.renderings[render_settings] = await self.renderer.render(
-                    render_settings, request.path, request.raw, request.body, schemes, request.tenant
+                    render_settings, request.path, request.raw, request.body, schemes, request.cache_tenant
                 )
             except TooLong as error:
                 too_long.append(str(error))
@@ -90,13 +92,53 @@ class RequestReader:
             raise Refusal(400, too_long[0])
         self._check_logprobs(request, request.prompt_tokens)
 
-    async def _read_with_key(self, client: Request, path: str) -> RoutedRequest:
+    async def read_sample(self, client: Request) -> RoutedRequest:
+        """A body that an operator gives to explain or to warm. The query may name its route and its tenant."""
+        path = client.query_params.get("route", "")
+        if path and path not in RENDERED_ROUTES:
+            raise Refusal(400, f"route must be one of {', '.join(sorted(RENDERED_ROUTES))}.")
+        request = await self._read_object(client, path, self.access.tenant_named(client.query_params.get("tenant")))
+        request.path = path or implied_route(request.body or {})
+        request.generates = generates(request.path, request.body or {})
+        return request
+
+    async def count_input_tokens(self, client: Request, tenant: str | None) -> int:
+        request = await self._read_object(client, "/v1/responses", tenant)
+        if _stored_id(request):
+            raise Refusal(
+                400, "Only a pod knows a stored response's tokens. Send the conversation's history in `input`."
+            )
+        await self.require_prompts(request)
+        return request.prompt_tokens
+
+    async def require_prompts(self, request: RoutedRequest) -> None:
+        """Tokenizes a request that no engine will see, and so says itself what an engine would object to."""
+        ready = self.ready_for(request.model)
+        if not ready.infos:
+            raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
+        await self.tokenize(request)
+        if any(rendering.prompts for rendering in request.renderings.values()):
+            return
+        refusal = await self.renderer.refusal(ready.infos[0].render_settings, request.path, request.body or {})
+        if not refusal:
+            raise Refusal(400, f"The router finds no prompt in this body at {request.path}.")
+        raise Refusal(400, f"The engine would refuse this body at {request.path}. {refusal[:LONGEST_REFUSAL]}")
+
+    async def _read_object(self, client: Request, path: str, tenant: str | None) -> RoutedRequest:
+        async with self.uploads.body_of(client) as raw:
+            request = await self.parse(path, raw, tenant)
+            if request.body is None:
+                raise Refusal(400, await asyncio.to_thread(why_no_object, raw))
+        return request
+
+    async def _read_body(self, client: Request, path: str, tenant: str | None) -> RoutedRequest:
         pinned = client.headers.get("x-warmpod-pod")
-        tenant = self.access.require_admin(client.headers) if pinned else self.access.require_client(client.headers)
         async with self.uploads.body_of(client) as raw:
             request = await self.parse(path, raw, tenant)
         request.stored_id = _stored_id(request)
-        request.pinned = self.response_ids.pod_of(request.stored_id, tenant) if request.stored_id else pinned
+        request.pinned = (
+            self.response_ids.pod_of(request.stored_id, request.cache_tenant) if request.stored_id else pinned
+        )
         return request
 
     def _check_logprobs(self, request: RoutedRequest, prompt_tokens: int) -> None:

@@ -13,7 +13,9 @@ POOLING_ROUTES = {
     *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
 }
 RENDERED_ROUTES = {*ANSWERING_ROUTES, BATCH_ROUTE, *POOLING_ROUTES}
+INPUT_TOKENS_ROUTE, MODEL_PREFIX = "/v1/responses/input_tokens", "/v1/models/"  # vLLM has neither
 OTHER_ROUTES = {
+    INPUT_TOKENS_ROUTE,
     *("/v1/models", "/v1/messages/count_tokens", "/tokenize", "/detokenize", "/tokenizer_info"),
     *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/systemone", "/v1/decisions", "/cohere/v2/chat"),
 }
@@ -26,6 +28,13 @@ def pods_with_route(path: str, ready: ReadyPods, load: Callable[[str], PodLoad])
         return ready
     infos = [info for info in ready.infos if (release_of(info.vllm_version) or (0, 0)) >= FIRST_RELEASES[path]]
     return ReadyPods(infos, ready.speeds, load) if infos else ready
+
+
+def implied_route(body: dict[str, object]) -> str:
+    """For a body that comes without one."""
+    by_field = {"prompt": "/v1/completions", "input": "/v1/responses", "instructions": "/v1/responses"}
+    by_field["system"] = "/v1/messages"
+    return next((route for name, route in by_field.items() if name in body), "/v1/chat/completions")
 
 
 def generates(path: str, body: dict[str, object]) -> bool:

@@ -3,6 +3,9 @@
 import asyncio
 import ctypes
 import gc
+import gzip
+import io
+import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -13,6 +16,7 @@ from cluster.router.refusal import Refusal
 from cluster.router.tokenize.renderer import LARGE_BODY_BYTES
 
 READING_BYTES = 512 << 20
+UNPACKED_AT_ONCE = 2  # a small upload can grow to the limit before it is counted
 TRIM_AFTER_BYTES, TRIM_AFTER_S = 4 << 20, 3.0
 
 
@@ -20,6 +24,7 @@ class Uploads:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._reading_bytes = self._untrimmed_bytes = 0
+        self._unpacking = asyncio.Semaphore(UNPACKED_AT_ONCE)
         self._trimming: asyncio.Task[None] | None = None
 
     @asynccontextmanager
@@ -34,10 +39,16 @@ class Uploads:
                 size_bytes += len(chunk)
                 self._reading_bytes += len(chunk)
                 self._check_size(size_bytes)
-                if size_bytes > LARGE_BODY_BYTES and self._reading_bytes > max(READING_BYTES, self._limits.body):
-                    raise Refusal(429, "Too many large bodies are being read at once. Try again shortly.")
+                self._check_room(size_bytes)
             raw = await asyncio.to_thread(b"".join, chunks) if size_bytes > LARGE_BODY_BYTES else b"".join(chunks)
             chunks.clear()
+            if _is_gzipped(request):
+                async with self._unpacking:
+                    raw = await asyncio.to_thread(_unpack, raw, self._limits.body + 1)
+                self._reading_bytes += len(raw)
+                size_bytes += len(raw)
+                self._check_size(len(raw))
+                self._check_room(size_bytes)
             yield raw
         finally:
             self._reading_bytes -= size_bytes
@@ -54,8 +65,26 @@ class Uploads:
         if size_bytes > self._limits.body:
             raise Refusal(413, f"The body is over the limit of {self._limits.body.human_readable()}.")
 
+    def _check_room(self, size_bytes: int) -> None:
+        if size_bytes > LARGE_BODY_BYTES and self._reading_bytes > max(READING_BYTES, self._limits.body):
+            raise Refusal(429, "Too many large bodies are being read at once. Try again shortly.")
+
     async def _trim(self) -> None:
         await asyncio.sleep(TRIM_AFTER_S)
         self._trimming, self._untrimmed_bytes = None, 0
         gc.collect(generation=1)  # an error holds its request in a cycle; older objects would take long to walk
         await asyncio.to_thread(ctypes.CDLL(None).malloc_trim, 0)  # glibc keeps freed memory unless it is asked
+
+
+def _is_gzipped(request: Request) -> bool:
+    encoding = request.headers.get("content-encoding", "").strip().lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip"):
+        raise Refusal(415, f"The Content-Encoding {encoding[:40]} is not supported. Send the body plain, or as gzip.")
+    return encoding.endswith("gzip")
+
+
+def _unpack(packed: bytes, most_bytes: int) -> bytes:
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(packed)).read(most_bytes)
+    except (OSError, EOFError, zlib.error) as error:
+        raise Refusal(400, f"The body is not valid gzip, as its Content-Encoding says: {error}") from None

@@ -4,11 +4,13 @@ So every route is converted, rendered and tokenized by the code that the pod run
 """
 
 import asyncio
+import json
 import re
 import sys
 import threading
 from array import array
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -35,7 +37,8 @@ from cluster.compat.presence import find_broken, replace_name, require
 from cluster.compat.tokenizing import add_shortcut, fingerprint, plain_backend, text_digest
 from cluster.config.flag_trial import flags_for_rendering
 from cluster.config.vllm_args import new_parser, parse_flags
-from cluster.prefix.keys import Call, Prompt
+from cluster.prefix.keys import Call, Prompt, adapters_salt
+from cluster.protocol.pod_info import LoadedAdapter
 from cluster.router.tokenize.anchors import Anchors
 from cluster.router.tokenize.image_capture import IMAGES_KEY, NO_DOMAINS, capture_images
 from cluster.router.tokenize.image_sizer import ImageSizer
@@ -70,6 +73,7 @@ class _NoEngine:
 
     def __init__(self, vllm_config: Any, trusts_templates: bool) -> None:
         self._trusts_templates = trusts_templates
+        self.adapters: Mapping[str, LoadedAdapter] = {}
         self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
         self.renderer = renderer_from_config(vllm_config)
         if type(self.renderer) is hf.HfRenderer:
@@ -112,7 +116,9 @@ class _NoEngine:
         run, ids = _run.get(), prompt["prompt_token_ids"]
         ids, digest = next(((packed, digest) for given, packed, digest in run.tokenized[:1] if given == ids), (ids, ""))
         reads_cache, images = not params.skip_reading_prefix_cache, prompt.get(IMAGES_KEY, ())
-        run.calls.append(Call(Prompt(ids, prompt.get("cache_salt"), lora), reads_cache, digest, images))
+        adapter = lora and self.adapters.get(lora[0])
+        salt = adapters_salt(adapter.digest if adapter else None, prompt.get("cache_salt"))
+        run.calls.append(Call(Prompt(ids, salt, lora), reads_cache, digest, images))
         return _no_result()
 
     def encode(self, prompt: Any, pooling_params: Any, **options: Any) -> AsyncIterator[None]:
@@ -128,9 +134,11 @@ async def _no_result() -> AsyncIterator[None]:
     yield
 
 
-async def _refuse_briefly(request: Request, error: Exception) -> Response:
+async def _refuse_briefly(request: Request, error: RequestValidationError) -> Response:
     """FastAPI's own answer repeats the bad value for each error in it: 4 KB of bad items give 23 MB."""
-    return Response("The request is not valid.", 400)
+    first = error.errors()[0]
+    place = ".".join(str(step) for step in first["loc"][1:] if isinstance(step, int) or step.isidentifier())
+    return Response(f"{place}: {first['msg']}".removeprefix(": "), 400)
 
 
 def _forget_files() -> None:
@@ -154,7 +162,8 @@ class DryRun:
         self.processor_options = app.state.args.mm_processor_kwargs
         self.context_tokens = engine.model_config.max_model_len
         self.anchors = Anchors(self.calls)
-        self._app = app
+        self._app, self._engine = app, engine
+        self._adapter_names = {adapter.name for adapter in app.state.args.lora_modules or ()}
         self._unwinding: set[asyncio.Task[None]] = set()
 
     @classmethod
@@ -186,6 +195,16 @@ class DryRun:
             raise RuntimeError(f"this vLLM's API app does not run without an engine: {run.refusal}")
         return dry_run
 
+    def use_adapters(self, adapters: Mapping[str, LoadedAdapter]) -> None:
+        """Those that the pods have now, which need not be those of their flags."""
+        from vllm.lora.request import LoRARequest
+
+        served = self._app.state.openai_serving_models.lora_requests
+        for name in self._adapter_names - adapters.keys():
+            served.pop(name, None)
+        served.update({name: LoRARequest(name, 1, adapter.path) for name, adapter in adapters.items()})
+        self._engine.adapters, self._adapter_names = adapters, set(adapters)
+
     async def calls(self, path: str, body: bytes, tenant: str | None = None, strict: bool = False) -> list[Call]:
         """Returns none if the app refuses the request, or answers it without the engine.
 
@@ -195,6 +214,12 @@ class DryRun:
         if strict and not run.calls and (sentence := TOO_LONG.search(run.refusal)):
             raise TooLong(sentence[0])
         return run.calls
+
+    async def refusal(self, path: str, body: bytes) -> str:
+        refusal = (await self._try(path, body)).refusal
+        with suppress(ValueError, LookupError, TypeError):
+            return str(json.loads(refusal)["error"]["message"])
+        return refusal
 
     def count_tokens(self, text: str) -> int:
         text = text.encode(errors="replace").decode()  # the tokenizer refuses half a surrogate pair

@@ -1,13 +1,15 @@
 """Finds the images, audio and video in a request's body, and puts short stand-ins in their place."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import json
 
 TEXT_TYPES = {"text", "input_text", "output_text", "refusal", "thinking", "redacted_thinking", "reasoning_text"}
-TOOL_TYPES = {"tool_use", "tool_result", "tool_reference"}
+# It fits a part's type or one of its fields, as in `input_audio` or `video_url`. Any other part is left to vLLM.
+MEDIA_NAME = re.compile(r"image|audio|video|_embeds$|_url$")
 MESSAGE_LISTS = ("messages", "input")
 Body = dict[str, Any]
 Part = dict[str, Any]
@@ -41,8 +43,7 @@ def without_media(body: Body, stand_in: str, keep_images: bool = False) -> tuple
     text = {"type": "input_text" if name == "input" else "text", "text": stand_in}
 
     def to_text(part: Part) -> Part:
-        kept = str(part.get("type")) in TEXT_TYPES | TOOL_TYPES or (keep_images and _is_image(part))
-        return part if kept else text
+        return text if _is_media(part) and not (keep_images and _is_image(part)) else part
 
     cleaned = [_change_parts(message, to_text) for message in messages]
     for index, message in enumerate(messages):
@@ -66,6 +67,11 @@ def url_of(part: Part) -> str | None:
 
 def hash_url(url: str) -> str:
     return hashlib.sha256(url.encode(errors="surrogatepass")).hexdigest()
+
+
+def _is_media(part: Part) -> bool:
+    kind = str(part.get("type"))
+    return kind not in TEXT_TYPES and any(map(MEDIA_NAME.search, [kind, *part]))
 
 
 def _is_image(part: Part) -> bool:

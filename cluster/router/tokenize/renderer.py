@@ -25,7 +25,7 @@ from cluster.router.tokenize.media import set_images_aside, without_media
 from cluster.router.tokenize.shared_cache import SharedCache
 from cluster.routing.placement import Anchor
 from cluster.routing.request import HashedPrompt, Rendering, TokenIds
-from cluster.routing.seen import system_marks
+from cluster.routing.seen import Phrase, system_phrases
 
 if TYPE_CHECKING:
     from cluster.router.tokenize.dry_run import DryRun
@@ -38,7 +38,7 @@ LARGE_BODY_OBJECTS = 2000  # as are those with more, since an object costs far m
 LARGE_THREAD, LARGE_THREADS = "large-renderer", 3
 # The rest wait, so that a burst's first requests do not take the interpreter from those that must be refused.
 MOST_ON_A_THREAD = 8
-MOST_REPORTED_IMAGES = 200_000
+MOST_REPORTED_IMAGES, MOST_SYSTEM_PROMPTS = 200_000, 5000
 
 
 class TooLong(Exception):
@@ -70,6 +70,7 @@ class Renderer:
         self._digest: Callable[[object], bytes]
         self._hashes = Hashes(lambda value: self._digest(value))
         self._reported_images: SharedCache[str, HeldImage] = SharedCache(MOST_REPORTED_IMAGES)
+        self._phrases: SharedCache[int, tuple[Phrase, ...]] = SharedCache(MOST_SYSTEM_PROMPTS)
         self._thread = _RenderThread("renderer")
         self._loading_thread = _RenderThread("tokenizer-loader")  # a load blocks, and can wait for a download
         self._large_threads = [_RenderThread(LARGE_THREAD) for _ in range(LARGE_THREADS)]
@@ -112,6 +113,13 @@ class Renderer:
             return await thread.run(self._render, render_settings, path, raw, body, schemes, tenant)
         finally:
             self.rendering -= 1
+
+    async def refusal(self, render_settings: RenderSettings, path: str, body: Body) -> str:
+        """Why the engine would refuse a request that gave no prompt. It is empty if that is not known."""
+        if render_settings not in self.dry_runs:
+            return ""
+        dry_run, thread = self.dry_runs[render_settings], min(self._large_threads, key=lambda each: each.running)
+        return await thread.run(dry_run.refusal, path, json.encode(without_media(body, "A")[0]))
 
     def token_counter(self, render_settings: RenderSettings) -> Callable[[str], int]:
         """Any thread may call it. Without a tokenizer, it counts nothing."""
@@ -176,7 +184,7 @@ class Renderer:
         salt = tenants_salt(tenant, call.prompt.salt)
         if not (shape := shape_of(plain, len(plain_raw), salt)):
             return rendering
-        rendering.system, rendering.last_share = system_marks(shape.system, salt), shape.last_share
+        rendering.system, rendering.last_share = self._phrases_of(shape.system, salt), shape.last_share
         if shape.later_role:
             rendering.merges_reminders = await self._merges(dry_run, path, body.get("model"), shape.later_role)
         if self._placing and path in CHAT_ROUTES:
@@ -184,6 +192,12 @@ class Renderer:
             anchors = [Anchor(prompt.position_of(position), chance) for position, chance in in_text]
             rendering.anchors = [anchor for anchor in anchors if anchor.shared_tokens <= prompt.known_tokens]
         return rendering
+
+    def _phrases_of(self, system: str, salt: str | None) -> tuple[Phrase, ...]:
+        phrases: tuple[Phrase, ...] | None = self._phrases.get(name := hash((system, salt)))
+        if phrases is None:
+            phrases = self._phrases[name] = system_phrases(system, salt)
+        return phrases
 
     async def _expand(
         self, render_settings: RenderSettings, calls: list[Call], urls: dict[str, str], tenant: str | None

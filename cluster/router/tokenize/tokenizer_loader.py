@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cluster.errors import WarmpodError
 from cluster.index.mirror import Mirror
 from cluster.prefix.layout import Scheme
-from cluster.protocol.pod_info import PodInfo, RenderSettings
+from cluster.protocol.pod_info import LoadedAdapter, PodInfo, RenderSettings
 from cluster.router.tokenize.renderer import Renderer
 
 LOOK_EVERY_S = 0.05
@@ -29,6 +29,7 @@ class TokenizerLoader:
         self._renderer, self._mirror = renderer, mirror
         self._context_tokens: dict[RenderSettings, int] = {}  # what each was loaded for
         self._failed: dict[RenderSettings, _FailedLoad] = {}
+        self._adapters: dict[RenderSettings, dict[str, LoadedAdapter]] = {}  # what each was last given
         self._hashes_alike: dict[tuple[Scheme, tuple[int, ...]], bool] = {}  # by a pod's scheme and probes
 
     @property
@@ -69,7 +70,18 @@ class TokenizerLoader:
             for info in widest.values():
                 if self._needs_loading(info):
                     await self._load(info)
+            self._follow_adapters()
             await asyncio.sleep(LOOK_EVERY_S)
+
+    def _follow_adapters(self) -> None:
+        """While pods differ, the one that is furthest on decides. Each pod salts by what it has itself."""
+        following = [info for info in self._ready_infos() if info.directives is not None]
+        following.sort(key=lambda info: (not info.reload_problems, info.directives))
+        for render_settings, adapters in {info.render_settings: info.adapters for info in following}.items():
+            dry_run = self._renderer.dry_runs.get(render_settings)
+            if dry_run and adapters != self._adapters.get(render_settings, {}):
+                dry_run.use_adapters(adapters)
+                self._adapters[render_settings] = adapters
 
     def _ready_infos(self) -> list[PodInfo]:
         return [pod.info for pod in self._mirror.pods.values() if pod.info.state == "ready"]
@@ -78,7 +90,7 @@ class TokenizerLoader:
         return info.render_settings in self._context_tokens or info.render_settings in self._failed
 
     def _keep_only(self, render_settings_used: set[RenderSettings]) -> None:
-        for by_render_settings in (self._context_tokens, self._failed, self._renderer.dry_runs):
+        for by_render_settings in (self._context_tokens, self._failed, self._adapters, self._renderer.dry_runs):
             for render_settings in by_render_settings.keys() - render_settings_used:
                 del by_render_settings[render_settings]
 
@@ -93,6 +105,7 @@ class TokenizerLoader:
             await self._renderer.load(info.render_settings, info.tasks, info.context_tokens)
             self._context_tokens[info.render_settings] = info.context_tokens
             self._failed.pop(info.render_settings, None)
+            self._adapters.pop(info.render_settings, None)
         except Exception as error:
             log.exception("Cannot load the renderer")
             self._failed[info.render_settings] = _FailedLoad(self._explain(error, info), time.monotonic())

@@ -5,15 +5,17 @@ import pytest
 from msgspec import msgpack
 
 from cluster.index import leases
+from cluster.index.directives import DirectiveCopy
 from cluster.index.mirror import Mirror
 from cluster.index.publisher import Publisher
 from cluster.index.schema import STORE_LAYOUT, EvictorState
 from cluster.launch.redis_server import ensure_redis, start_redis
 from cluster.pool.store import catalog, evictor
 from cluster.pool.store.backends import FolderBackend, open_backend
-from cluster.pool.store.names import Piece, entry_name, listed_key
+from cluster.pool.store.names import Piece, entry_name, listed_key, with_owner
 from cluster.prefix.holdings import Holdings
 from cluster.protocol.reports import StoreNews
+from cluster.protocol.tenancy import owner_tag
 from tests.support.fake import NAMES, eventually, info, running
 
 
@@ -199,3 +201,25 @@ def test_a_folders_other_files_are_neither_counted_nor_deleted(tmp_path):
     assert backend.scan() == {name: 4}
     backend.delete([name, "thesis.txt"])
     assert backend.scan() == {} and (tmp_path / "ab" / "thesis.txt").read_text() == "mine"
+
+
+async def test_a_purge_deletes_one_tenants_pieces_and_those_that_come_late(store):
+    def piece(tenant, number):
+        return str(Piece(entry_name("0" * 32, 0, with_owner(owner_tag(tenant), bytes([number]) * 32)), 0, 1))
+
+    async def write(name):
+        store.backend.put(name, memoryview(bytes(100)))
+        await store.tell(StoreNews([(name, 100)]))
+
+    async def has_purged():
+        return (await store.state()).purged_ms == 5
+
+    kept, purged = [piece("two", 1), piece(None, 2), piece("one#5", 3)], [piece("one", 4), piece("one#4", 5)]
+    await store.keep(pieces=10)
+    for name in kept + purged:
+        await write(name)
+    await DirectiveCopy(store.redis, NAMES, "").change(lambda directives: directives.purges.update(one=5))
+    await eventually(has_purged)
+    assert store.backend.has(kept + purged) == [True] * 3 + [False] * 2
+    await write(late := piece("one", 6))
+    await eventually(lambda: store.backend.has([late]) == [False])

@@ -5,7 +5,7 @@ import re
 from math import ceil
 from typing import Any
 
-from cluster.config import ascend
+from cluster.config import ascend, credentials
 from cluster.config.devices import DEVICE_LABEL, GIB, device_of, devices_per_node
 from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
@@ -39,6 +39,7 @@ RAY_PORTS = {
 }
 ROUTERS_GROUP, ROUTERS_RESOURCE = "warmpod-routers", "warmpod.routers"  # no group's name has a dot
 ROUTER_WORKER_SLOTS = 3  # its router, that router's successor, and the store's evictor
+SECRETS_FOLDER = "/etc/warmpod/secrets"
 READY_FILE, PROXY_HEALTH = "/dev/shm/warmpod-ready", "/-/healthz"
 
 
@@ -196,7 +197,7 @@ def _template(objects: Objects, config: Config, role: str, image: str, resources
         "image": image,
         "ports": [{"name": "serve", "containerPort": config.port}],
         "envFrom": [{"secretRef": {"name": objects.name}}],
-        "env": _variables(environment | {"HOME": HOME}),
+        "env": _variables(environment | {"HOME": HOME, credentials.FOLDER_VARIABLE: SECRETS_FOLDER}),
         "resources": resources,
         "securityContext": CONTAINER_SECURITY,
         "volumeMounts": [],
@@ -212,6 +213,8 @@ def _template(objects: Objects, config: Config, role: str, image: str, resources
     template = {"metadata": {"labels": objects.pod_labels(role)}, "spec": spec}
     # With no limit of its own, /dev/shm is as large as the pod's memory.
     _mount(template, {"name": "shm", "emptyDir": {"medium": "Memory"}}, "/dev/shm")
+    # Kubernetes keeps these files current, as it does not a container's variables, so `warmpod reload` finds new keys.
+    _mount(template, {"name": "secrets", "secret": {"secretName": objects.name}}, SECRETS_FOLDER, readOnly=True)
     if claim := config.fleet.volume_claim:
         _mount(template, {"name": "data", "persistentVolumeClaim": {"claimName": claim}}, "/data")
         _container(template)["env"] += _variables(

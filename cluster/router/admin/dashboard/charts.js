@@ -13,12 +13,12 @@ export function bar(parts) {
   return h("svg", { class: "bar", "aria-hidden": true }, h("rect", { width: "100%", height: "100%" }), rects);
 }
 
-// The last hour as stacked columns. A layer is {kind, name, value}, where `value` reads a point.
-export function chart(title, points, now, layers, format, top) {
+// The last `span` seconds as stacked columns. A layer is {kind, name, value}, where `value` reads a point.
+export function chart(title, { points, now, span: longest, zooms }, layers, format, top) {
   const heights = points.map((point) => layers.map(({ value }) => value(point) || 0));
   const totals = heights.map((stack) => stack.reduce((sum, each) => sum + each, 0));
   top ??= roundUp(Math.max(...totals, 0));
-  const span = SPANS.find((each) => now - points[0]?.start <= each) ?? SPANS.at(-1);
+  const span = (zooms && SPANS.find((each) => now - points[0]?.start <= each)) || longest;
   const x = (moment) => LEFT + (WIDTH - LEFT) * Math.max(1 - (now - moment) / span, 0);
   const y = (value) => BOTTOM - ((BOTTOM - TOP) * value) / top;
   const grid = [0, top / 2, top].map((value) => [
@@ -37,9 +37,11 @@ export function chart(title, points, now, layers, format, top) {
       return value > 0 && h("rect", { class: layers[layer].kind, ...box }, tip);
     });
   });
-  const quiet = !totals.some(Boolean) && h("text", { x: (LEFT + WIDTH) / 2, y: 38, "text-anchor": "middle" }, "Nothing in the last hour");
+  const period = longest < 3600 ? `the last ${longest / 60} min` : "the last hour";
+  const remark = points.some((point) => point.prompt) ? `${format(0)} for every request` : `Nothing in ${period}`;
+  const quiet = !totals.some(Boolean) && h("text", { x: (LEFT + WIDTH) / 2, y: 38, "text-anchor": "middle" }, remark);
   const legend = layers.length > 1 && h("span", { class: "muted" }, layers.map(({ kind, name }) => h("span", { class: `key ${kind}` }, name)));
-  const label = `${title} over the last hour, at most ${format(Math.max(...totals, 0))}`;
+  const label = `${title} over ${period}, at most ${format(Math.max(...totals, 0))}`;
   const drawing = h("svg", { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": label }, grid, times, columns, quiet);
   return h("div", { class: "card" }, h("div", { class: "row" }, h("h2", {}, title), legend), drawing);
 }

@@ -31,22 +31,27 @@ function patch(parent, wanted) {
 
 const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
 
-// A column is {title, cell, number?, sort?}. `order` is the {title, down} of the sorted one.
-export function table(columns, rows, order) {
-  const heading = ({ title, number, sort }) => {
+// A column is {title, cell, number?, wide?, sort?}. A phone leaves the wide ones out. `order` is the {title, down} of the sorted one.
+export function table(columns, rows, order, foot = []) {
+  const style = ({ number, wide }) => [number && "number", wide && "wide"].filter(Boolean).join(" ") || null;
+  const heading = (column) => {
+    const { title, sort } = column;
     const direction = order?.title === title ? (order.down ? "descending" : "ascending") : null;
     const content = sort ? h("button", { type: "button", "data-sort": title }, title) : title;
-    return h("th", { scope: "col", class: number ? "number" : null, "aria-sort": direction }, content);
+    return h("th", { scope: "col", class: style(column), "aria-sort": direction }, content);
   };
-  const line = (row) => h("tr", {}, columns.map(({ cell, number }) => h("td", { class: number ? "number" : null }, cell(row))));
-  return h("table", {}, h("thead", {}, h("tr", {}, columns.map(heading))), h("tbody", {}, rows.map(line)));
+  const line = (row) => h("tr", {}, columns.map((column) => h("td", { class: style(column) }, column.cell(row))));
+  return h("table", {}, h("thead", {}, h("tr", {}, columns.map(heading))), h("tbody", {}, rows.map(line)), foot.length > 0 && h("tfoot", {}, foot.map(line)));
 }
 
 export const empty = (text) => h("p", { class: "empty" }, text);
+// The cluster's sentences put commands and settings between backticks.
+export const prose = (text) => text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", {}, part) : part));
 export const count = (value) => value.toLocaleString("en");
 export const short = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
 export const percent = (part, whole = 1, digits = 2) => (whole ? `${((100 * part) / whole).toFixed(digits)}%` : "–");
 export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString([], { hourCycle: "h23" });
+export const moment = (seconds) => (Date.now() / 1000 - seconds < 12 * 3600 ? "" : `${new Date(seconds * 1000).toLocaleDateString()} `) + clock(seconds);
 export const bytes = (value) => (value < 2 ** 30 ? `${Math.round(value / 2 ** 20)} MiB` : `${(value / 2 ** 30).toFixed(1)} GiB`);
 
 export function duration(seconds) {

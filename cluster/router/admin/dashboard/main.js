@@ -1,19 +1,24 @@
-// Polls the cluster, and holds what the reader has chosen.
+// Polls the cluster, and draws its answer only under the choice that it was asked for.
 
-import { clock, h, show } from "./dom.js";
+import { chosen, linkTo, query } from "./choice.js";
+import { clock, h, prose, show } from "./dom.js";
+import * as lists from "./lists.js";
+import * as pods from "./pods.js";
 import * as views from "./views.js";
 
 const EVERY_MS = 2000, TIMEOUT_MS = 8000;
+const PARTS = { ...views.PARTS, ...lists.PARTS, map: pods.map };
 const $ = (id) => document.getElementById(id);
 const main = document.querySelector("main");
-const chosenPod = () => new URLSearchParams(location.hash.slice(1)).get("pod") ?? "";
-let data, readAt, timer, turn = 0, order = { title: "Pod", down: false };
+let data, askedFor, readAt, timer, failed = false, turn = 0, shownPod = chosen().pod;
 
 async function ask(path, body) {
   // A header holds bytes, so the key goes as its UTF-8.
   const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.adminKey ?? ""));
   const options = { method: body ? "POST" : "GET", body, headers: key ? { authorization: `Bearer ${key}` } : {} };
-  const reply = await fetch(`warmpod/${path}`, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const reply = await fetch(`warmpod/${path}`, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
+    throw new Error("The cluster does not answer.");
+  });
   if (reply.ok) return reply.json();
   const message = (await reply.json().catch(() => null))?.error?.message ?? `The answer was ${reply.status}.`;
   throw Object.assign(new Error(message), { needsKey: [401, 403].includes(reply.status) });
@@ -21,28 +26,22 @@ async function ask(path, body) {
 
 async function refresh() {
   clearTimeout(timer);
-  const mine = ++turn, query = new URLSearchParams({ window: document.querySelector("#window :checked").value, pod: chosenPod() });
-  const answer = await ask(`overview?${query}`).catch((error) => error);
+  const mine = ++turn, asked = query();
+  const answer = await ask(`overview?${asked}`).catch((error) => error);
   if (mine !== turn) return;
-  const failed = answer instanceof Error;
   $("login").hidden = !answer.needsKey;
-  $("banner").hidden = !failed || answer.needsKey;
-  main.classList.toggle("stale", failed);
   if (answer.needsKey) return askForKey();
-  if (failed) {
-    setState("disconnected");
-    show($("banner"), `The cluster does not answer. Trying again.${data ? ` These figures are from ${clock(readAt)}.` : ""}`);
-  } else {
-    [data, readAt] = [answer, Date.now() / 1000];
-    draw();
-  }
+  failed = answer instanceof Error;
+  if (!failed) [data, askedFor, readAt] = [answer, asked, Date.now() / 1000];
+  draw();
   timer = setTimeout(refresh, EVERY_MS);
 }
 
 function askForKey() {
-  main.hidden = true;
+  [data, askedFor] = [];
+  main.hidden = $("banner").hidden = $("sign-out").hidden = true;
   setState("locked");
-  show($("login-note"), sessionStorage.adminKey ? "That is not the admin key." : "It is kept in this tab only.");
+  show($("login-note"), sessionStorage.adminKey ? "That is not the admin key, nor the view key." : "It is kept in this tab only.");
   $("key").select();
 }
 
@@ -52,18 +51,41 @@ function setState(state) {
 }
 
 function draw() {
-  const id = chosenPod(), pod = data.pods.find((each) => each.id === id);
+  const choice = chosen(), fits = askedFor === query();
+  document.querySelector(`#window [value="${choice.window}"]`).checked = true;
+  for (const id of ["filter", "request"]) if ($(id).value !== choice[id]) $(id).value = choice[id];
+  $("home").href = linkTo({ pod: "" });
+  $("banner").hidden = !failed;
+  show($("banner"), `The cluster does not answer. Trying again.${fits ? ` These figures are from ${clock(readAt)}.` : ""}`);
+  if (failed) setState("disconnected");
+  if (!data) return;
+  if (!failed) setState(data.state);
+  const view = fits ? data : views.withoutFigures(data, failed);
+  const pod = view.pods.find((each) => each.id === choice.pod);
   main.hidden = false;
-  $("fleet").hidden = Boolean(id);
-  document.title = `${id || data.name} · warmpod`;
-  setState(data.state);
-  show($("cluster"), data.name);
-  show($("heading"), id ? views.heading(id, pod) : null);
-  show($("cache"), pod && views.cache(pod));
-  const whole = data.pods.filter((each) => !each.rank); // a data-parallel pod has a row for each rank
-  show($("pod-count"), `${whole.filter((each) => each.state === "ready").length} of ${whole.length} ready`);
-  show($("pods"), views.pods(data, $("filter").value, order));
-  for (const part of ["tiles", "problems", "map", "charts", "reasons", "advice", "recent"]) show($(part), views[part](data));
+  main.classList.toggle("stale", failed);
+  $("sign-out").hidden = !sessionStorage.adminKey;
+  $("fleet").hidden = Boolean(choice.pod);
+  document.title = `${choice.pod || view.name} · warmpod`;
+  show($("cluster"), view.name);
+  show($("heading"), choice.pod ? pods.heading(choice.pod, pod, view) : null);
+  show($("cache"), pod && pods.cache(pod));
+  show($("pod-count"), pods.tally(view));
+  show($("pods"), pods.list(view, choice));
+  for (const [part, make] of Object.entries(PARTS)) show($(part), make(view, choice));
+}
+
+// Typing leaves no entry in the history, and a click leaves one.
+function choose(changes, { typed = false } = {}) {
+  history[typed ? "replaceState" : "pushState"](null, "", linkTo(changes));
+  follow();
+}
+
+function follow() {
+  draw();
+  if (chosen().pod !== shownPod) (document.querySelector("#heading h1") ?? $("filter")).focus();
+  shownPod = chosen().pod;
+  if (askedFor !== query()) refresh();
 }
 
 function onSubmit(id, handle) {
@@ -79,22 +101,22 @@ onSubmit("login", () => {
 });
 onSubmit("explain", async () => {
   const explained = ask("explain", $("body").value).then((answer) => views.explanation(answer, data.labels));
-  show($("explanation"), await explained.catch((error) => h("p", { class: "bad" }, error.message)));
+  const refusal = (error) => (error.needsKey ? "Explaining a request needs the admin key." : prose(error.message));
+  show($("explanation"), await explained.catch((error) => h("p", { class: "bad" }, refusal(error))));
 });
-$("window").addEventListener("change", refresh);
-$("filter").addEventListener("input", draw);
-$("pods").addEventListener("click", ({ target: { dataset: { sort: title } } }) => {
-  if (!title) return;
-  order = { title, down: order.title === title && !order.down };
-  draw();
+$("sign-out").addEventListener("click", () => {
+  delete sessionStorage.adminKey;
+  location.reload();
+});
+$("window").addEventListener("change", ({ target }) => choose({ window: target.value }));
+for (const id of ["filter", "request"]) $(id).addEventListener("input", () => choose({ [id]: $(id).value }, { typed: true }));
+$("pods").addEventListener("click", ({ target: { dataset: { sort } } }) => {
+  if (sort) choose({ sort, down: chosen().sort === sort && !chosen().down ? "1" : "" });
 });
 $("theme").addEventListener("click", () => {
   const dark = (localStorage.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
   document.documentElement.dataset.theme = localStorage.theme = dark ? "light" : "dark";
 });
-addEventListener("hashchange", async () => {
-  await refresh();
-  (document.querySelector("#heading h1") ?? $("filter")).focus();
-});
+addEventListener("hashchange", follow);
 if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
-refresh();
+follow();

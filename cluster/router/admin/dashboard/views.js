@@ -1,110 +1,59 @@
-// Each part of the page, from the body of /warmpod/overview.
+// The figures of the cluster or of one pod, from the body of /warmpod/overview.
 
 import { bar, chart } from "./charts.js";
-import { bytes, clock, count, duration, empty, h, percent, short, table } from "./dom.js";
+import { count, duration, empty, h, moment, percent, prose, short, table } from "./dom.js";
+import { byPath, KINDS, missing, PATHS, podLink, unavailable } from "./words.js";
 
-const KINDS = { full: "Full attention", mamba: "Mamba", window: "Sliding window", chunked: "Chunked attention", draft_window: "Draft window" };
-const PATHS = { host: "host memory", peer: "other pods", store: "the store" };
-const ROWS_IN_VIEW = 10;
-const rate = (tier) => (tier.query_tokens ? tier.hit_tokens / tier.query_tokens : 0);
-const name = (text) => h("span", { class: "name", title: text }, text);
-const podUrl = (id) => `#pod=${encodeURIComponent(id)}`;
-const podLink = (id) => h("a", { class: "name", title: id, href: podUrl(id) }, id);
-const pill = (state) => h("span", { class: `pill ${state}` }, state);
-const modelOf = (pod) => pod.names[0] ?? pod.model;
+const OF_THE_CHOICE = ["now", "since", "focus", "totals", "gone", "usage", "series", "recent", "advice", "events"];
+const HOUR_S = 3600;
 
-function byPath(figures, names) {
-  const paths = Object.keys(names).filter((path) => figures[path]);
-  return paths.map((path) => `${count(Math.round(figures[path]))} from ${names[path]}`).join("; ");
+// For an answer that was asked for under another window, pod or request.
+export function withoutFigures(data, failed) {
+  const absence = failed ? "Unavailable while the cluster does not answer." : "Loading…";
+  const pods = data.pods.map((pod) => ({ ...pod, requests: null }));
+  return { ...data, ...Object.fromEntries(OF_THE_CHOICE.map((name) => [name, null])), pods, absence };
 }
 
-export function tiles({ focus, problems, state }) {
+function span(view, { window }) {
+  if (!view.focus) return missing(view);
+  if (window === "0") return "The figures are for all time, and the charts for the last hour.";
+  const shorter = view.now - view.since < window ? ", since there is no earlier sample" : "";
+  return `The figures and charts are from ${moment(view.since)} on${shorter}.`;
+}
+
+function tiles({ focus, problems, state }) {
   const tile = (id, title, figure, ...rest) =>
     h("div", { class: "card", id }, h("h2", {}, title), h("p", { class: "figure" }, figure), h("div", { class: "muted" }, rest));
+  const trouble = tile("problem-count", "The cluster's problems now", h("span", { class: problems.length ? "bad" : "good" }, problems.length ? count(problems.length) : "None"), `The cluster is ${state}.`);
+  if (!focus) {
+    const titles = { "hit-rate": "Hit rate", saved: "Prefill time saved", ttft: "Mean time to first token" };
+    return [Object.entries(titles).map(([id, title]) => tile(id, title, "–", "Unavailable")), trouble];
+  }
   const shares = ["hbm", "external"].map((tier) => [tier, focus[tier].hit_tokens / focus.prompt_tokens]);
   const { exact, requests } = focus.predictions;
   return [
     tile("hit-rate", "Hit rate", percent(focus.cached_tokens, focus.prompt_tokens), bar(shares), `${count(focus.cached_tokens)} of ${count(focus.prompt_tokens)} tokens`),
     tile("saved", "Prefill time saved", focus.prefill_saved_s ? duration(focus.prefill_saved_s) : "–", `over ${count(focus.requests)} requests`, h("br"), requests > 0 && `${percent(exact, requests, 1)} predicted exactly`),
     tile("ttft", "Mean time to first token", duration(focus.ttft_s.mean), focus.requests > 0 && [`median about ${duration(focus.ttft_s.p50)}`, h("br"), `P90 about ${duration(focus.ttft_s.p90)}`]),
-    tile("problem-count", "Problems", h("span", { class: problems.length ? "bad" : "good" }, problems.length ? count(problems.length) : "None"), problems.length ? `The cluster is ${state}.` : "Every pod is ready."),
+    trouble,
   ];
 }
 
-export function problems({ problems, notes }) {
-  const items = [...problems.map((text) => h("li", {}, text)), ...notes.map((text) => h("li", { class: "muted" }, text))];
+function problems({ problems, notes }) {
+  const items = [...problems.map((text) => h("li", {}, prose(text))), ...notes.map((text) => h("li", { class: "muted" }, prose(text)))];
   return items.length > 0 && h("ul", { class: "card problems", tabindex: 0, "aria-label": "Problems and notes" }, items);
 }
 
-const tierColumns = (tier, title) => [
-  { title: `${title} hit rate`, number: true, sort: (pod) => rate(pod[tier]), cell: (pod) => [percent(pod[tier].hit_tokens, pod[tier].query_tokens), bar([[tier, rate(pod[tier])]])] },
-  { title: "hit/query", number: true, cell: (pod) => h("span", { class: "muted" }, `${pod[tier].hit_tokens}/${pod[tier].query_tokens}`) },
-];
-const POD_COLUMNS = [
-  { title: "Pod", sort: (pod) => pod.id, cell: (pod) => podLink(pod.id) },
-  { title: "Model", sort: modelOf, cell: (pod) => name(modelOf(pod)) },
-  { title: "Device", sort: (pod) => pod.device, cell: (pod) => h("span", { title: `${pod.hardware} on ${pod.node}` }, pod.device) },
-  { title: "State", sort: (pod) => pod.state, cell: (pod) => pill(pod.state) },
-  { title: "Requests", number: true, sort: (pod) => pod.in_flight, cell: (pod) => count(pod.in_flight) },
-  { title: "Queued", number: true, sort: (pod) => pod.queued_tokens, cell: (pod) => short(pod.queued_tokens) },
-  { title: "Cache fill", number: true, sort: (pod) => pod.cache_fill, cell: (pod) => [percent(pod.cache_fill, 1, 0), bar([["plain", pod.cache_fill]])] },
-  ...tierColumns("hbm", "HBM"),
-  ...tierColumns("external", "External"),
-];
-
-export function pods({ pods }, filter, order) {
-  const shown = pods.filter((pod) => [pod.id, modelOf(pod), pod.device, pod.node, pod.state].join(" ").toLowerCase().includes(filter.toLowerCase()));
-  if (!shown.length) return empty(pods.length ? "No pod fits the filter." : "No pod has started yet.");
-  const key = POD_COLUMNS.find(({ title }) => title === order.title).sort;
-  shown.sort((a, b) => (order.down ? -1 : 1) * (typeof key(a) === "string" ? key(a).localeCompare(key(b)) : key(a) - key(b)));
-  return table(POD_COLUMNS, shown, order);
-}
-
-// A fleet too large for the table to show at once, with its coldest pods first. The table gives the same by keyboard.
-export function map({ pods }) {
-  const hits = (pod) => pod.cached_tokens / pod.prompt_tokens || 0;
-  const column = (pod) => {
-    const height = pod.state === "ready" ? 100 * hits(pod) : 100;
-    const fill = h("rect", { class: `hbm ${pod.state}`, y: `${100 - height}%`, width: "100%", height: `${height}%` });
-    const link = { href: podUrl(pod.id), tabindex: -1, title: `${pod.id}: ${percent(hits(pod))}, ${pod.state}` };
-    return h("a", link, h("svg", {}, h("rect", { width: "100%", height: "100%" }), fill));
-  };
-  const caption = h("p", { class: "muted" }, "Every pod's hit rate, from the lowest");
-  return pods.length > ROWS_IN_VIEW && [h("div", {}, pods.toSorted((a, b) => hits(a) - hits(b)).map(column)), caption];
-}
-
-export function heading(id, pod) {
-  const rank = Number.isInteger(pod?.rank) ? `, rank ${pod.rank} of the pod ${pod.pod}` : "";
-  const facts = pod ? `${modelOf(pod)} on ${pod.hardware || pod.device}, node ${pod.node}, process ${pod.pid}${rank}` : "This pod is gone, or never was.";
-  return [h("a", { href: "#" }, "← All pods"), h("h1", { tabindex: -1 }, id, " ", pod && pill(pod.state)), h("p", { class: "muted" }, facts)];
-}
-
-export function cache(pod) {
-  if (!pod.cache_groups.length) return h("div", { class: "card" }, empty("This pod has not reported a cache layout."));
-  const entries = (field) => (group) => `${count(group[field])} ${group.kind === "mamba" ? "checkpoints" : "blocks"}`;
-  const columns = [
-    { title: "Kind", cell: (group) => KINDS[group.kind] + (group.span_tokens ? ` of ${count(group.span_tokens)}` : "") },
-    { title: "Groups", number: true, cell: (group) => count(group.engine_groups) },
-    { title: "Block, in tokens", number: true, cell: (group) => count(group.block_tokens) },
-    { title: "On the device", number: true, cell: entries("device_entries") },
-    { title: "In host memory", number: true, cell: entries("host_entries") },
-  ];
-  const host = pod.pool?.host_budget_bytes ? `, host memory ${bytes(pod.pool.host_used_bytes)} of ${bytes(pod.pool.host_budget_bytes)}` : "";
-  const facts = `Block ${pod.block_tokens} tokens, match unit ${pod.match_tokens}, device ${percent(pod.cache_fill, 1, 0)} full${host}`;
-  const top = h("div", { class: "row" }, h("h2", {}, "Cache groups"), h("span", { class: "muted" }, facts));
-  const speeds = byPath(pod.pool?.restore_tokens_per_s ?? {}, PATHS);
-  const restores = speeds !== "" && h("p", { class: "muted" }, `Restores, in tokens/s: ${speeds}`);
-  return h("section", { class: "card" }, top, h("div", { class: "scroll" }, table(columns, pod.cache_groups)), restores);
-}
-
-export function charts({ series, now }) {
+function charts(view, { window }) {
+  if (!view.series) return h("div", { class: "card" }, unavailable(view));
+  const period = { points: view.series, now: view.now, span: Number(window) || HOUR_S, zooms: window === "0" };
   const tiers = (divisor) => [["hbm", "HBM"], ["external", "External"]].map(([kind, name]) => ({ kind, name, value: (point) => point[kind] / divisor(point) }));
   const seconds = (point) => Math.max(point.end - point.start, 1);
   const computed = { kind: "plain", name: "Computed", value: (point) => (point.prompt - point.hbm - point.external) / seconds(point) };
   return [
-    chart("Hit rate", series, now, tiers((point) => point.prompt), (value) => percent(value, 1, 0), 1),
-    chart("Tokens/s", series, now, [...tiers(seconds), computed], short),
-    chart("Time to first token", series, now, [{ kind: "line", name: "Mean", value: (point) => point.ttft_s }], duration),
+    chart("Hit rate", period, tiers((point) => point.prompt), (value) => percent(value, 1, 0), 1),
+    chart("Tokens/s", period, [...tiers(seconds), computed], short),
+    chart("Time to first token", period, [{ kind: "line", name: "Mean", value: (point) => point.ttft_s }], duration),
   ];
 }
 
@@ -119,34 +68,26 @@ function reasonTable(computed, labels) {
   return total > 0 && [bar(rows.map(([reason, tokens]) => [reason, tokens / total])), table(columns, rows)];
 }
 
-export function reasons({ focus, labels }) {
-  const total = h("span", { class: "muted" }, `${count(focus.prompt_tokens - focus.cached_tokens)} in all`);
-  return [h("div", { class: "row" }, h("h2", {}, "Why tokens were computed"), total), reasonTable(focus.computed, labels) || empty("No prompt in this window.")];
+function reasons(view) {
+  const { focus, labels } = view;
+  const total = focus && h("span", { class: "muted" }, `${count(focus.prompt_tokens - focus.cached_tokens)} in all`);
+  const rows = focus ? reasonTable(focus.computed, labels) || empty("No prompt in this window.") : unavailable(view);
+  return [h("div", { class: "row" }, h("h2", {}, "Why tokens were computed"), total), rows];
 }
 
-export function advice({ advice, focus }) {
-  const item = ({ title, tokens, action, setting }) =>
-    h("div", { class: "advice" },
-      h("div", { class: "row" }, h("h3", {}, title), h("span", { class: "muted" }, `${count(tokens)} tokens`)),
-      h("p", { class: "muted" }, action),
-      setting && h("p", {}, h("code", {}, setting)));
-  const nothing = focus.requests ? "Nothing. What was computed was new, or too little to matter." : "Advice comes with traffic.";
-  return [h("h2", {}, "What to change"), advice.length ? advice.map(item) : empty(nothing)];
+function remedy({ title, tokens, action, setting }) {
+  return h("div", { class: "advice" },
+    h("div", { class: "row" }, h("h3", {}, title), tokens && h("span", { class: "muted" }, `${count(tokens)} tokens`)),
+    h("p", { class: "muted" }, prose(action)),
+    setting && h("p", {}, h("code", {}, setting)));
 }
 
-export function recent({ recent, labels }) {
-  const actual = (each) => (each.hit_tokens === each.predicted_tokens ? count(each.hit_tokens) : h("span", { class: "bad" }, `≠ ${count(each.hit_tokens)}`));
-  const columns = [
-    { title: "Time", cell: (each) => clock(each.at) },
-    { title: "Pod", cell: (each) => podLink(each.pod) },
-    { title: "Reason", cell: (each) => each.reason },
-    { title: "Prompt", number: true, cell: (each) => count(each.prompt_tokens) },
-    { title: "Predicted hit", number: true, cell: (each) => count(each.predicted_tokens) },
-    { title: "Actual hit", number: true, cell: actual },
-    { title: "First token", number: true, cell: (each) => duration(each.ttft_s) },
-    { title: "Most of the rest", cell: (each) => each.miss && h("span", { class: `key ${each.miss}` }, labels[each.miss]) },
-  ];
-  return recent.length ? table(columns, recent) : empty(`No request yet. Point a client at ${new URL("v1", location.href)}.`);
+function advice(view) {
+  const { advice, focus } = view, heading = h("h2", {}, "What to change");
+  if (!focus) return [heading, unavailable(view)];
+  if (!focus.requests) return [heading, empty("Advice comes with traffic.")];
+  if (!advice) return [heading, empty("Advice is given only for running pods.")];
+  return [heading, advice.length ? advice.map(remedy) : empty("Nothing. What was computed was new, or too little to matter.")];
 }
 
 export function explanation(answer, labels) {
@@ -165,5 +106,8 @@ export function explanation(answer, labels) {
     h("div", { class: "scroll short" }, table(columns, answer.pods)),
     answer.left_out.length > 0 && h("p", { class: "muted" }, `Context too short: ${answer.left_out.join(", ")}`),
     reasonTable(answer.computed, labels),
+    answer.habit && remedy(answer.habit),
   ];
 }
+
+export const PARTS = { span, tiles, problems, charts, reasons, advice };

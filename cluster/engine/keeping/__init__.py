@@ -1,0 +1,1 @@
+"""Which blocks on the device go and which stay, when an operator says so."""

@@ -1,0 +1,1 @@
+"""How a running pod follows the operator's commands."""

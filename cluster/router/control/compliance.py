@@ -1,0 +1,53 @@
+"""Applies the directives to a router. Keys, purges and cordons are read straight from its copy."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+from redis import RedisError
+
+from cluster.index import leases
+from cluster.index.directives import FOLLOW_EVERY_S, DirectiveCopy, Directives
+from cluster.router.admission import AdmissionQueues
+from cluster.router.checks.access import Access, succeed
+from cluster.router.control.fleet_commands import take_keys
+from cluster.router.control.pod_counts import PodCounts
+from cluster.router.live_fleet import LiveFleet
+
+
+@dataclass
+class Compliance:
+    directives: DirectiveCopy
+    access: Access
+    fleet: LiveFleet
+    queues: AdmissionQueues
+    counts: PodCounts
+    key_grace_s: float
+    applied: int = 0
+
+    async def run(self) -> None:
+        while leases.not_cancelled():
+            await asyncio.sleep(FOLLOW_EVERY_S)
+            await self.catch_up()
+
+    async def catch_up(self) -> None:
+        with suppress(RedisError, OSError):  # the mirror reports it
+            await self.directives.keep()
+            if self.access.keyring is self.access.launched:
+                await self.directives.change(self._bring_launched_keys)
+        current = self.directives.current
+        if current.number != self.applied:
+            self.fleet.cordon(current.cordoned)
+            self.queues.share_among_tenants(bool(self.access.keyring.tenants))
+            await self.counts.refresh()
+            self.applied = current.number
+
+    def _bring_launched_keys(self, directives: Directives) -> None:
+        """A launch with other keys rotates them as a reload does. Its pods' flags name their adapters."""
+        launched, shared = self.access.launched, directives.keyring
+        if shared is None:
+            directives.keyring = replace(launched)
+        elif shared.read_at < launched.read_at:
+            take_keys(directives, succeed(shared, launched, self.key_grace_s))
+            directives.adapters = {}

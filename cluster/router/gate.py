@@ -1,0 +1,112 @@
+"""The way in for an inference request: which part answers it, and what every answer gets on its way out."""
+
+import traceback
+from dataclasses import dataclass
+from functools import partial
+
+import aiohttp
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from cluster.protocol.tenancy import tenant_name
+from cluster.router.admin.models import find_model, list_models
+from cluster.router.checks.access import Access
+from cluster.router.checks.routes import INPUT_TOKENS_ROUTE, MODEL_PREFIX, OTHER_ROUTES, RENDERED_ROUTES
+from cluster.router.handler import Handler
+from cluster.router.records.journal import REQUEST_ID_HEADER, Journal, JournalEntry
+from cluster.router.refusal import Refusal
+from cluster.router.response_ids import STORED_PATH
+from cluster.router.router_lease import RouterLease
+
+
+def is_inference_route(path: str) -> bool:
+    listed = path in RENDERED_ROUTES or path in OTHER_ROUTES
+    return listed or path.startswith(MODEL_PREFIX) or bool(STORED_PATH.fullmatch(path))
+
+
+@dataclass
+class Gate:
+    access: Access
+    handler: Handler
+    journal: Journal
+    lease: RouterLease
+    http: aiohttp.ClientSession
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        entry = self.journal.begin(scope)
+        client = Request(scope, receive)
+        send = partial(self._send, send, entry, client.headers.get("origin"))
+        try:
+            await self._answer(client, entry, send)
+        except Refusal as refusal:
+            self.lease.refused[refusal.status] += 1
+            entry.error = str(refusal)
+            traceback.clear_frames(refusal.__traceback__)  # they hold the body, in a cycle through a task or future
+            await refusal.response(scope["path"])(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            entry.error = f"The router failed with {type(error).__name__}."
+            entry.status = entry.status if entry.status < 400 else 500
+            raise
+        finally:
+            if client.method != "OPTIONS":
+                self.journal.end(entry)
+
+    async def _answer(self, client: Request, entry: JournalEntry, send: Send) -> None:
+        if client.method == "OPTIONS":  # a browser's preflight carries no key
+            if "access-control-request-method" not in client.headers or "origin" not in client.headers:
+                raise Refusal(405, "OPTIONS is only for a browser's preflight.")
+            return await self.handler.handle(client, None, entry, send)
+        is_pinned = "x-warmpod-pod" in client.headers and client.headers["x-warmpod-pod"] != ""
+        tenant = self.access.require_admin(client.headers) if is_pinned else self.access.require_client(client.headers)
+        entry.tenant = tenant_name(tenant)
+        body = await self._own_answer(client, tenant, is_pinned)
+        if body is None:
+            return await self.handler.handle(client, tenant, entry, send)
+        await JSONResponse(body)(client.scope, client.receive, send)
+
+    async def _own_answer(self, client: Request, tenant: str | None, is_pinned: bool) -> object:
+        """For the routes that no single pod can answer, or that vLLM lacks."""
+        path = client.scope["path"]
+        if path == INPUT_TOKENS_ROUTE:
+            _require_method(client, "POST")
+            tokens = await self.handler.reader.count_input_tokens(client, tenant)
+            return {"object": "response.input_tokens", "input_tokens": tokens}
+        if not path.startswith("/v1/models"):
+            return None
+        infos = [pod.info for pod in self.handler.fleet.ready_pods()]
+        if path.startswith(MODEL_PREFIX):
+            _require_method(client, "GET")
+            return await find_model(self.http, infos, path.removeprefix(MODEL_PREFIX))
+        if client.method == "GET" and not is_pinned and len({info.names for info in infos}) > 1:
+            return await list_models(self.http, infos)
+        return None
+
+    async def _send(self, send: Send, entry: JournalEntry, origin: str | None, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            entry.status = message["status"]
+            given = dict(message["headers"])
+            ours = {REQUEST_ID_HEADER: entry.request_id} | self._for_browser(origin)
+            added = [(name.encode(), value.encode("latin-1")) for name, value in ours.items()]
+            message["headers"] = [*message["headers"], *(header for header in added if header[0] not in given)]
+        elif not message.get("more_body"):
+            entry.whole = True
+        await send(message)
+
+    def _for_browser(self, origin: str | None) -> dict[str, str]:
+        """The engines' `--allowed-origins` hold for the router's own answers too."""
+        if origin is None:
+            return {}
+        lists = [pod.info.origins for pod in self.handler.fleet.ready_pods()]
+        if all("*" in origins for origins in lists):
+            return {"access-control-allow-origin": "*"}
+        if all("*" in origins or origin in origins for origins in lists):
+            return {"access-control-allow-origin": origin, "vary": "Origin"}
+        return {}
+
+
+def _require_method(client: Request, method: str) -> None:
+    if client.method != method:
+        raise Refusal(405, f"{client.scope['path']} takes only {method}.")

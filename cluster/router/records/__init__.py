@@ -1,0 +1,1 @@
+"""What a router writes down about each request."""
