@@ -105,6 +105,7 @@ _TABLE: dict[str, list[Row]] = {
         (CORE_REQUEST, "lora_request"),
         ("vllm.lora.request:LoRARequest", "lora_int_id base_model_name is_3d_lora_weight"),
         (SERVED_MODELS, "lora_requests is_base_model"),
+        ("vllm.entrypoints.openai.models.api_router", "models"),
     ],
     "cpu_fixes": [
         ("torch.cpu", "_init_amx"),
@@ -313,6 +314,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.engine.protocol:EngineClient", "add_lora generate encode"),
         ("vllm.lora.request:LoRARequest", "lora_name lora_path"),
         (SERVED_MODELS, "lora_requests"),
+        ("vllm.entrypoints.openai.models.api_router", "models"),
         ("vllm.platforms.cpu", "CpuPlatform"),
         ("vllm.platforms.interface:Platform", "is_unspecified check_and_update_config"),
         ("vllm.pooling_params:PoolingParams", "clone verify"),

@@ -39,7 +39,7 @@ class Handler:
         """It raises a `Refusal` only while the client has been sent nothing."""
         request = entry.request = await self.reader.read(client, tenant)
         answering = asyncio.create_task(self.answer(client.scope, request, send))
-        leaving = asyncio.ensure_future(client.receive())  # after the body, only a disconnect can come
+        leaving = asyncio.create_task(_until_disconnected(client))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -123,3 +123,8 @@ class Handler:
             return None
         ready = self.fleet.ready_for(request.model)
         return self.planner.plan_among(request, ready, [pod.info], compared=ready.infos)
+
+
+async def _until_disconnected(client: Request) -> None:
+    while (await client.receive())["type"] != "http.disconnect":
+        pass  # a preflight's body was not read

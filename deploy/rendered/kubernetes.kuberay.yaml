@@ -66,6 +66,7 @@ spec:
         redis: redis://:${WARMPOD_SECRET}@warmpod-chat-redis:6379
         log_dir: ~/.local/state/warmpod/logs
         part: pods
+      external_scaler_enabled: true
       deployments:
       - name: pods-short
         max_surge_percent: 1
@@ -91,6 +92,7 @@ spec:
         redis: redis://:${WARMPOD_SECRET}@warmpod-chat-redis:6379
         log_dir: ~/.local/state/warmpod/logs
         part: pods
+      external_scaler_enabled: true
       deployments:
       - name: pods-long
         max_surge_percent: 0
@@ -175,10 +177,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -198,12 +204,18 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
           volumes:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-chat
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -263,10 +275,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -290,6 +306,9 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
             readinessProbe:
@@ -303,6 +322,9 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-chat
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -373,10 +395,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -404,6 +430,9 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
             readinessProbe:
@@ -419,6 +448,9 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-chat
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -485,10 +517,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -516,6 +552,9 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
             readinessProbe:
@@ -531,6 +570,9 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-chat
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data

@@ -90,6 +90,7 @@ spec:
         tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
         log_dir: ~/.local/state/warmpod/logs
         part: pods
+      external_scaler_enabled: false
       deployments:
       - name: pods-gpu
         max_surge_percent: 0
@@ -126,6 +127,7 @@ spec:
         tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
         log_dir: ~/.local/state/warmpod/logs
         part: pods
+      external_scaler_enabled: true
       deployments:
       - name: pods-npu-910b
         max_surge_percent: 0
@@ -153,6 +155,7 @@ spec:
         tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
         log_dir: ~/.local/state/warmpod/logs
         part: pods
+      external_scaler_enabled: true
       deployments:
       - name: pods-npu-310p
         max_surge_percent: 0
@@ -180,6 +183,7 @@ spec:
         tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
         log_dir: ~/.local/state/warmpod/logs
         part: pods
+      external_scaler_enabled: true
       deployments:
       - name: pods-small
         max_surge_percent: 0
@@ -259,10 +263,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -282,12 +290,18 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
           volumes:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-mixed
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -345,10 +359,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -372,6 +390,9 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
             readinessProbe:
@@ -385,6 +406,9 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-mixed
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -453,10 +477,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -483,6 +511,9 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
             readinessProbe:
@@ -498,6 +529,9 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-mixed
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -557,10 +591,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -587,6 +625,9 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
             - name: driver-0
@@ -617,6 +658,9 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-mixed
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -691,10 +735,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -721,6 +769,9 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
             - name: driver-0
@@ -751,6 +802,9 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-mixed
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -826,10 +880,14 @@ spec:
               value: '900'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '20'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
               value: /home/warmpod
+            - name: WARMPOD_SECRETS_DIR
+              value: /etc/warmpod/secrets
             - name: HF_HOME
               value: /data/huggingface
             - name: WARMPOD_CACHE_DIR
@@ -856,6 +914,9 @@ spec:
             volumeMounts:
             - name: shm
               mountPath: /dev/shm
+            - name: secrets
+              mountPath: /etc/warmpod/secrets
+              readOnly: true
             - name: data
               mountPath: /data
             readinessProbe:
@@ -871,6 +932,9 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
+          - name: secrets
+            secret:
+              secretName: warmpod-mixed
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data

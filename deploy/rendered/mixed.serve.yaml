@@ -63,6 +63,7 @@ applications:
     tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
     log_dir: ~/.local/state/warmpod/logs
     part: pods
+  external_scaler_enabled: false
   deployments:
   - name: pods-gpu
     max_surge_percent: 0
@@ -97,6 +98,7 @@ applications:
     tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
     log_dir: ~/.local/state/warmpod/logs
     part: pods
+  external_scaler_enabled: true
   deployments:
   - name: pods-npu-910b
     max_surge_percent: 0
@@ -122,6 +124,7 @@ applications:
     tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
     log_dir: ~/.local/state/warmpod/logs
     part: pods
+  external_scaler_enabled: true
   deployments:
   - name: pods-npu-310p
     max_surge_percent: 0
@@ -147,6 +150,7 @@ applications:
     tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
     log_dir: ~/.local/state/warmpod/logs
     part: pods
+  external_scaler_enabled: true
   deployments:
   - name: pods-small
     max_surge_percent: 0

@@ -19,11 +19,13 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
         (OTHER, "scheduler steering render profiles private_names self_test"),
         ("0.30.0", "scheduler profiles private_names"),
         pytest.param(
-            OTHER, "identity kv_role pool peers hand_over ranks split tokenizing renamed", marks=pytest.mark.long
+            OTHER,
+            "identity kv_role pool peers hand_over keeping ranks split tokenizing renamed",
+            marks=pytest.mark.long,
         ),
         pytest.param(
             "0.30.0",
-            "identity kv_role pool peers hand_over ranks split render steering tokenizing renamed self_test",
+            "identity kv_role pool peers hand_over keeping ranks split render steering tokenizing renamed self_test",
             marks=pytest.mark.long,
         ),
         *(pytest.param(release, "image_hits image_prompts", marks=pytest.mark.long) for release in FOLDERS),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import openai
@@ -151,11 +152,6 @@ def test_50_warm_prefixes_are_found_after_routers_restart_and_redis_and_the_stor
 
 @pytest.mark.parametrize(("backend", "path"), [("openai", "/v1/completions"), ("openai-chat", "/v1/chat/completions")])
 def test_vllm_bench_serve_works_unchanged(cluster, tiny_model, tmp_path, backend, path):
-    """The community build's `vllm` command does not start, so this calls what `vllm bench serve` does."""
-    script = (
-        "from vllm.benchmarks import serve; from vllm.utils.argparse_utils import FlexibleArgumentParser as Parser\n"
-    )
-    script += "serve.add_cli_args(parser := Parser()); serve.main(parser.parse_args())"
     flags = (
         f"--backend {backend} --endpoint {path} --base-url {cluster.url} --model tiny --tokenizer {tiny_model('gdn')}"
     )
@@ -163,7 +159,12 @@ def test_vllm_bench_serve_works_unchanged(cluster, tiny_model, tmp_path, backend
         " --num-prompts 12 --random-input-len 100 --random-output-len 8 --save-result --result-filename result.json"
     )
     environment = os.environ | {"OPENAI_API_KEY": KEYS["one"]}
-    subprocess.run([sys.executable, "-c", script, *flags.split()], cwd=tmp_path, env=environment, check=True)
+    subprocess.run(
+        [Path(sys.executable).with_name("vllm"), "bench", "serve", *flags.split()],
+        cwd=tmp_path,
+        env=environment,
+        check=True,
+    )
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["completed"], result["total_output_tokens"]) == (12, 96)
 

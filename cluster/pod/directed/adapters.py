@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 
+from cluster.compat.served_models import served_models
 from cluster.config.flags import Adapter
 from cluster.config.vllm_args import MOST_ADAPTERS
 from cluster.engine.connector.weights import UnknownWeights, adapter_files
@@ -24,7 +25,7 @@ RETIRED_FOR_S = 60  # a request that has chosen the old content may still be fet
 class LiveAdapters:
     def __init__(self, engine: Any, app: Any, given: Sequence[Any]) -> None:
         """`given` are those of the flags, which vLLM has loaded."""
-        self._engine, self._models = engine, app.state.openai_serving_models
+        self._engine, self._models = engine, served_models(app)
         self._served: dict[str, Any] = self._models.lora_requests
         self.wanted = [Adapter(each.name, each.path, each.base_model_name, each.is_3d_lora_weight) for each in given]
         self.loaded = {

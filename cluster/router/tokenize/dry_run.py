@@ -34,6 +34,7 @@ from vllm.renderers import hf
 from vllm.renderers.registry import renderer_from_config
 
 from cluster.compat.presence import find_broken, replace_name, require
+from cluster.compat.served_models import served_models
 from cluster.compat.tokenizing import add_shortcut, fingerprint, plain_backend, text_digest
 from cluster.config.flag_trial import flags_for_rendering
 from cluster.config.vllm_args import new_parser, parse_flags
@@ -199,7 +200,7 @@ class DryRun:
         """Those that the pods have now, which need not be those of their flags."""
         from vllm.lora.request import LoRARequest
 
-        served = self._app.state.openai_serving_models.lora_requests
+        served = served_models(self._app).lora_requests
         for name in self._adapter_names - adapters.keys():
             served.pop(name, None)
         served.update({name: LoRARequest(name, 1, adapter.path) for name, adapter in adapters.items()})
