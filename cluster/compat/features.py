@@ -28,6 +28,7 @@ FEATURES = {
     "adapters": Feature("cannot keep apart the caches of an adapter's versions", required=True),
     "cpu_fixes": Feature("cannot run a model with Mamba layers on a CPU", required=True),
     "cpu_experts": Feature("cannot spread a mixture of experts over ranks on a CPU", required=True),
+    "cpu_pipeline": Feature("cannot run pipeline stages on a CPU", required=True),
     "ranks": Feature("cannot reach a pod's data-parallel ranks one by one", required=True),
     "hook": Feature(
         "is routed by load, and reports neither its hits nor its speed",

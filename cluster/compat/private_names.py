@@ -51,6 +51,7 @@ EVENTS = "vllm.distributed.kv_events"
 CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 CONNECTOR = f"{CONNECTORS}:KVConnectorBase_V1"
 CPU_COMMUNICATOR = "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator"
+CPU_RUNNER = "vllm.v1.worker.cpu_model_runner:CPUModelRunner"
 MAMBA = "vllm.model_executor.layers.mamba"
 
 # A row is a module or `module:Class`, its names, and the releases that have them unless all do.
@@ -114,6 +115,10 @@ _TABLE: dict[str, list[Row]] = {
         (f"{MAMBA}.abstract:MambaBase", "get_kv_cache_spec", (V30, V32)),
         (f"{MAMBA}.abstract:MambaBase", "get_cache_checkpoint_alignment", (V35,)),
         (f"{MAMBA}.mamba_mixer2", "MambaMixer2"),
+    ],
+    "cpu_pipeline": [
+        (CPU_RUNNER, "sync_and_gather_intermediate_tensors intermediate_tensors max_num_tokens", (V30, V32)),
+        ("vllm.model_executor.models.interfaces:SupportsPP", "make_empty_intermediate_tensors", (V30, V32)),
     ],
     "cpu_experts": [
         (CPU_COMMUNICATOR, "all_gatherv reduce_scatterv all_gather all_reduce world_size rank_in_group"),

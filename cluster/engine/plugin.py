@@ -4,6 +4,7 @@ import os
 import time
 from typing import Any
 
+from cluster.compat.cpu_pipeline import allow_eager_pipelines
 from cluster.compat.features import OFF_VARIABLE
 from cluster.compat.presence import replace_name
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
@@ -33,6 +34,8 @@ def register() -> None:
         from cluster.engine.cpu_experts import allow_spread_experts
 
         allow_spread_experts()
+    if current_platform.is_cpu() and "cpu_pipeline" not in off:
+        allow_eager_pipelines()
 
 
 def _hook_scheduler(off: list[str]) -> None:

@@ -75,6 +75,7 @@ async def run(spec: PodSpec) -> None:
         spec,
         needs_cpu_fixes=on_cpu and has_state,
         needs_cpu_experts=on_cpu and spreads_experts,
+        needs_cpu_pipeline=on_cpu and args.pipeline_parallel_size > 1,
         takes_media=model_config.is_multimodal_model,
         has_adapters=bool(args.enable_lora),
     )

@@ -19,7 +19,7 @@ OURS = {path: ast.parse(path.read_text()) for path in (ROOT / "cluster").rglob("
 BESIDE_VLLM = (
     *("engine", "pod", "router/tokenize", "config/vllm_args.py"),
     *("compat/accepting.py", "compat/tokenizing.py", "compat/validation.py"),
-    *("compat/placeholders.py", "compat/threads.py"),
+    *("compat/placeholders.py", "compat/threads.py", "compat/cpu_pipeline.py", "compat/served_models.py"),
 )
 SEAM = [
     tree for path, tree in OURS.items() if any(path.is_relative_to(ROOT / "cluster" / each) for each in BESIDE_VLLM)

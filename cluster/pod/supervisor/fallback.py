@@ -15,12 +15,14 @@ def choose_features(
     needs_cpu_experts: bool = False,
     takes_media: bool = True,
     has_adapters: bool = True,
+    needs_cpu_pipeline: bool = True,
 ) -> tuple[set[str], list[str]]:
     """The features that are off, and a problem for each that the pod should have had. Raises if it cannot serve."""
     wanted = dict.fromkeys(FEATURES, True)
     wanted["dry_run"] = False
     wanted["cpu_fixes"] = needs_cpu_fixes
     wanted["cpu_experts"] = needs_cpu_experts
+    wanted["cpu_pipeline"] = needs_cpu_pipeline
     wanted["ranks"] = spec.info.ranks > 1
     wanted["media_isolation"] = wanted["images"] = takes_media
     wanted["adapters"] = has_adapters
