@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import aiohttp
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
@@ -14,10 +15,12 @@ from cluster.router.admin.models import find_model, list_models
 from cluster.router.checks.access import Access
 from cluster.router.checks.routes import INPUT_TOKENS_ROUTE, MODEL_PREFIX, OTHER_ROUTES, RENDERED_ROUTES
 from cluster.router.handler import Handler
-from cluster.router.records.journal import REQUEST_ID_HEADER, Journal, JournalEntry
+from cluster.router.records.journal import Journal, JournalEntry
 from cluster.router.refusal import Refusal
 from cluster.router.response_ids import STORED_PATH
 from cluster.router.router_lease import RouterLease
+
+ALLOW_ORIGIN = "access-control-allow-origin"
 
 
 def is_inference_route(path: str) -> bool:
@@ -59,7 +62,7 @@ class Gate:
             if "access-control-request-method" not in client.headers or "origin" not in client.headers:
                 raise Refusal(405, "OPTIONS is only for a browser's preflight.")
             return await self.handler.handle(client, None, entry, send)
-        is_pinned = "x-warmpod-pod" in client.headers and client.headers["x-warmpod-pod"] != ""
+        is_pinned = bool(client.headers.get("x-warmpod-pod"))
         tenant = self.access.require_admin(client.headers) if is_pinned else self.access.require_client(client.headers)
         entry.tenant = tenant_name(tenant)
         body = await self._own_answer(client, tenant, is_pinned)
@@ -87,23 +90,19 @@ class Gate:
     async def _send(self, send: Send, entry: JournalEntry, origin: str | None, message: Message) -> None:
         if message["type"] == "http.response.start":
             entry.status = message["status"]
-            given = dict(message["headers"])
-            ours = {REQUEST_ID_HEADER: entry.request_id} | self._for_browser(origin)
-            added = [(name.encode(), value.encode("latin-1")) for name, value in ours.items()]
-            message["headers"] = [*message["headers"], *(header for header in added if header[0] not in given)]
+            if origin and ALLOW_ORIGIN not in (headers := MutableHeaders(scope=message)):
+                headers.update(self._for_browser(origin))
         elif not message.get("more_body"):
             entry.whole = True
         await send(message)
 
-    def _for_browser(self, origin: str | None) -> dict[str, str]:
+    def _for_browser(self, origin: str) -> dict[str, str]:
         """The engines' `--allowed-origins` hold for the router's own answers too."""
-        if origin is None:
-            return {}
         lists = [pod.info.origins for pod in self.handler.fleet.ready_pods()]
         if all("*" in origins for origins in lists):
-            return {"access-control-allow-origin": "*"}
+            return {ALLOW_ORIGIN: "*"}
         if all("*" in origins or origin in origins for origins in lists):
-            return {"access-control-allow-origin": origin, "vary": "Origin"}
+            return {ALLOW_ORIGIN: origin, "vary": "Origin"}
         return {}
 
 

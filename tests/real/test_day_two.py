@@ -108,7 +108,7 @@ def test_usage_equals_the_sums_that_clients_saw_also_after_a_router_is_killed(cl
         (CHAT, {"messages": said("a" * 300), "max_tokens": 5}),
         (CHAT, {"messages": said("a" * 300), "max_tokens": 4, "n": 3, "stream": True}),
         (CHAT, {"messages": said("a" * 300), "max_tokens": 3, "model": "tuned"}),
-        ("/v1/completions", {"prompt": ["b" * 200, "c" * 100], "max_tokens": 30, "stop": list("aeiou")}),
+        ("/v1/completions", {"prompt": ["b" * 200, "c" * 100], "max_tokens": 30, "stop": list("aeio")}),
         ("/v1/messages", {"messages": said("a" * 300), "max_tokens": 2}),
         ("/v1/responses", {"input": "d" * 100, "max_output_tokens": 2}),
     ]
@@ -190,7 +190,8 @@ def test_the_official_client_counts_input_tokens_deletes_a_response_and_finds_a_
             call(response.id)
     assert client.models.retrieve("tuned").id == "tuned"
     asking = {"origin": "https://a.test", "access-control-request-method": "POST"}
-    assert cluster.http.options(CHAT, headers=asking).headers["access-control-allow-origin"] == "*"
+    reply = cluster.http.options(CHAT, headers=asking)
+    assert (reply.status_code, reply.text, reply.headers.get("access-control-allow-origin")) == (200, "OK", "*")
 
 
 def test_unknown_blocks_gzip_and_half_an_emoji_are_served_and_predicted(cluster):

@@ -39,10 +39,10 @@ async def plain(request):
 async def test_a_line_has_the_pods_figures_and_the_client_sees_none_of_them(logged, answer):
     pod, http, lines = logged
     pod.answer = answer
-    reply = await http.post("/v1/completions", json={"prompt": "a secret"}, headers=ONE)
+    reply = await http.post("/v1/completions", json={"prompt": "a secret"}, headers=ONE | {"x-request-id": "mine"})
     assert reply.content in (b"{}", 2 * EVENT) and SUMMARY_HEADER not in reply.headers
     [line] = await lines()
-    assert line["request_id"] == reply.headers["x-request-id"] == pod.received[0][0]["x-request-id"]
+    assert line["request_id"] == "mine" == pod.received[0][0]["x-request-id"]
     wanted = {"tenant": "one", "model": "chat", "pod": "a", "reason": "load", "status": 200, "error": None}
     wanted |= {"prompt_tokens": 90, "cached_tokens": 80, "output_tokens": 7, "prefill_s": 2, "decode_s": 3}
     assert line | wanted == line and line["queue_s"] > 1 and "secret" not in str(line)
@@ -59,10 +59,9 @@ async def test_failed_requests_have_lines_too_under_the_clients_own_ids(logged):
         ("bad", ONE, refuse),
         ("cut", ONE, stream_of(EVENT, end="break")),
     ]:
-        reply = await http.post(
+        await http.post(
             "/v1/completions", json={"prompt": "a secret"}, headers=headers | {"x-request-id": name}
         )
-        assert reply.headers["x-request-id"] == name
     found = await lines()
     assert [(line["request_id"], line["tenant"], line["status"], line["pod"]) for line in found] == [
         ("keyless", None, 401, None),

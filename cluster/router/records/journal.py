@@ -1,8 +1,6 @@
-"""Gives each request an id, and at its end one record: for the access log, the recent list and the trace."""
+"""Makes one record of each request when it ends: for the access log, the recent list and the trace."""
 
 import asyncio
-import re
-import secrets
 import time
 from collections import deque
 from contextlib import suppress
@@ -24,7 +22,6 @@ REQUEST_ID_HEADER = "x-request-id"
 CLIENT_LEFT = 499  # as nginx has it
 WRITE_EVERY_S = 0.05
 LONGEST_TEXT = 200
-_USABLE_ID = re.compile(r"[!-~]{1,128}")
 
 
 @dataclass
@@ -58,12 +55,10 @@ class Journal:
         return list(filter(None, [self._file.problem if self._file else None, self.spans.problem]))
 
     def begin(self, scope: Scope) -> JournalEntry:
-        """It puts the id into the request's headers, so that the engine uses it too."""
-        headers = MutableHeaders(scope=scope)
-        if not _USABLE_ID.fullmatch(headers.get(REQUEST_ID_HEADER, "")):
-            headers[REQUEST_ID_HEADER] = secrets.token_hex(16)
-        route = scope["path"][:LONGEST_TEXT]
-        return JournalEntry(headers[REQUEST_ID_HEADER], route, self.spans.begin(f"{scope['method']} {route}", headers))
+        """Ray Serve has given the request an id unless the client did, and puts it on the answer too."""
+        headers, route = MutableHeaders(scope=scope), scope["path"][:LONGEST_TEXT]
+        request_id = headers.get(REQUEST_ID_HEADER, "")[:LONGEST_TEXT]
+        return JournalEntry(request_id, route, self.spans.begin(f"{scope['method']} {route}", headers))
 
     def end(self, entry: JournalEntry) -> None:
         record = _record(entry)

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from itertools import count, cycle
 
@@ -66,7 +67,8 @@ class Writer:
         return self.pieces.write(list(self._held), time.monotonic() + 600)
 
     async def write_and_report(self, store, total_bytes):
-        writing, ended = asyncio.create_task(asyncio.to_thread(self.write, total_bytes)), False
+        thread = ThreadPoolExecutor(1)  # the loop's own are few, and the evictor needs them
+        writing, ended = asyncio.wrap_future(thread.submit(self.write, total_bytes)), False
         while not ended:
             ended, _ = await asyncio.wait([writing], timeout=0.05)
             if progress := self.pieces.take_progress():
