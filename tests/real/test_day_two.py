@@ -17,6 +17,7 @@ from playwright.sync_api import expect
 
 from tests.support.adapters import write_adapter
 from tests.support.browser import dashboard, rows
+from tests.support.checks import decisive_prompts
 from tests.support.client import Client, same_output, wait_for
 from tests.support.collector import collecting
 from tests.support.observed import routers
@@ -49,6 +50,7 @@ def start(folder, tiny_model, collector):
     write_adapter(folder / "adapter", tiny_model("gdn"), seed=1)
     flags = ["--enable-lora", "--lora-modules", f"tuned={folder / 'adapter'}", "--max-lora-rank", "8"]
     flags += ["--otlp-traces-endpoint", collector.url, "--max-model-len", "4096", "--num-gpu-blocks-override", "150"]
+    flags += ["--allowed-origins", '["*"]']
     settings = {"tier": str(folder / "store"), "host_memory": "128MiB", "admin_key": "admin", "view_key": "view"}
     settings |= {"tenants": TENANTS, "access_log": "-", "stored_responses": 10}
 
@@ -249,8 +251,9 @@ def rewrite_config(folder, change):
 
 def test_under_traffic_a_key_is_rotated_an_adapter_swapped_a_pod_drained_and_one_added(cluster, folder, tiny_model):
     client, states = Client(cluster.url, "tuned", TENANTS["one"]), set()
+    client.settle = cluster.settle  # a tenant's key cannot read status
     [[pinned_on]] = [pin["pods"] for pin in cluster.status()["pins"]]
-    prompt, kept = tokens(840, "adapter"), tokens(840, "kept")
+    kept, (prompt, _) = tokens(840, "kept"), next(decisive_prompts(client, 840, "adapter"))
     old = cluster.greedy(prompt, model="tuned")
     assert cluster.greedy(prompt, model="tuned").cached == 832
     cluster.complete(kept, pod=pinned_on)

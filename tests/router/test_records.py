@@ -59,9 +59,7 @@ async def test_failed_requests_have_lines_too_under_the_clients_own_ids(logged):
         ("bad", ONE, refuse),
         ("cut", ONE, stream_of(EVENT, end="break")),
     ]:
-        await http.post(
-            "/v1/completions", json={"prompt": "a secret"}, headers=headers | {"x-request-id": name}
-        )
+        await http.post("/v1/completions", json={"prompt": "a secret"}, headers=headers | {"x-request-id": name})
     found = await lines()
     assert [(line["request_id"], line["tenant"], line["status"], line["pod"]) for line in found] == [
         ("keyless", None, 401, None),
