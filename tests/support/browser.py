@@ -38,7 +38,7 @@ def browser_of(kind):
 def page_in(browser, url, choice="", **options):
     """Fails if the page has an error, breaks its content policy, or asks another host for anything."""
     page, faults = browser.new_page(**{"viewport": DESKTOP} | options), []
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda error: faults.append(error))
     page.on(
         "console", lambda message: "Content Security" in message.text.replace("-", " ") and faults.append(message.text)
     )
