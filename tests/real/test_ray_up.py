@@ -72,6 +72,16 @@ def test_ray_up_rolls_a_changed_flag_out_one_pod_at_a_time_and_keeps_the_cache(h
     assert [head.complete(prompt).cached for prompt in prompts.values()] == [832, 832]
 
 
+def test_a_fleet_reloads_a_key_from_its_heads_secrets_and_is_scaled_by_command(hosts):
+    head = hosts.client(HEAD)
+    (hosts.home(HEAD) / ".warmpod/default/secrets/WARMPOD_API_KEY").write_text("next\n")
+    assert head.http.post("/warmpod/reload").raise_for_status().json()["retiring_keys"] == 1
+    Client(f"http://{WORKER}:8000", key="next").complete(tokens(20, "next"), settle=False)
+    assert head.http.post("/warmpod/scale?pods=1").raise_for_status().json()["before"] == 2
+    wait_for(lambda: len(head.status()["pods"]) == 1, 120, 1)
+    assert (head.status()["state"], head.status()["events"][0]["kind"]) == ("ready", "drained")
+
+
 def test_ray_down_after_ray_up_leaves_nothing(hosts):
     hosts.run("ray", "down", "--yes", "fleet.yaml")
     wait_for(lambda: not hosts.processes(HEAD) and not hosts.processes(WORKER), 60, 1)
