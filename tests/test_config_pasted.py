@@ -111,3 +111,9 @@ def test_adapters_are_read_in_each_of_vllms_spellings():
     flags = ["--lora-modules", "old=/o", "--lora_modules", "a=/a", '{"name": "b", "path": "/b"}', "--seed", "1"]
     assert adapters_in(flags) == [Adapter("a", "/a"), Adapter("b", "/b")]
     assert adapters_in(["--lora-modules=a=/a"]) == [Adapter("a", "/a")]
+
+
+@pytest.mark.parametrize("line", ["access_log: -", "access_log: -  # to the terminal", 'access_log: "-"'])
+def test_a_dash_needs_no_quotes(load, line):
+    config = load(f"{line}\npod_groups:\n-\n  name: a")
+    assert (config.access_log, config.groups[0].name) == ("-", "a")

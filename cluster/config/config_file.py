@@ -22,6 +22,7 @@ from cluster.config.settings import (
 )
 from cluster.errors import WarmpodError
 
+LONE_DASH = re.compile(r"-(?:[ \t]+#|[ \t]*[\r\n\0])")
 SECTIONS: dict[str, type[BaseModel]] = {
     "models": Model,
     "pod_groups": PodGroup,
@@ -40,6 +41,16 @@ class _YamlLoader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
         return self.DEFAULT_SCALAR_TAG if tag.endswith((":bool", ":int", ":float", ":timestamp")) else tag
+
+    def check_block_entry(self) -> bool:
+        return not self._is_at_lone_dash() and bool(super().check_block_entry())
+
+    def check_plain(self) -> bool:
+        return self._is_at_lone_dash() or bool(super().check_plain())
+
+    def _is_at_lone_dash(self) -> bool:
+        """As in `access_log: -`, where YAML sees a list that cannot begin."""
+        return not self.allow_simple_key and bool(LONE_DASH.match(self.buffer, self.pointer))
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuses a repeated key, whose first value YAML would drop without a word."""

@@ -32,9 +32,11 @@ class RayWatch:
         threading.Thread(target=self._watch, args=[stopped], daemon=True).start()
         try:
             yield
+        except Exception:
+            self.cause = self.cause or self._dead_program()  # a call to Ray may fail before the watch has looked
+            raise
         finally:
             stopped.set()
-            self.cause = self.cause or self._dead_program()
             if self.cause:
                 raise WarmpodError(f"Ray has died, so the cluster stops: {self.cause}.") from None
 

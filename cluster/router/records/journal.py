@@ -44,7 +44,7 @@ class Journal:
         self.spans = spans
         self._file = LineFile(access_log) if access_log else None
         self._unsent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
-        self._sending = False
+        self._added, self._sending = asyncio.Event(), False
 
     @property
     def busy(self) -> bool:
@@ -67,12 +67,15 @@ class Journal:
         if self._file:
             self._file.add(record)
         self._unsent.append(record)
+        self._added.set()
 
     async def keep_recent(self, redis: leases.Client, names: Names) -> None:
         while leases.not_cancelled():
-            await asyncio.sleep(WRITE_EVERY_S)
+            await self._added.wait()
+            self._added.clear()
             with suppress(RedisError, OSError):  # the mirror reports it
                 await self.send_recent(redis, names)
+            await asyncio.sleep(WRITE_EVERY_S)
 
     async def send_recent(self, redis: leases.Client, names: Names) -> None:
         if not self._unsent:
