@@ -90,7 +90,8 @@ class AcrossHosts:
 
 class TestTensorParallel(AcrossHosts):
     @pytest.fixture(scope="class")
-    def cluster(self, hosts):
+    @classmethod
+    def cluster(cls, hosts):
         with serving(hosts, "tensor", "gdn", pods=2, flags="--tensor-parallel-size 2 --nnodes 2") as cluster:
             yield cluster
 
@@ -105,7 +106,8 @@ class TestTensorParallel(AcrossHosts):
 
 class TestDataParallel(AcrossHosts):
     @pytest.fixture(scope="class")
-    def cluster(self, hosts):
+    @classmethod
+    def cluster(cls, hosts):
         flags = "--data-parallel-size 2 --enable-expert-parallel --nnodes 2"
         with serving(hosts, "experts", "moe", pods=1, flags=flags) as cluster:
             yield cluster
@@ -123,7 +125,8 @@ class TestDataParallel(AcrossHosts):
 
 class TestPipelineParallel(AcrossHosts):
     @pytest.fixture(scope="class")
-    def cluster(self, hosts):
+    @classmethod
+    def cluster(cls, hosts):
         with serving(hosts, "pipeline", "gdn", pods=1, flags="--pipeline-parallel-size 2 --nnodes 2") as cluster:
             yield cluster
 
