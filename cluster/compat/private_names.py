@@ -118,7 +118,7 @@ _TABLE: dict[str, list[Row]] = {
     ],
     "cpu_pipeline": [
         (CPU_RUNNER, "sync_and_gather_intermediate_tensors intermediate_tensors max_num_tokens", (V30, V32)),
-        ("vllm.model_executor.models.interfaces:SupportsPP", "make_empty_intermediate_tensors", (V30, V32)),
+        ("vllm.model_executor.models.interfaces:SupportsPP", "make_empty_intermediate_tensors"),
     ],
     "cpu_experts": [
         (CPU_COMMUNICATOR, "all_gatherv reduce_scatterv all_gather all_reduce world_size rank_in_group"),

@@ -30,6 +30,11 @@ def each_name(*features):
     return pytest.mark.parametrize("name", names, ids=lambda name: f"{name.feature}-{name.label}")
 
 
+def choose_without(name):
+    """For a pod that takes no images or adapters, unless the name is theirs: some names also serve their isolation."""
+    return choose_features(SPEC, needs_cpu_fixes=False, takes_media=name.feature == "images", has_adapters=False)
+
+
 def test_with_no_name_renamed_a_pod_has_every_feature():
     assert choose_features(SPEC, needs_cpu_fixes=True, needs_cpu_experts=True) == ({"dry_run"}, [])
 
@@ -43,7 +48,7 @@ def test_a_pod_refuses_to_start_without_a_required_name(name):
 @each_name(*(feature for feature in FEATURES if not FEATURES[feature].required and feature != "dry_run"))
 def test_a_pod_names_the_feature_that_it_runs_without(name):
     with renamed(name):
-        off, problems = choose_features(SPEC, needs_cpu_fixes=True, needs_cpu_experts=True)
+        off, problems = choose_without(name)
     assert name.feature in off
     assert any(name.label in problem and f"`{name.feature}` is off" in problem for problem in problems)
 
@@ -53,7 +58,7 @@ def test_the_scheduler_serves_with_the_features_that_are_left(name, monkeypatch)
     for module in ("events", "inspect", "steering"):  # so that they import vLLM's names again
         monkeypatch.delitem(sys.modules, f"cluster.engine.{module}", raising=False)
     with renamed(name):
-        off, _ = choose_features(SPEC, needs_cpu_fixes=False)
+        off, _ = choose_without(name)
         pool = None if "pool" in off else POOL
         engine = Engine([("mamba", 64), ("full", 64)], unit=16, blocks=60, pool=pool, hook="hook" not in off, off=off)
         scheduler_hints = SchedulerHints(placing=True, short_first=True, checkpoints=[32])

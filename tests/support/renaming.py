@@ -89,7 +89,7 @@ def _rename_in_class(undo, owner, name):
         # Other children of a parent keep the parent's attribute, so they need the alias as well.
         own = vars(each).get(name, ABSENT)
         stores = any(f"{name}_renamed" in getattr(_code(method), "co_names", ()) for method in vars(each).values())
-        if each is owner or own is not ABSENT or (stores and not issubclass(each, owner)):
+        if each is owner or own is not ABSENT or (stores and owner not in each.__mro__):
             undo.callback(*((delattr, each, name) if own is ABSENT else (setattr, each, name, own)))
             setattr(each, name, _OldName(name, original if each is owner else own))
 
