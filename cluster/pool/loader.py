@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Attempt:
+class LoadAttempt:
     """A load on this rank. Its slots and its staging area may be written to until its reads have ended."""
 
     load: Load
@@ -40,7 +40,7 @@ class Loader:
         for area in staging:
             self._staging.put(area)
 
-    def run(self, attempt: Attempt) -> Loaded:
+    def run(self, attempt: LoadAttempt) -> Loaded:
         load, started = attempt.load, time.monotonic()
         loaded = Loaded(load.number)
         if not load.possible:
@@ -64,7 +64,7 @@ class Loader:
             loaded.peer_bytes = sum(self._pages.size_bytes(copies) for _, copies in load.from_peers)
         return loaded
 
-    def release(self, attempt: Attempt) -> bool:
+    def release(self, attempt: LoadAttempt) -> bool:
         """Call it after `run`, until it says that nothing can write to the load's slots any more."""
         if not all(read.ended for read in attempt.reads):
             return False
@@ -72,7 +72,7 @@ class Loader:
             self._staging.put(attempt.staging)
         return True
 
-    def _ready_batches(self, attempt: Attempt) -> Iterator[list[Copy]]:
+    def _ready_batches(self, attempt: LoadAttempt) -> Iterator[list[Copy]]:
         """Yields copies whose slots hold their bytes. A staged batch is overwritten by the next."""
         if attempt.load.from_peers:
             yield from self._from_peers(attempt)
@@ -80,7 +80,7 @@ class Loader:
             yield from self._from_store(attempt)
         yield attempt.load.from_host
 
-    def _from_peers(self, attempt: Attempt) -> Iterator[list[Copy]]:
+    def _from_peers(self, attempt: LoadAttempt) -> Iterator[list[Copy]]:
         assert self._peers
         batches = [(source, batch) for source, copies in attempt.load.from_peers for batch in self._batches(copies)]
         kept = [(source, batch) for source, batch in batches if batch[0].slots]
@@ -89,7 +89,7 @@ class Loader:
             if not batch[0].slots:
                 yield from self._peers.read([(source, self._staged(batch, attempt))], attempt.reads)
 
-    def _from_store(self, attempt: Attempt) -> Iterator[list[Copy]]:
+    def _from_store(self, attempt: LoadAttempt) -> Iterator[list[Copy]]:
         assert self._pieces
         pieces = self._pieces.fetch(attempt.load.from_store)
         for batch in self._batches(attempt.load.from_store):
@@ -111,7 +111,7 @@ class Loader:
         if batch:
             yield batch
 
-    def _staged(self, batch: list[Copy], attempt: Attempt) -> list[Copy]:
+    def _staged(self, batch: list[Copy], attempt: LoadAttempt) -> list[Copy]:
         try:
             attempt.staging = attempt.staging or self._staging.get_nowait()
         except Empty:  # there is one for each thread, so the others wait for reads from a frozen peer to end

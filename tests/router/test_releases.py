@@ -9,7 +9,13 @@ import pytest
 
 from cluster.compat.releases import release_of
 from cluster.errors import WarmpodError
-from cluster.router.checks.routes import FIRST_RELEASES, OTHER_ROUTES, RENDERED_ROUTES, pods_with_route
+from cluster.router.checks.routes import (
+    FIRST_RELEASES,
+    INPUT_TOKENS_ROUTE,
+    OTHER_ROUTES,
+    RENDERED_ROUTES,
+    pods_with_route,
+)
 from cluster.router.response_ids import STORED_PATH
 from cluster.routing.fleet_view import ReadyPods
 from tests.support.fake import ByteRenderer, eventually, info, settled, status
@@ -31,6 +37,7 @@ CONTROL = """
 """
 # The parts of vLLM's own split front end, SageMaker's second door to the served routes, and a WebSocket.
 NOT_SERVED = re.compile(r".*/(de)?render|/inference/v1/generate|/invocations|/v1/realtime")
+SERVED_BY_VLLM = (RENDERED_ROUTES | OTHER_ROUTES) - {INPUT_TOKENS_ROUTE}
 
 
 @cache
@@ -47,13 +54,12 @@ def test_every_route_of_every_release_is_served_or_left_out_on_purpose():
     routes = set().union(*routes_by_release().values())
     left_out = {path for path in routes if path in CONTROL.split() or NOT_SERVED.fullmatch(path)}
     stored = {path for path in routes if STORED_PATH.fullmatch(path.replace("{response_id}", "resp_1"))}
-    assert routes - left_out - stored == RENDERED_ROUTES | OTHER_ROUTES
+    assert routes - left_out - stored == SERVED_BY_VLLM
 
 
 def test_each_route_that_an_older_release_lacks_is_known_with_its_first_release():
     routes = routes_by_release()
-    served = RENDERED_ROUTES | OTHER_ROUTES
-    first = {path: min(release for release in routes if path in routes[release]) for path in served}
+    first = {path: min(release for release in routes if path in routes[release]) for path in SERVED_BY_VLLM}
     assert {path: release for path, release in first.items() if release > min(routes)} == FIRST_RELEASES
 
 

@@ -150,10 +150,10 @@ async def test_a_recorded_trace_replays_and_a_file_that_cannot_be_written_is_rep
     http = await fleet.add_router(pods=2, record=str(tmp_path / "missing" / "trace.jsonl"))
     await settled(http)
     await ask(http, WARM)
-    await eventually(lambda: fleet.routers[0].handler.recorder.problem)
+    await eventually(lambda: fleet.routers[0].handler.recorder.file.problem)
     assert "cannot record" in (await status(http))["problems"][0]
     (tmp_path / "missing").mkdir()
     await ask(http, WARM, max_tokens=7)
-    await eventually(lambda: not fleet.routers[0].handler.recorder.problem)
+    await eventually(lambda: not fleet.routers[0].handler.recorder.file.problem)
     [[request]] = read_trace(tmp_path / "missing").sessions
     assert (request.tokens, request.answer_tokens, len(request.keys)) == (len(WARM), 7, len(WARM) // 4)

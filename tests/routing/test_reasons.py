@@ -43,7 +43,7 @@ def test_the_memory_of_evictions_is_bounded_and_keeps_the_newest():
 
 def test_an_earlier_prompt_is_seen_up_to_where_it_differs_and_not_under_another_salt():
     seen, tokens = SeenPrompts(), list(range(100))
-    seen.add(marks_of(tokens, None), None)
+    seen.add(marks_of(tokens, None), ())
     assert seen.tokens(marks_of(tokens, None), 100) == 100
     assert seen.tokens(marks_of([*tokens[:70], 0, 0], None), 72) == 64
     assert seen.tokens(marks_of(tokens, "salt"), 100) == 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from cluster.engine.connector.work import Outcome, PinProblem, RankMemory, Work
 from cluster.pool import pieces
-from cluster.pool.loader import Attempt, Loader
+from cluster.pool.loader import LoadAttempt, Loader
 from cluster.pool.moves import Copy, Tier
 from cluster.pool.pages import Pages
 from cluster.pool.peer_reader import PeerReader
@@ -76,7 +76,7 @@ class Mover:
         self._lock = threading.Lock()
         self._outcome = Outcome()
         self._restored: dict[str, bool] = {}
-        self._unreleased: list[Attempt] = []
+        self._unreleased: list[LoadAttempt] = []
         self._progress_taken_at = 0.0
 
     def submit(self, work: Work) -> None:
@@ -86,7 +86,7 @@ class Mover:
             return
         fence = self._pages.fence()
         for load in work.loads:
-            self._loading[load.tier].submit(self._load, Attempt(load, fence))
+            self._loading[load.tier].submit(self._load, LoadAttempt(load, fence))
         self._saving.submit(self._save, work, fence)
 
     def take_restored(self) -> dict[str, bool]:
@@ -130,7 +130,7 @@ class Mover:
         with self._lock:
             self._outcome.written.append(written)
 
-    def _load(self, attempt: Attempt) -> None:
+    def _load(self, attempt: LoadAttempt) -> None:
         load, loaded = attempt.load, self._loader.run(attempt)
         if loaded.succeeded:
             self._held.update((copy.entry, copy) for copy in load.kept)
@@ -140,7 +140,7 @@ class Mover:
                 self._restored[load.request_id] = loaded.succeeded
             self._release(attempt)
 
-    def _release(self, attempt: Attempt) -> None:
+    def _release(self, attempt: LoadAttempt) -> None:
         if self._loader.release(attempt):
             self._outcome.released.append(attempt.load.number)
         else:
