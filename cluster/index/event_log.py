@@ -10,6 +10,7 @@ from cluster.index.history import decode_all
 from cluster.index.schema import RECORDS_KEPT_S, Names
 
 KEPT_EVENTS = 200
+ENDED_KEPT_S = 600  # until every router has seen that the pod is gone
 EventKind = Literal["ready", "drained", "died", "lost", "scaled", "command", "router_stopped"]
 
 
@@ -26,7 +27,7 @@ async def add_event(
 ) -> None:
     if kind in ("drained", "died", "lost"):
         # Each router notices a lost pod, and some notice it after its actor has said how it ended.
-        is_news = await redis.set(names.key("pods", pod or "", "ended"), kind, nx=True, ex=RECORDS_KEPT_S)
+        is_news = await redis.set(names.key("pods", pod or "", "ended"), kind, nx=True, ex=ENDED_KEPT_S)
         if kind == "lost" and not is_news:
             return
     pipe = redis.pipeline().lpush(names.events, msgpack.encode(ClusterEvent(kind, message, pod, group)))

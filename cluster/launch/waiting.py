@@ -3,7 +3,7 @@
 import json
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from cluster.config.settings import Config
 from cluster.errors import WarmpodError
 from cluster.index.schema import REDIS_AWAY, Failure, Names
 from cluster.launch import ray_cluster
+from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
 
 Say = Callable[[str], None]
 PROGRESS_EVERY_S = 10
@@ -56,8 +57,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
             for failed in (each for each in applications if each.status == "DEPLOY_FAILED"):
                 causes = [failed.message, *(deployment.message for deployment in failed.deployments.values())]
                 raise WarmpodError(f"Ray Serve could not deploy the cluster: {' '.join(causes)}")
-            progress = "The router is starting."
-            with suppress(OSError, ValueError):
+            try:
                 status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
                 progress = " ".join(status["problems"]) or "Replacing what has changed."
                 running = all(each.status == "RUNNING" for each in applications)
@@ -70,7 +70,20 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                     for message in status["notes"] + status["problems"]:
                         say(message)
                     return
+            except (OSError, ValueError) as error:
+                progress = explain_silence(applications, error)
             if progress != said or time.monotonic() - said_at > PROGRESS_EVERY_S:
                 said, said_at = progress, time.monotonic()
                 say(f"[{said_at - started:3.0f} s] {progress}")
             time.sleep(0.5)
+
+
+def explain_silence(applications: Iterable[Any], error: Exception) -> str:
+    """Why no router gave its status, by what Serve knows of the routers."""
+    for application in applications:
+        routers = application.deployments.get(ROUTERS_DEPLOYMENT)
+        if routers and routers.replica_states.get("RUNNING"):
+            return f"A router has started, and does not answer through Ray Serve's proxy yet: {error}"
+        if routers and routers.message:
+            return f"The router is starting. {routers.message}"
+    return "The router is starting."

@@ -7,10 +7,14 @@ from unittest import mock
 
 import pytest
 from ray.exceptions import ActorDiedError
+from ray.serve._private.common import ReplicaState
+from ray.serve.schema import ApplicationStatusOverview, DeploymentStatusOverview
 
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
 from cluster.launch import ray_cluster, ray_watch
+from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
+from cluster.launch.waiting import explain_silence
 
 
 @pytest.mark.parametrize("failure", [TimeoutError(), ActorDiedError()])
@@ -18,6 +22,20 @@ def test_a_proxy_that_serve_replaces_does_not_end_the_start(failure):
     with mock.patch("ray.serve.start", side_effect=[failure, None]), mock.patch("ray.serve.run_many") as run:
         ray_cluster.deploy(Config(model="m", device="cpu", redis="redis://127.0.0.1:1"))
     run.assert_called_once()
+
+
+@pytest.mark.parametrize(
+    ("state", "message", "words"),
+    [
+        (ReplicaState.STARTING, "", "The router is starting."),
+        (ReplicaState.STARTING, "No node has room.", "The router is starting. No node has room."),
+        (ReplicaState.RUNNING, "", "A router has started, and does not answer through Ray Serve's proxy yet: 404"),
+    ],
+)
+def test_a_start_says_whether_it_waits_for_a_router_or_for_the_proxy(state, message, words):
+    routers = DeploymentStatusOverview("UPDATING", "CONFIG_UPDATE_STARTED", {state: 1}, message)
+    applications = [ApplicationStatusOverview("DEPLOYING", "", 0, each) for each in ({}, {ROUTERS_DEPLOYMENT: routers})]
+    assert explain_silence(applications, OSError("404")) == words
 
 
 def test_a_head_that_stops_answering_ends_the_command_with_a_message(monkeypatch):

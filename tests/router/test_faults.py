@@ -129,7 +129,7 @@ async def test_requests_succeed_before_redis_has_started(fleet, redis_server):
 
 async def test_redis_keys_level_off_as_pods_are_replaced_under_traffic(fleet, redis_server, monkeypatch):
     monkeypatch.setattr("cluster.index.publisher.LEASE_S", 2)
-    monkeypatch.setattr("cluster.index.history.SAMPLE_S", 1)
+    monkeypatch.setattr("cluster.index.event_log.ENDED_KEPT_S", 2)
     monkeypatch.setattr("cluster.index.leases.renew.__defaults__", (2,))
     pod, http, redis = await fleet.add_pod("first"), await fleet.add_router(), Redis.from_url(redis_server.url)
     for number in range(20):

@@ -71,7 +71,8 @@ def real_cluster(folder, model, flags=(), stop_with=signal.SIGTERM, environment=
         folder, "serve", "--config", "cluster.yaml", environment={"PYTHONPATH": path, **dict(environment)}
     )
     try:
-        wait_for(lambda: "Ready:" in command.output or command.process.poll() is not None, START_S)
+        with suppress(AssertionError):  # the output says more than a timeout does
+            wait_for(lambda: "Ready:" in command.output or command.process.poll() is not None, START_S)
         assert "Ready:" in command.output, command.output
         client = Client(f"http://127.0.0.1:{port}", key=settings.get("admin_key"))
         client.command = command

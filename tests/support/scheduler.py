@@ -60,13 +60,13 @@ CONTEXT = 1 << 19
 @cache
 def _base_config():
     folder = Path(mkdtemp(prefix="warmpod-test-"))
+    atexit.register(shutil.rmtree, folder)
     sizes = {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 300}
     model = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": CONTEXT}
     (folder / "config.json").write_text(json.dumps(model | sizes))
     config = VllmConfig(device_config=DeviceConfig(device="cpu"))
     config.model_config = ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32")
     (folder / "model.safetensors").write_text("weights")
-    atexit.register(shutil.rmtree, folder)
     return config
 
 
