@@ -16,11 +16,11 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
 @pytest.mark.parametrize(
     ("release", "modules"),
     [
-        (OTHER, "scheduler steering render profiles private_names self_test"),
-        ("0.30.0", "scheduler profiles private_names"),
+        (OTHER, "scheduler render profiles private_names self_test"),
+        ("0.30.0", "profiles private_names"),
         pytest.param(
             OTHER,
-            "identity kv_role pool peers hand_over keeping ranks split tokenizing renamed",
+            "identity kv_role pool peers hand_over keeping ranks split steering tokenizing renamed",
             marks=pytest.mark.long,
         ),
         pytest.param(
@@ -28,6 +28,7 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
             "identity kv_role pool peers hand_over keeping ranks split render steering tokenizing renamed self_test",
             marks=pytest.mark.long,
         ),
+        pytest.param("0.30.0", "scheduler", marks=pytest.mark.long),
         *(pytest.param(release, "image_hits image_prompts", marks=pytest.mark.long) for release in FOLDERS),
     ],
 )

@@ -1,6 +1,10 @@
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
 
 
 def program(package, *names):
@@ -11,5 +15,6 @@ def program(package, *names):
             return found
         assert not installed, f"{package} has none of {names}"
         apt = [*(["sudo", "-n"] if os.geteuid() else []), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-        subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "install", "-y", "--no-install-recommends", package], check=True)
+        with FileLock(Path(sys.prefix, "apt.lock")):  # tests run side by side, and apt does not wait for itself
+            subprocess.run([*apt, "update"], check=True)
+            subprocess.run([*apt, "install", "-y", "--no-install-recommends", package], check=True)
