@@ -107,8 +107,8 @@ async def test_an_encoder_with_no_cache_passes_the_self_test(tmp_path, tiny_mode
         assert (await pod.post("/v1/embeddings", input="Hello")).status_code == 200
 
 
-ON_THE_HOOK = ["guards", "load", "prediction", "steering", "pool"]
-IN_THE_SERVER = ["flow", "handed_ids", "resume", "stored_responses", "suspects", "clean_metrics"]
+ON_THE_HOOK = ["guards", "load", "prediction", "steering", "owners", "pool"]
+IN_THE_SERVER = ["flow", "metering", "handed_ids", "resume", "stored_responses", "suspects", "clean_metrics"]
 
 
 @pytest.mark.parametrize(

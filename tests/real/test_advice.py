@@ -82,7 +82,7 @@ ADVICE = {
     no_checkpoint: "placement: true",
     evicted: "tier: host",
     routed_by_load: "tier: host",
-    skipped: "drop `prompt_logprobs`",
+    skipped: "drop prompt_logprobs",
     changing_system_prompt: "A system prompt's start keeps changing",
     merged_reminders: "--keep-system-messages",
 }
