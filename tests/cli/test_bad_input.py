@@ -84,6 +84,7 @@ def test_status_of_a_cluster_that_is_not_there(tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_a_wrong_vllm_flag(tmp_path, tiny_model):
     message = refusal(tmp_path, "serve", tiny_model("gdn"), "--port", free_port(), "--", "--max-modle-len", "5")
     assert "unrecognized arguments: --max-modle-len" in message
@@ -106,7 +107,7 @@ def test_damaged_weights(tmp_path, tiny_model):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("moment", ["Starting Ray", "0 of 1 pods"])
+@pytest.mark.parametrize("moment", ["Starting Ray", pytest.param("0 of 1 pods", marks=pytest.mark.long)])
 def test_stopping_during_start_up_leaves_no_process(tmp_path, tiny_model, moment):
     arguments = ["serve", tiny_model("gdn"), "--port", free_port()]
     command = Command(tmp_path, *arguments, environment={"XDG_STATE_HOME": str(tmp_path)})

@@ -16,7 +16,7 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
 @pytest.mark.parametrize(
     ("release", "modules"),
     [
-        (OTHER, "scheduler render profiles private_names self_test"),
+        (OTHER, "render profiles private_names self_test"),
         ("0.30.0", "profiles private_names"),
         pytest.param(
             OTHER,
@@ -28,7 +28,7 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
             "identity kv_role pool peers hand_over keeping ranks split render steering tokenizing renamed self_test",
             marks=pytest.mark.long,
         ),
-        pytest.param("0.30.0", "scheduler", marks=pytest.mark.long),
+        *(pytest.param(release, "scheduler", marks=pytest.mark.long) for release in FOLDERS),
         *(pytest.param(release, "image_hits image_prompts", marks=pytest.mark.long) for release in FOLDERS),
     ],
 )

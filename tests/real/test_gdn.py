@@ -261,6 +261,7 @@ def test_the_status_command_prints_each_pods_row(cluster):
     assert json.loads(subprocess.check_output([WARMPOD, "status", "--url", cluster.url, "--json"])) == status
 
 
+@pytest.mark.long
 def test_a_killed_pod_is_replaced_with_an_empty_cache_and_its_hits_stay_in_the_totals(cluster):
     prompt = tokens(500, "killed")
     victim_id = cluster.complete(prompt).pod

@@ -16,7 +16,7 @@ from tests.support.prompts import tokens
 from tests.support.real import SMALL_POOL, TAMPERING, Command, real_cluster
 from tests.support.traffic import replace_each_pod
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,6 @@ def test_a_request_that_skips_reading_reads_no_tier_and_writes_all(cluster):
     assert cluster.complete(prompt, pod=b, kv_transfer_params={"max_offload_tokens": 7}).cached == 528
 
 
-@pytest.mark.long
 def test_verify_passes_its_four_checks_on_each_pod(cluster, tmp_path):
     verify = Command(tmp_path, "verify", "--url", cluster.url)
     assert verify.finish() == 0 and verify.output.count(" pass ") == 8, verify.output
@@ -79,7 +78,6 @@ def test_a_flipped_byte_is_recomputed_counted_and_replaced(cluster, store):
     assert store.exists(key)
 
 
-@pytest.mark.long
 def test_hits_outlast_the_replacement_of_every_pod_under_traffic(cluster, store):
     prompts, old = [tokens(300 + 150 * seed, f"kept {seed}") for seed in range(6)], pod_ids(cluster)
     earlier = [[cluster.complete(prompt).cached for _ in range(2)][1] for prompt in prompts]

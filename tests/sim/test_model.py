@@ -21,7 +21,7 @@ B = 64
 @pytest.mark.parametrize(
     ("mamba_groups", "unit", "placing"), [(3, 16, False), (3, 16, True), (3, B, False), (3, B, True), (0, B, False)]
 )
-@pytest.mark.parametrize("pages", [40, 90])
+@pytest.mark.parametrize("pages", [40, pytest.param(90, marks=pytest.mark.long)])
 def test_the_models_hits_equal_the_real_schedulers(pages, mamba_groups, unit, placing):
     rng = random.Random(pages + unit)
     setup = Setup(pods=1, pages=pages, page_tokens=B, mamba_groups=mamba_groups, step_tokens=256)
