@@ -57,6 +57,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
             for failed in (each for each in applications if each.status == "DEPLOY_FAILED"):
                 causes = [failed.message, *(deployment.message for deployment in failed.deployments.values())]
                 raise WarmpodError(f"Ray Serve could not deploy the cluster: {' '.join(causes)}")
+            progress = ""
             try:
                 status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
                 progress = " ".join(status["problems"]) or "Replacing what has changed."
@@ -71,7 +72,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                         say(message)
                     return
             except (OSError, ValueError) as error:
-                progress = explain_silence(applications, error)
+                progress = progress or explain_silence(applications, error)  # a failed /health leaves the problems
             if progress != said or time.monotonic() - said_at > PROGRESS_EVERY_S:
                 said, said_at = progress, time.monotonic()
                 say(f"[{said_at - started:3.0f} s] {progress}")

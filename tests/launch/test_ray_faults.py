@@ -12,9 +12,8 @@ from ray.serve.schema import ApplicationStatusOverview, DeploymentStatusOverview
 
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
-from cluster.launch import ray_cluster, ray_watch
+from cluster.launch import ray_cluster, ray_watch, waiting
 from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
-from cluster.launch.waiting import explain_silence
 
 
 @pytest.mark.parametrize("failure", [TimeoutError(), ActorDiedError()])
@@ -35,7 +34,16 @@ def test_a_proxy_that_serve_replaces_does_not_end_the_start(failure):
 def test_a_start_says_whether_it_waits_for_a_router_or_for_the_proxy(state, message, words):
     routers = DeploymentStatusOverview("UPDATING", "CONFIG_UPDATE_STARTED", {state: 1}, message)
     applications = [ApplicationStatusOverview("DEPLOYING", "", 0, each) for each in ({}, {ROUTERS_DEPLOYMENT: routers})]
-    assert explain_silence(applications, OSError("404")) == words
+    assert waiting.explain_silence(applications, OSError("404")) == words
+
+
+def test_a_failed_health_check_does_not_hide_the_problems_that_status_gave(monkeypatch, redis_server):
+    status = {"state": "starting", "problems": ["1 of 2 pods are ready."], "notes": [], "pods": [{"state": "ready"}]}
+    monkeypatch.setattr(ray_cluster, "applications", lambda config: {})
+    monkeypatch.setattr(waiting, "call", mock.Mock(side_effect=[status, OSError("503"), status, {"status": "ok"}]))
+    config, said = Config(model="m", device="cpu", redis=redis_server.url), []
+    waiting.deploy_and_wait(config, lambda: None, said.append, short_of_devices=True)
+    assert said[0].endswith("s] 1 of 2 pods are ready.")
 
 
 def test_a_head_that_stops_answering_ends_the_command_with_a_message(monkeypatch):
