@@ -206,9 +206,10 @@ def test_a_cpu_pod_starts_no_more_threads_than_it_has_cores(monkeypatch):
 def test_ascends_driver_is_mounted_to_read_unless_the_runtime_brings_it():
     def driver_mounts(kubernetes):
         mounts = rendered("device: 910b", kubernetes).container("pod")["volumeMounts"]
-        return [mount["readOnly"] for mount in mounts if mount["name"] not in ("shm", "secrets")]
+        return [mount["readOnly"] for mount in mounts if mount["mountPath"] != "/dev/shm"]
 
-    assert set(driver_mounts("{}")) == {True} and driver_mounts("{mount_ascend_driver: false}") == []
+    with_driver, secrets_alone = driver_mounts("{}"), driver_mounts("{mount_ascend_driver: false}")
+    assert set(with_driver) == {True} and len(with_driver) > 1 and secrets_alone == [True]
 
 
 def admitted(file, name):

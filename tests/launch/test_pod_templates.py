@@ -65,8 +65,10 @@ def test_an_rdma_device_a_mount_and_a_variable_join_ours():
 def test_what_can_have_only_one_source_is_replaced_whole():
     volume = "{name: shm, hostPath: {path: /dev/shm}}"
     template = with_templates(f"{{all: {{spec: {{volumes: [{volume}]}}}}}}").templates["a"]
-    shm = [each for each in template["spec"]["volumes"] if each["name"] == "shm"]
-    assert shm == [{"name": "shm", "hostPath": {"path": "/dev/shm"}}]
+    assert template["spec"]["volumes"] == [
+        {"name": "shm", "hostPath": {"path": "/dev/shm"}},
+        {"name": "secrets", "secret": {"secretName": "warmpod-default"}},
+    ]
     container = with_container("readinessProbe: {tcpSocket: {port: 8000}}, env: [{name: HOME, valueFrom: {}}]")
     assert container["readinessProbe"] == {"tcpSocket": {"port": 8000}}
     assert [each for each in container["env"] if each["name"] == "HOME"] == [{"name": "HOME", "valueFrom": {}}]
