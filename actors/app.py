@@ -15,7 +15,14 @@ from cluster.config.roles import check_roles
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.origin import Origin
-from cluster.launch.serve_file import EVICTOR_DEPLOYMENT, ROUTERS_DEPLOYMENT, container_of, pods_deployment, scaling
+from cluster.launch.serve_file import (
+    EVICTOR_DEPLOYMENT,
+    ROUTERS_DEPLOYMENT,
+    container_of,
+    pods_deployment,
+    routers_scaling,
+    scaling,
+)
 
 
 def build(args: dict[str, Any]) -> Any:
@@ -45,13 +52,13 @@ def build(args: dict[str, Any]) -> Any:
     router = serve.deployment(
         RouterActor,
         name=ROUTERS_DEPLOYMENT,
-        num_replicas=config.routers,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=100_000,  # the router has a queue of its own
         health_check_period_s=2,
         max_surge_percent=1,
         graceful_shutdown_timeout_s=DRAIN_S,
         logging_config={"enable_access_log": False},
+        **routers_scaling(config),
     )
     return router.bind(config, secret, token, RayRuntime(config, origin, pods_apart=bool(part)), others)
 

@@ -15,6 +15,7 @@ from cluster.compat.accepting import accept_in_bulk
 from cluster.config.credentials import HF_TOKEN
 from cluster.config.settings import Config
 from cluster.launch.preflight import routers_hub_variables
+from cluster.launch.proxy.launcher import uses_launcher
 from cluster.router.admin.pod_logs import read_log
 from cluster.router.server import RouterApp
 
@@ -34,13 +35,23 @@ class RouterActor:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.set_threshold(COLLECT_EVERY)
         accept_in_bulk()
-        self._app = RouterApp(config, secret, runtime, read_log=_read_log_on, find_pods=partial(find_pods, config.name))
+        self._app = RouterApp(
+            config,
+            secret,
+            runtime,
+            read_log=_read_log_on,
+            find_pods=partial(find_pods, config.name),
+            behind_our_proxy=uses_launcher(),
+        )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
     def check_health(self) -> None:
         self._app.check_health()
+
+    def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"cpu_share": self._app.lease.cpu.share}
 
 
 async def _read_log_on(node: str, path: str, offset: int) -> bytes:

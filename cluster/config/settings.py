@@ -16,6 +16,7 @@ from cluster.config.flags import REFUSED_FLAGS, SHARED_FLAGS, flag_names
 from cluster.config.store_urls import REDIS_SCHEMES, check_servers, store_urls
 from cluster.errors import WarmpodError
 
+MOST_ROUTERS = 8  # unless the operator says otherwise
 SPLIT_TOKENS = 1024  # on an accelerator, a shorter prefill holds the running answers up for about one step
 
 
@@ -191,7 +192,8 @@ class Config(_Pods):
     pod_groups: list[PodGroup] = []
     models: list[Model] = []
     name: Name = "default"
-    routers: Count = 1
+    routers: Count | None = None
+    max_routers: Count | None = None
     pods_per_gpu: Count = 1
     autoscaling: Autoscaling = Autoscaling()
     fleet: FleetSettings = FleetSettings()
@@ -278,6 +280,8 @@ class Config(_Pods):
             raise ValueError("tenants: a key can belong to only one tenant, and cannot be the API or admin key as well")
         if self.view_key in keys:
             raise ValueError("view_key: it must differ from every other key")
+        if self.most_routers < self.least_routers:
+            raise ValueError("`max_routers` is below `routers`, which is the least")
         check_servers(self.store_urls)
         if self.redis in self.store_urls:
             raise ValueError("`tier` needs a server apart from `redis`, or the cache would crowd the index out")
@@ -298,6 +302,22 @@ class Config(_Pods):
             return config._check()  # type: ignore[operator, no-any-return]
         except ValueError as error:
             raise WarmpodError(str(error)) from error
+
+    @property
+    def least_routers(self) -> int:
+        return self.routers or 1
+
+    @property
+    def most_routers(self) -> int:
+        """`routers` alone fixes their number."""
+        return self.max_routers or self.routers or MOST_ROUTERS
+
+    def with_usual_routers(self, least: int, most: int) -> Self:
+        """For what the operator has left open."""
+        if self.routers:
+            return self
+        most = self.max_routers or min(most, MOST_ROUTERS)
+        return self.model_copy(update={"routers": min(least, most), "max_routers": most})
 
     @property
     def has_keys(self) -> bool:

@@ -153,6 +153,9 @@ class RouterState(Struct):
     refused: dict[int, int] = field(default_factory=dict)  # requests since it started, by status
     folds_counters: bool = False  # one that does not would count a pod twice, were it folded now
     directives: int | None = None  # the number of the last that it has applied; an earlier release follows none
+    phase: str = ""  # what it is loading, if anything
+    cpu_share: float = 0  # of one core, lately
+    carried_streams: int = 0  # those since it started whose rest the proxy took from the pod
 
 
 class EvictorState(Struct):

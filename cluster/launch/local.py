@@ -4,7 +4,7 @@ import os
 import secrets
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,19 +26,26 @@ from cluster.pool.store.backends import REDIS_FILL
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 OWN_STORE_SHARE = 0.15  # of the machine's memory, taken as it fills
+CORES_PER_ROUTER = 2  # the proxy and the pods need some too
 REDIS_OWN_BYTES = 64 << 20
 LONGEST_TEMP_DIR = 24  # Ray puts sockets deep inside, and a socket's path has at most 107 bytes
 
 
 @contextmanager
-def running_cluster(config: Config, say: Say, origin: Origin | None = None) -> Iterator[Config]:
-    """Yields once every pod is ready. On the way out, by a signal too, it ends every process that it started."""
+def running_cluster(
+    config: Config, say: Say, origin: Origin | None = None, await_model: Callable[[], object] | None = None
+) -> Iterator[Config]:
+    """Yields once every pod is ready. On the way out, by a signal too, it ends every process that it started.
+
+    With `await_model`, the model is still being written, and Ray starts meanwhile.
+    """
     config = config.with_secrets()
     config.check_exposure()
     check_roles(config)
     preflight.check_vllm()
     for group in config.groups:
-        preflight.check_model(group.model, group.flags, group.env)
+        if not await_model:
+            preflight.check_model(group.model, group.flags, group.env)
         if nodes_per_pod(group.flags) > 1 and not config.ray:
             raise WarmpodError("--nnodes needs several machines: give --ray, or launch a fleet with `warmpod deploy`")
     if config.redis:
@@ -75,6 +82,9 @@ def running_cluster(config: Config, say: Say, origin: Origin | None = None) -> I
         for group in config.groups:
             say(f"Starting {group.pods} {group.device} pod(s) of {group.model}; logs are in {config.log_dir}")
         with watch.watching():
+            if await_model:
+                ray_cluster.start_serve(config)
+                await_model()
             deploy_and_wait(config, lambda: ray_cluster.deploy(config, origin), say)
             yield config
 
@@ -97,6 +107,7 @@ def _start_services(config: Config, folder: Path, say: Say, stack: ExitStack) ->
     for group in config.groups:
         found |= ray_cluster.local_devices(group.device or "cpu")
     config = _without_shortage(*counts.count_pods(config, found))
+    config = config.with_usual_routers(least=1, most=max(len(os.sched_getaffinity(0)) // CORES_PER_ROUTER, 1))
     preflight.check_memory(config)
     devices = ", ".join(f"{count} {kind} device(s)" for kind, count in found.items())
     say(f"Found {devices or f'{len(os.sched_getaffinity(0))} CPU core(s)'}")

@@ -102,7 +102,7 @@ def check_store_folder(folder: str) -> None:
 
 
 def check_memory(config: Config) -> None:
-    needed = config.routers * ROUTER_BYTES
+    needed = config.least_routers * ROUTER_BYTES
     for group in config.groups:
         rank_bytes = ENGINE_BYTES
         if group.device == "cpu":
@@ -111,7 +111,7 @@ def check_memory(config: Config) -> None:
         needed += group.least_pods * (data_parallel_size(group.flags) * rank_bytes + (group.host_memory or 0))
     if needed > (available := min(psutil.virtual_memory().available, node_memory_bytes())):
         raise WarmpodError(
-            f"Too little memory: {config.wanted_pods} pod(s) and {config.routers} router(s) need at least "
+            f"Too little memory: {config.wanted_pods} pod(s) and {config.least_routers} router(s) need at least "
             f"{needed / GIB:.1f} GiB, and {available / GIB:.1f} GiB are free. "
             "Lower --pods, `host_memory`, or vLLM's --kv-cache-memory-bytes."
         )

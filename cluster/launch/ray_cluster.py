@@ -14,6 +14,7 @@ from cluster.config.settings import Config, DeviceName
 from cluster.errors import WarmpodError
 from cluster.launch.origin import Origin
 from cluster.launch.processes import free_port
+from cluster.launch.proxy.launcher import write_launcher
 from cluster.launch.serve_file import APPLICATION, application_name
 
 OBJECT_STORE_BYTES = 100 << 20  # nothing large passes through Ray
@@ -40,9 +41,12 @@ FLEET_ENVIRONMENT = NO_REPORTS | HAPROXY | WITHOUT_HEAD | {"RAY_DEFAULT_PYTHON_V
 def prepare_private_ray(folder: Path) -> None:
     """Ray reads these when it is imported. With its own ports and files, it can run beside any other cluster."""
     ingress_port = 20000 + secrets.randbelow(100) * 100
-    os.environ |= NO_REPORTS | LOOPBACK_ONLY | HAPROXY
+    os.environ |= NO_REPORTS | LOOPBACK_ONLY | HAPROXY | write_launcher(folder)
     os.environ |= {
         "VLLM_RPC_BASE_PATH": str(folder),
+        # Ray would start a worker for each core, which lacks our runtime environment and so is never used.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
@@ -157,19 +161,19 @@ def deploy(config: Config, origin: Origin | None = None) -> None:
     """Returns once Serve has the application, before its replicas have started."""
     from ray import serve
 
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     module, builder = APPLICATION.split(":")
     application = getattr(import_module(module), builder)(config.model_dump(exclude_none=True) | {"origin": origin})
-    _start_serve(config)
+    start_serve(config)
     target = serve.RunTarget(application, name=application_name(config), route_prefix="/", external_scaler_enabled=True)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
-def _start_serve(config: Config) -> None:
+def start_serve(config: Config) -> None:
     """Serve's controller replaces a proxy that was too slow to start, but `serve.start` raises all the same."""
     from ray import serve
     from ray.exceptions import RayActorError
 
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     options = {"host": config.host, "port": config.port}
     try:
         serve.start(http_options=options)

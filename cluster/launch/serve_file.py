@@ -25,9 +25,10 @@ POD_KEYS = {
 }
 ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size", "allow_no_key", "log_dir"}
 ROUTER_KEYS |= {"placement", "short_first", "record", "tenants", "limits", "resume_streams", "stored_responses"}
-ROUTER_KEYS |= {"split_tokens", "access_log", "key_grace_s", "pin_share"}
+ROUTER_KEYS |= {"split_tokens", "access_log", "key_grace_s", "pin_share", "max_routers"}
 FLEET_FOLDER = "~/.warmpod/{}"
 ROUTERS_DEPLOYMENT, EVICTOR_DEPLOYMENT = "router", "keeper"
+ROUTERS_UP_AFTER_S, ROUTERS_DOWN_AFTER_S = 10, 600
 READY_FILE_VARIABLE = "WARMPOD_READY_FILE"  # a pod touches that file for as long as it serves
 
 
@@ -58,6 +59,20 @@ def scaling(config: Config, group: Group) -> dict[str, Any]:
         },
     }
     return options | {"autoscaling_config": autoscaling}
+
+
+def routers_scaling(config: Config) -> dict[str, Any]:
+    if config.most_routers == config.least_routers:
+        return {"num_replicas": config.least_routers}
+    autoscaling = {
+        "min_replicas": config.least_routers,
+        "max_replicas": config.most_routers,
+        "upscale_delay_s": ROUTERS_UP_AFTER_S,
+        "downscale_delay_s": ROUTERS_DOWN_AFTER_S,
+        "look_back_period_s": 15,
+        "policy": {"policy_function": "actors.scaling:routers_policy"},
+    }
+    return {"autoscaling_config": autoscaling}
 
 
 def container_of(config: Config, group: Group) -> dict[str, Any]:
@@ -121,9 +136,9 @@ def serve_config(
 def _routers_placements(config: Config, nodes: int, resource: str | None) -> list[dict[str, Any]]:
     routers: dict[str, Any] = {}
     evictor: dict[str, Any] = {}
-    if config.routers > 1 and nodes > 1:
+    if config.most_routers > 1 and nodes > 1:
         # Routers start before workers have joined, and would all stay on the head. This leaves no room for a spare.
-        routers |= {"max_replicas_per_node": ceil(config.routers / nodes), "max_surge_percent": 0}
+        routers |= {"max_replicas_per_node": ceil(config.most_routers / nodes), "max_surge_percent": 0}
     if resource:
         tied = {"ray_actor_options": {"num_cpus": 0, "resources": {resource: 1}}}
         routers |= tied

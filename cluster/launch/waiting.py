@@ -3,9 +3,10 @@
 import json
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import msgpack
 from redis import Redis, RedisError
@@ -14,10 +15,13 @@ from redis.retry import Retry
 
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
-from cluster.index.schema import REDIS_AWAY, Failure, Names
+from cluster.index.history import decode_all
+from cluster.index.schema import REDIS_AWAY, Failure, Names, RouterState
 from cluster.launch import ray_cluster
 from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
+from cluster.protocol.pod_info import PodInfo
 
+T = TypeVar("T")
 Say = Callable[[str], None]
 PROGRESS_EVERY_S = 10
 
@@ -73,10 +77,31 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                     return
             except (OSError, ValueError) as error:
                 progress = progress or explain_silence(applications, error)  # a failed /health leaves the problems
+            with suppress(RedisError):
+                progress = " ".join([*describe_phases(redis, Names(config.name)), progress])
             if progress != said or time.monotonic() - said_at > PROGRESS_EVERY_S:
                 said, said_at = progress, time.monotonic()
                 say(f"[{said_at - started:3.0f} s] {progress}")
             time.sleep(0.5)
+
+
+def describe_phases(redis: Any, names: Names) -> list[str]:
+    """What the pods and routers that are starting say that they are doing. It needs no router."""
+
+    def read(kind: str, record_type: type[T]) -> list[T]:
+        keys = [names.key(kind, member.decode()) for member in redis.smembers(names.key(kind))]
+        records = dict(enumerate(filter(None, redis.mget(keys)))) if keys else {}
+        return list(decode_all(records, record_type).values())
+
+    started = {info.id for info in read("pods", PodInfo)}  # a `starting` lease outlasts the start by a moment
+    pods = [info for info in read("starting", PodInfo) if not info.rank and info.id not in started]
+    phases = Counter(("pod", info.phase) for info in pods)
+    phases.update(("router", router.phase) for router in read("routers", RouterState))
+    return [
+        f"{count} {part}s are {phase}." if count > 1 else f"A {part} is {phase}."
+        for (part, phase), count in sorted(phases.items())
+        if phase
+    ]
 
 
 def explain_silence(applications: Iterable[Any], error: Exception) -> str:
@@ -86,5 +111,5 @@ def explain_silence(applications: Iterable[Any], error: Exception) -> str:
         if routers and routers.replica_states.get("RUNNING"):
             return f"A router has started, and does not answer through Ray Serve's proxy yet: {error}"
         if routers and routers.message:
-            return f"The router is starting. {routers.message}"
-    return "The router is starting."
+            return f"Ray Serve is starting a router. {routers.message}"
+    return "Ray Serve is starting a router."

@@ -21,6 +21,7 @@ from cluster.compat.tokenizing import text_digest
 from cluster.pod.crashes import Crashes
 from cluster.pod.flow import Flow
 from cluster.pod.hand_over import take_over
+from cluster.pod.held_stream import HeldStreams
 from cluster.pod.metering.meter import Meter
 from cluster.pod.metering.metered_answer import MeteredAnswer
 from cluster.pod.per_rank.rank import Rank, pod_gauges
@@ -28,7 +29,8 @@ from cluster.pod.prefill_leg import PrefillLeg, stop_after_prompt
 from cluster.pod.tracker import TrackedRequest
 from cluster.prefix.keys import tenants_salt
 from cluster.protocol import pod_api
-from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS
+from cluster.protocol.held_streams import REST_PATH
+from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS, Hints
 from cluster.protocol.pod_api import (
     FAILED_HEADER,
     HINTS_HEADER,
@@ -51,6 +53,7 @@ class Front:
         self._flow = None if "flow" in off else Flow(engine, 1, pulse, local_ranks)
         self._crashes = None if "suspects" in off else Crashes(engine)
         self._meter = None if "metering" in off else Meter(engine)
+        self._held_streams = HeldStreams()
         self.own_salt: Callable[[Any], str | None] = attrgetter("cache_salt")  # of a request, before its tenant's
         # Every route reaches the engine through this one call, with its parameters final.
         self._add_request = replace_name(engine.engine_core, "add_request_async", self._submit)
@@ -64,6 +67,8 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
+        if scope["path"].startswith(REST_PATH):
+            return await self._held_streams.collect(scope["path"].removeprefix(REST_PATH), scope, receive, send)
         headers = Headers(scope=scope)
         if not hmac.compare_digest(headers.get(SECRET_HEADER, "").encode(), self._secret):
             return await JSONResponse({"error": "This port is for warmpod's routers."}, 401)(scope, receive, send)
@@ -78,6 +83,12 @@ class Front:
         hints = decode_hints(headers[HINTS_HEADER])
         if hints.answered_tokens and not self._resumes:  # the router then tries another pod
             return await Response(status_code=503, headers={FAILED_HEADER: "1"})(scope, receive, send)
+        serve = partial(self._serve, rank, hints)
+        if hints.hold_rest:
+            return await self._held_streams.serve(serve, scope, receive, send)
+        await serve(scope, receive, send)
+
+    async def _serve(self, rank: Rank, hints: Hints, scope: Scope, receive: Receive, send: Send) -> None:
         tracked = rank.tracker.open(hints)
         token = current_request.set(tracked)
         _current_rank.set(rank)

@@ -46,7 +46,7 @@ from cluster.pod.supervisor.fallback import choose_features
 from cluster.pod.tracker import RequestTracker
 from cluster.pod.trial import Trial
 from cluster.protocol.pod_info import PodInfo, TraceExport
-from cluster.protocol.pulse import PULSE_VARIABLE, Pulse, open_pulse
+from cluster.protocol.pulse import CONFIGURING, LOADING, PULSE_VARIABLE, TESTING, Pulse, open_pulse
 from cluster.protocol.ranks import as_rank, ranks_per_node
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, Hello, Report
 from cluster.protocol.versions import VERSION
@@ -64,6 +64,8 @@ class _DrainingServer(uvicorn.Server):
 async def run(spec: PodSpec) -> None:
     # As `vllm serve` does. A forked core would count its plugins as loaded, and so never get our hook.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    pulse = open_pulse(os.environ[PULSE_VARIABLE])
+    pulse.phase = CONFIGURING
     args, model_config = parse_flags(spec.info.model, spec.flags)
     if hasattr(logger, "configure_logging_from_args"):  # not in vLLM 0.30
         logger.configure_logging_from_args(args)
@@ -93,6 +95,7 @@ async def run(spec: PodSpec) -> None:
         from cluster.engine.headless import run_workers
 
         run_workers(args)
+    pulse.phase = LOADING
     hooks = open_hooks(hook_addresses(spec))
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
@@ -108,7 +111,7 @@ async def run(spec: PodSpec) -> None:
             info = replace(info, names_images=True)
             if "images" not in off:
                 report_images(engine.renderer)
-        pulse = open_pulse(os.environ[PULSE_VARIABLE])
+        pulse.phase = TESTING
         front = Front(engine, spec.secret, pulse, off, ranks_per_node(info))
 
         async def start_rank(core: RankCore) -> Rank:

@@ -70,3 +70,4 @@ class Hints(Struct):
     prefilled: bool = False  # another pod has computed the prompt, and has counted its tokens
     billed: bool = True  # it counts in its tenant's usage
     wants_summary: bool = False
+    hold_rest: bool = False  # a proxy will collect the stream after its first events (held_streams.py)

@@ -57,6 +57,7 @@ class PodInfo(Struct, kw_only=True):
     ranks: int = 1  # its pod's data-parallel size
     rank: int | None = None  # set if this is the lease of one of several ranks (ranks.py)
     state: Literal["starting", "ready", "draining", "gone"] = "starting"
+    phase: str = ""  # what a starting pod is doing
     device: str
     hardware: str = ""
     vllm_version: str = ""

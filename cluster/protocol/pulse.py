@@ -6,14 +6,17 @@ import os
 from pathlib import Path
 
 PULSE_VARIABLE = "WARMPOD_PULSE"  # the file's path
+START_PHASES = ("importing vLLM", "reading the model's settings", "loading the model", "running the self-test")
+IMPORTING, CONFIGURING, LOADING, TESTING = range(len(START_PHASES))
 
 
 class Pulse(ctypes.Structure):
     """Times are those of `time.monotonic`, which all processes of a machine share."""
 
-    _fields_ = (("turned_at", ctypes.c_double), ("read_output_at", ctypes.c_double))
+    _fields_ = (("turned_at", ctypes.c_double), ("read_output_at", ctypes.c_double), ("phase", ctypes.c_int))
     turned_at: float  # when the loop last came round
     read_output_at: float  # when the engine made the last output that the loop has taken
+    phase: int  # of the pod's start
 
 
 def open_pulse(path: Path | str) -> Pulse:

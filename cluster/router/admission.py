@@ -31,7 +31,8 @@ class _QueuedRequest:
 
 
 class AdmissionQueue:
-    def __init__(self, config: Config, slots: Callable[[], int]) -> None:
+    def __init__(self, config: Config, slots: Callable[[], float]) -> None:
+        """`slots` gives this router's share of them."""
         self._config, self._slots = config, slots
         self.has_tenants = bool(config.tenants)
         self._inside: Counter[str | None] = Counter()  # places, by tenant
@@ -63,7 +64,7 @@ class AdmissionQueue:
 
     def admit_waiting(self) -> None:
         """Free places go to the tenant that has the fewest. With no pod, all go on to be told so."""
-        share = self._slots() / self._config.routers
+        share = self._slots()
         while self._queues and not (share and self._inside.total() >= ceil(share * HEADROOM)):
             request = self._next(share)
             if request is None:
@@ -121,7 +122,7 @@ class AdmissionQueues:
 
     def __init__(self, config: Config, fleet: LiveFleet) -> None:
         self._model_of = fleet.model_of
-        self._by_model = {model: AdmissionQueue(config, partial(fleet.slots, model)) for model in fleet.models}
+        self._by_model = {model: AdmissionQueue(config, partial(fleet.own_slots, model)) for model in fleet.models}
 
     @property
     def waiting(self) -> int:

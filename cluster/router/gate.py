@@ -54,6 +54,8 @@ class Gate:
             entry.status = entry.status if entry.status < 400 else 500
             raise
         finally:
+            if entry.request and entry.request.carried:
+                self.lease.carried_streams += 1
             if client.method != "OPTIONS":
                 self.journal.end(entry)
 

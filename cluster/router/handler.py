@@ -5,9 +5,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Scope, Send
 
+from cluster.protocol.held_streams import OVERTAKING_S, PROXY_HEADER, PROXY_VERSION
 from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.reader import RequestReader
 from cluster.router.checks.routes import pods_with_route
@@ -34,6 +36,7 @@ class Handler:
     retries: Retries
     recorder: Recorder | None
     resume_streams: bool
+    behind_our_proxy: bool  # which sees to it that no client sends its header
 
     async def handle(self, client: Request, tenant: str | None, entry: JournalEntry, send: Send) -> None:
         """It raises a `Refusal` only while the client has been sent nothing."""
@@ -42,6 +45,8 @@ class Handler:
         leaving = asyncio.create_task(_until_disconnected(client))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if request.carried:  # the proxy may leave with the whole stream before the pod's summary is here
+                await asyncio.wait([answering], timeout=OVERTAKING_S)
         finally:
             leaving.cancel()
             answering.cancel()  # this closes the connection to the pod, which stops the engine's work
@@ -59,7 +64,8 @@ class Handler:
             await self._forward(scope, request, send)
 
     async def _forward(self, scope: Scope, request: RoutedRequest, send: Send) -> None:
-        relay = Relay(send, request, self.resume_streams)
+        proxy_can_collect = self.behind_our_proxy and Headers(scope=scope).get(PROXY_HEADER) == PROXY_VERSION
+        relay = Relay(send, request, self.resume_streams, proxy_can_collect)
         try:
             await self._send_until_answered(scope, request, relay)
         except Refusal as refusal:

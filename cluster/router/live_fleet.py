@@ -37,11 +37,12 @@ class LiveFleet:
         inflight: InflightRequests,
         watch: PodWatch,
         predicts: Callable[[PodInfo], bool],
+        count_routers: Callable[[], int],
     ) -> None:
         self.mirror, self.unannounced, self._predicts = mirror, inflight.prompts, predicts
         self._store_mirror, self._inflight, self._watch = store_mirror, inflight, watch
         self.models = list(dict.fromkeys(group.model for group in config.groups))
-        self._other_routers = config.routers - 1
+        self._count_routers = count_routers
         self._ready: dict[str | None, ReadyPods] = {}  # by a request's `model`
         self._peers: dict[tuple[Holders, int, str], int] = {}  # by the holders, their version and the peer space
         self._kept_version, self._kept_at = mirror.version, 0.0
@@ -69,6 +70,9 @@ class LiveFleet:
         infos = [pod.info for pod in self.ready_pods() if pod.info.model == model]
         infos = [info for info in infos if whole_id(info) not in self.cordoned] or infos
         return ReadyPods(infos, {}, self.load).answering.slots
+
+    def own_slots(self, model: str) -> float:
+        return self.slots(model) / self._count_routers()
 
     def model_of(self, name: str | None) -> str:
         """The config's model that serves a request with this `model`, or else the first."""
@@ -113,9 +117,9 @@ class LiveFleet:
         cache_full = latest.engine.cached_share >= FULL_SHARE
         load = PodLoad(known.weight, known.queued_tokens, known.answer_tokens, latest.engine.free_tokens, cache_full)
         ours = self._inflight.shares.get(pod)
-        if ours and self._other_routers:
+        if ours and (other_routers := self._count_routers() - 1):
             reported = latest.shares.get(self._inflight.router_id, RouterLoad())
-            unseen_requests = self._other_routers * max(ours.requests - reported.requests, 0)
+            unseen_requests = other_routers * max(ours.requests - reported.requests, 0)
             load.weight += unseen_requests
             load.answer_tokens += unseen_requests * ours.answer_tokens // ours.weight
         return load

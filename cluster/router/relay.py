@@ -1,9 +1,14 @@
-"""Passes a pod's answer to the client, unparsed and as it comes. Until the first byte, the pod can still be changed."""
+"""Passes a pod's answer to the client, unparsed and as it comes. Until the first byte, the pod can still be changed.
+
+Behind our proxy, only a stream's first events come this way (protocol/held_streams.py).
+"""
 
 import aiohttp
 from msgspec import json
+from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
+from cluster.protocol.held_streams import CLIENT_LEFT_EVENT, HELD_HEADER, IF_BROKEN_HEADER, REST_HEADER, REST_PATH
 from cluster.protocol.pod_api import PREFILLED_HEADER
 from cluster.protocol.summary import SUMMARY_HEADER, SUMMARY_START, Summary, take_summary
 from cluster.router.refusal import Refusal
@@ -12,13 +17,14 @@ from cluster.routing.plan import Plan
 from cluster.routing.request import RoutedRequest
 
 HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
-NOT_FOR_CLIENTS = {name.encode() for name in HOP_BY_HOP | {"date", "server", SUMMARY_HEADER}}
+NOT_FOR_CLIENTS = {name.encode() for name in HOP_BY_HOP | {"date", "server", SUMMARY_HEADER, HELD_HEADER}}
+BROKEN = "The pod failed in the middle of this answer."
 
 
 class PrefillReceipt:
     """It takes a relay's place for a prefill pod, whose answer is for the router alone."""
 
-    started, resumer = False, None
+    started, resumer, proxy_collects = False, None, False
 
     def __init__(self) -> None:
         self.succeeded = False  # the pod has saved the prompt
@@ -30,12 +36,14 @@ class PrefillReceipt:
 
 
 class Relay:
-    def __init__(self, send: Send, request: RoutedRequest, resume_streams: bool) -> None:
+    def __init__(self, send: Send, request: RoutedRequest, resume_streams: bool, proxy_can_collect: bool) -> None:
         self.started = False  # the client has the status and headers
         self.succeeded = False  # and that status is no error
         self.resumer: Resumer | None = None
         if resume_streams and request.body and can_resume(request.path, request.body):
             self.resumer = Resumer(request.body)
+        is_stream = bool(request.body and request.body.get("stream"))
+        self.proxy_collects = proxy_can_collect and is_stream and self.resumer is None  # a resumer must see each token
         self._send, self._request, self._events = send, request, False
 
     @property
@@ -71,6 +79,8 @@ class Relay:
                 if SUMMARY_START in chunk:
                     chunk, summary = take_summary(chunk)
                     self._note(summary)
+                if self._request.carried and chunk == CLIENT_LEFT_EVENT:
+                    raise ClientDisconnect
                 if resumer:
                     chunk = resumer.follow(chunk)
                 if not chunk:
@@ -88,7 +98,7 @@ class Relay:
     async def break_off(self, path: str) -> None:
         if not self._events:
             raise ConnectionAbortedError("A pod failed in the middle of its answer.")  # so that it does not look whole
-        await self.end(Refusal(502, "The pod failed in the middle of this answer.").event(path))
+        await self.end(Refusal(502, BROKEN).event(path))
 
     def _note(self, summary: Summary | None) -> None:
         if self._request.attempt:
@@ -105,6 +115,15 @@ class Relay:
         ]
         if plan.hints.prefilled and self._request.prefilled:
             headers.append((b"x-warmpod-prefill-pod", self._request.prefilled.pod.id.encode()))
+        if HELD_HEADER in reply.headers:
+            headers += self._directions_to_rest(reply)
+            self._request.carried = True
         self.started, self.succeeded = True, reply.ok
         self._events = reply.content_type == "text/event-stream"
         await self._send({"type": "http.response.start", "status": reply.status, "headers": headers})
+
+    def _directions_to_rest(self, reply: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+        first_bytes, ticket = reply.headers[HELD_HEADER].split()
+        rest = f"{first_bytes} {reply.url.host} {reply.url.port} {REST_PATH}{ticket}"
+        if_broken = Refusal(502, BROKEN).event(self._request.path).replace(b"\n", rb"\n")
+        return [(REST_HEADER.encode(), rest.encode()), (IF_BROKEN_HEADER.encode(), if_broken)]

@@ -12,6 +12,7 @@ from cluster.index import leases
 from cluster.index.mirror import Mirror
 from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import RENEW_S, Names, RouterState
+from cluster.router.admin.cpu_share import CpuShare
 from cluster.router.admission import AdmissionQueues
 from cluster.router.control.compliance import Compliance
 from cluster.router.inflight import InflightRequests
@@ -38,6 +39,8 @@ class RouterLease:
     journal: Journal
     compliance: Compliance
     refused: Counter[int] = field(default_factory=Counter)  # requests, by status
+    carried_streams: int = 0
+    cpu: CpuShare = field(default_factory=CpuShare)
 
     @property
     def router_id(self) -> str:
@@ -62,11 +65,17 @@ class RouterLease:
             lag_s=round(self.mirror.lag_s, 4),
             folds_counters=True,
             directives=self.compliance.applied,
+            phase=self.tokenizers.phase,
+            cpu_share=self.cpu.share,
+            carried_streams=self.carried_streams,
         )
 
     async def keep(self, redis: leases.Client, names: Names) -> None:
-        written, written_at = None, 0.0
+        written, written_at, sampled_at = None, 0.0, 0.0
         while leases.not_cancelled():
+            if self.tokenizers.phase or time.monotonic() - sampled_at > RENEW_S:
+                self.cpu.sample(is_loading=bool(self.tokenizers.phase))
+                sampled_at = time.monotonic()
             state = self.state()
             # While we are busy the cluster is not settled, whatever we have applied.
             still_busy = written is not None and written.busy and state.busy

@@ -38,6 +38,7 @@ class Sender:
         """The pod's answer goes to the relay."""
         plan.hints.routing_s = time.monotonic() - request.arrived_at
         plan.hints.wants_summary = True
+        plan.hints.hold_rest = relay.proxy_collects
         inflight = self._inflight.open(plan.pod.id, plan.hints, request.prompts(plan.pod.render_settings))
         outcome: Outcome = "failed"
         try:

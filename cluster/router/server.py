@@ -28,6 +28,7 @@ from cluster.router.admin.endpoints import AdminEndpoints, catch_up
 from cluster.router.admin.explain import Explainer
 from cluster.router.admin.overview import Overview
 from cluster.router.admin.pod_logs import PodLogs, ReadLog, read_own_log
+from cluster.router.admin.router_count import RouterCount
 from cluster.router.admin.status import Status
 from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.access import Access
@@ -72,9 +73,10 @@ class RouterApp:
         renderer: Renderer | None = None,
         read_log: ReadLog = read_own_log,
         find_pods: FindPods | None = None,
+        behind_our_proxy: bool = False,
     ) -> None:
         self._config, self._secret, self._runtime = config, secret, runtime
-        self._read_log, self._find_pods = read_log, find_pods
+        self._read_log, self._find_pods, self._behind_our_proxy = read_log, find_pods, behind_our_proxy
         self._renderer = renderer or Renderer(config.placement)
         refusals = dict.fromkeys([Refusal, HTTPException, WarmpodError, RedisError], _refuse)
         self._own_routes = Starlette(exception_handlers=refusals, lifespan=self._lifespan)
@@ -96,10 +98,11 @@ class RouterApp:
         self._build_request_path()
         self._build_for_operators()
         await self._compliance.catch_up()  # keys may have been taken away since the launch
+        await self._routers.read()
         self._background = asyncio.create_task(self._work())
         # Serve sends a new router its share at once, so it first learns the pods that there are.
         await catch_up(lambda: self._mirror.error is None)
-        await catch_up(lambda: self._tokenizers.tried_all and self._journal.spans.is_current, FIRST_LOAD_S)
+        await catch_up(self._should_take_requests, FIRST_LOAD_S)
         yield
         self._background.cancel()
         if self._mirror.error is None:
@@ -109,6 +112,10 @@ class RouterApp:
         await asyncio.to_thread(self._journal.spans.close)
         await self._http.close()
         await self.redis.aclose()
+
+    def _should_take_requests(self) -> bool:
+        """Until it has its tokenizers it would route by load, which is better only than no router at all."""
+        return self._journal.spans.is_current and (self._tokenizers.tried_all or not self._routers.ready_others)
 
     def _build_view(self) -> None:
         """What this router knows of the fleet."""
@@ -125,7 +132,8 @@ class RouterApp:
         self.watch = PodWatch(self._mirror, self._http)
         self._tokenizers = TokenizerLoader(self._renderer, self._mirror)
         mirrors = self._mirror, self._store_mirror
-        self.fleet = LiveFleet(config, *mirrors, self._inflight, self.watch, self._tokenizers.predicts)
+        self._routers = RouterCount(self.redis, self.names, self._inflight.router_id, config.least_routers)
+        self.fleet = LiveFleet(config, *mirrors, self._inflight, self.watch, self._tokenizers.predicts, self._routers)
 
     def _build_request_path(self) -> None:
         config = self._config
@@ -138,7 +146,17 @@ class RouterApp:
         sender = Sender(self._http, self._inflight, self.watch, response_ids)
         retries = Retries(self.fleet.count_healthy)
         recorder = Recorder(config.record) if config.record else None
-        self.handler = Handler(reader, queues, self.fleet, planner, sender, retries, recorder, config.resume_streams)
+        self.handler = Handler(
+            reader,
+            queues,
+            self.fleet,
+            planner,
+            sender,
+            retries,
+            recorder,
+            config.resume_streams,
+            self._behind_our_proxy,
+        )
         self._journal = Journal(config.access_log, Spans(self._mirror))
 
     def _build_for_operators(self) -> None:
@@ -186,6 +204,7 @@ class RouterApp:
             tasks.create_task(self.watch.run())
             tasks.create_task(self._redis_watch.run())
             tasks.create_task(self._tokenizers.run())
+            tasks.create_task(self._routers.run())
             tasks.create_task(self.lease.keep(self.redis, self.names))
             tasks.create_task(self._overview.keep_history())
             tasks.create_task(self._compliance.run())

@@ -90,6 +90,7 @@ class RoutedRequest:
     billed: bool = True  # it is a client's, and not an operator's warming
     pin: PinHint | None = None
     attempt: Attempt | None = None
+    carried: bool = False  # the proxy has been told to collect the rest of its stream from the pod
     broken_by: str | None = None  # why its answer ended in the middle
 
     @property

@@ -1,4 +1,4 @@
-"""How many pods a load needs."""
+"""How many pods and routers a load needs."""
 
 from collections.abc import Iterable
 from math import ceil
@@ -6,6 +6,7 @@ from math import ceil
 from cluster.config.settings import Role
 
 FULL = 0.9  # of a pod's sequence slots, or of its cache in the hands of running requests
+ROUTERS_CPU_SHARE = 0.6  # of a core; beyond it, requests begin to wait for each other
 
 
 def pods_needed(demands: Iterable[tuple[float, float]], queue_s: float, role: Role | None = None) -> int:
@@ -18,3 +19,7 @@ def pods_needed(demands: Iterable[tuple[float, float]], queue_s: float, role: Ro
     if role == "decode":
         return ceil(sum(fullness / FULL for _, fullness in demands))
     return ceil(sum(max(queued_s / queue_s, fullness / FULL) for queued_s, fullness in demands))
+
+
+def routers_needed(cpu_shares: Iterable[float]) -> int:
+    return ceil(sum(cpu_shares) / ROUTERS_CPU_SHARE)

@@ -17,6 +17,8 @@ RUN extra=$(python3 -c "import importlib.util as u; print('' if u.find_spec('moo
 # For Mooncake. The base adds this folder only in root's .bashrc. The linter cannot see the base's variables.
 # tally ignore=buildkit/UndefinedVar
 ENV LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/usr/local/lib
+RUN python3 -m cluster.launch.proxy.launcher /opt/warmpod
+ENV RAY_SERVE_HAPROXY_BINARY_PATH=/opt/warmpod/warmpod-haproxy
 RUN bash /opt/warmpod/source/deploy/images/add-user.sh
 WORKDIR /home/warmpod
 # Ray wants one Python release on all nodes. Images of different makers agree only up to the minor version.

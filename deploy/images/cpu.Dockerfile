@@ -8,6 +8,8 @@ COPY deploy/requirements /opt/warmpod/pins
 RUN pip install --no-cache-dir --no-deps --require-hashes -r "/opt/warmpod/pins/$PINS.txt"
 COPY . /opt/warmpod/source
 RUN pip install --no-cache-dir --no-deps /opt/warmpod/source
+RUN python -m cluster.launch.proxy.launcher /opt/warmpod
+ENV RAY_SERVE_HAPROXY_BINARY_PATH=/opt/warmpod/warmpod-haproxy
 RUN bash /opt/warmpod/source/deploy/images/add-user.sh
 WORKDIR /home/warmpod
 # Ray wants one Python release on all nodes. Images of different makers agree only up to the minor version.

@@ -10,6 +10,8 @@ RUN pip install --no-cache-dir --no-deps /opt/warmpod/source
 ENV CUDA_HOME=/opt/warmpod/cuda
 ENV PATH=$PATH:$CUDA_HOME/bin
 RUN python -m cluster.launch.cuda_home "$CUDA_HOME"
+RUN python -m cluster.launch.proxy.launcher /opt/warmpod
+ENV RAY_SERVE_HAPROXY_BINARY_PATH=/opt/warmpod/warmpod-haproxy
 RUN bash /opt/warmpod/source/deploy/images/add-user.sh
 WORKDIR /home/warmpod
 # Ray wants one Python release on all nodes. Images of different makers agree only up to the minor version.

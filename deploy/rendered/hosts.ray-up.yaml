@@ -18,6 +18,6 @@ setup_commands:
 head_setup_commands: []
 worker_setup_commands: []
 head_start_ray_commands:
-- '~/.warmpod/default/bin/python -m cluster.launch.node head DIGEST DIGEST ''{"models": [{"model": "Qwen/Qwen3.5-9B", "pod_groups": [{"revision": "DIGEST", "name": "pod"}]}], "routers": 2, "fleet": {"hosts": ["192.0.2.10", "192.0.2.11"]}, "host": "0.0.0.0", "log_dir": "~/.local/state/warmpod/logs"}'''
+- '~/.warmpod/default/bin/python -m cluster.launch.node head DIGEST DIGEST ''{"models": [{"model": "Qwen/Qwen3.5-9B", "pod_groups": [{"revision": "DIGEST", "name": "pod"}]}], "routers": 2, "max_routers": 2, "fleet": {"hosts": ["192.0.2.10", "192.0.2.11"]}, "host": "0.0.0.0", "log_dir": "~/.local/state/warmpod/logs"}'''
 worker_start_ray_commands:
 - ~/.warmpod/default/bin/python -m cluster.launch.node worker DIGEST $RAY_HEAD_IP

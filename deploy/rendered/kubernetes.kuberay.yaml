@@ -38,6 +38,7 @@ spec:
             name: long
         name: chat
         routers: 2
+        max_routers: 8
         host: 0.0.0.0
         redis: redis://:${WARMPOD_SECRET}@warmpod-chat-redis:6379
         log_dir: ~/.local/state/warmpod/logs
@@ -225,7 +226,7 @@ spec:
     - groupName: warmpod-routers
       replicas: 2
       minReplicas: 2
-      maxReplicas: 2
+      maxReplicas: 8
       labels:
         warmpod/device: cpu
       rayStartParams:

@@ -47,6 +47,7 @@ spec:
             name: small
         name: mixed
         routers: 2
+        max_routers: 8
         host: 0.0.0.0
         redis: redis://:${WARMPOD_SECRET}@warmpod-mixed-redis:6379
         tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
@@ -309,7 +310,7 @@ spec:
     - groupName: warmpod-routers
       replicas: 2
       minReplicas: 2
-      maxReplicas: 2
+      maxReplicas: 8
       labels:
         warmpod/device: cpu
       rayStartParams:

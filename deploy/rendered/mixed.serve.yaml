@@ -30,6 +30,8 @@ applications:
         device: cuda
         name: small
     name: mixed
+    routers: 1
+    max_routers: 8
     host: 0.0.0.0
     redis: ${WARMPOD_REDIS_URL}
     tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379

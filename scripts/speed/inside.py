@@ -86,7 +86,9 @@ def _filled_fleet(pods):
     """Each pod holds a shared system prompt, and conversations of its own. Also returns the cost of filling it."""
     inflight = InflightRequests("router")
     mirror, store_mirror = (Mirror(None, NAMES, inflight.announce) for _ in range(2))  # they never connect
-    fleet = LiveFleet(Config(model="fake"), mirror, store_mirror, inflight, PodWatch(mirror, None), lambda pod: True)
+    fleet = LiveFleet(
+        Config(model="fake"), mirror, store_mirror, inflight, PodWatch(mirror, None), lambda pod: True, lambda: 1
+    )
     system, chats = keys(128), []
     holders = fleet.mirror.holders[LAYOUT] = Holders(LAYOUT)
     snapshots = []

@@ -26,8 +26,8 @@ def test_a_proxy_that_serve_replaces_does_not_end_the_start(failure):
 @pytest.mark.parametrize(
     ("state", "message", "words"),
     [
-        (ReplicaState.STARTING, "", "The router is starting."),
-        (ReplicaState.STARTING, "No node has room.", "The router is starting. No node has room."),
+        (ReplicaState.STARTING, "", "Ray Serve is starting a router."),
+        (ReplicaState.STARTING, "No node has room.", "Ray Serve is starting a router. No node has room."),
         (ReplicaState.RUNNING, "", "A router has started, and does not answer through Ray Serve's proxy yet: 404"),
     ],
 )

@@ -245,6 +245,18 @@ def test_traffic_takes_serves_haproxy_path(cluster):
     assert set(listening) == {"haproxy"}
 
 
+def test_the_proxy_collects_a_stream_from_its_pod(cluster):
+    def carried_streams():
+        return sum(router["carried_streams"] for router in cluster.settle()["routers"])
+
+    before = carried_streams()
+    body = {"prompt": "Go on", "max_tokens": 100, "ignore_eos": True, "stream": True}
+    reply = cluster.http.post("/v1/completions", json=body, headers={"x-request-id": "carried"})
+    assert all(line.startswith("data: ") for line in reply.text.splitlines() if line)
+    assert reply.text.endswith("data: [DONE]\n\n")
+    assert (reply.headers["x-request-id"], carried_streams()) == ("carried", before + 1)
+
+
 def test_a_pods_own_port_is_closed_without_the_secret(cluster):
     [server] = [process for process in cluster.command.processes() if process.pid == cluster.pods()[0]["pid"]]
     [address] = [each.laddr for each in server.net_connections() if each.status == "LISTEN"]

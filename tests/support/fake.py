@@ -84,7 +84,7 @@ class ByteRenderer(Renderer):
     async def refusal(self, render_settings, path, body):
         return ""
 
-    async def calls(self, path, raw, tenant=None, strict=False):
+    async def calls(self, path, raw, tenant=None, strict=False, fields=None):
         body = json.loads(raw)
         return [Call(Prompt(list((body.get("prompt") or json.dumps(body["messages"])).encode())), True)]
 
@@ -157,7 +157,7 @@ class FakeRuntime:
 class FakeCluster(AsyncExitStack):
     def __init__(self, redis_url):
         super().__init__()
-        self.redis_url, self.routers, self.runtime = redis_url, [], None
+        self.redis_url, self.routers, self.servers, self.runtime = redis_url, [], [], None
 
     async def add_pod(self, pod_id, **changes):
         listener = socket.create_server(("127.0.0.1", 0))
@@ -171,7 +171,7 @@ class FakeCluster(AsyncExitStack):
             await self.enter_async_context(running(pod.follow_directives()))
         return pod
 
-    async def add_router(self, find_pods=None, **settings):
+    async def add_router(self, find_pods=None, behind_our_proxy=False, **settings):
         config = Config(**{"model": "fake", "redis": self.redis_url} | settings)
         self.runtime = FakeRuntime(config) if self.runtime is None or self.runtime.config != config else self.runtime
         router = RouterApp(
@@ -180,11 +180,13 @@ class FakeCluster(AsyncExitStack):
             self.runtime,
             ByteRenderer(),
             find_pods=find_pods,
+            behind_our_proxy=behind_our_proxy,
         )
         self.routers.append(router)
         listener = socket.create_server(("127.0.0.1", 0))
         server = uvicorn.Server(uvicorn.Config(router, log_level="critical", timeout_graceful_shutdown=1))
         serving = asyncio.create_task(server.serve([listener]))
+        self.servers.append(server)
 
         async def stop():
             router.check_health()

@@ -12,6 +12,7 @@ from pathlib import Path
 import yaml
 
 from cluster.launch import processes, ray_cluster
+from cluster.launch.proxy.launcher import BINARY_VARIABLE
 from cluster.launch.redis_server import ensure_redis, start_redis
 from tests.support.client import Client, wait_for
 from tests.support.real import ROOT, START_S, WARMPOD, Command
@@ -44,7 +45,7 @@ def existing_ray(folder, nodes, environment=()):
 
 def main(folder):
     ray_cluster.prepare_private_ray(folder)
-    for variable in ray_cluster.HAPROXY:
+    for variable in (*ray_cluster.HAPROXY, BINARY_VARIABLE):
         del os.environ[variable]
     os.environ |= {"WARMPOD_SECRET": "secret", "WARMPOD_REDIS_URL": start_redis(ensure_redis(print), folder)[0]}
     with ray_cluster.private_home(folder):

@@ -9,7 +9,7 @@ import yaml
 from cluster.config import credentials
 from cluster.config.devices import CPU_RESOURCE, profile
 from cluster.config.flags import flag_names
-from cluster.config.settings import Config, Group, is_loopback
+from cluster.config.settings import MOST_ROUTERS, Config, Group, is_loopback
 from cluster.config.store_urls import REDIS_SCHEMES
 from cluster.errors import WarmpodError
 
@@ -42,9 +42,10 @@ def for_a_fleet(config: Config, nodes: int) -> tuple[Config, dict[str, str]]:
         if not credentials.REFERENCE.fullmatch(keys[place]):
             name = f"WARMPOD_TENANT_KEY_{number}"
             secrets[name], keys[place] = keys[place], f"${{{name}}}"
-    defaults = {"host": "0.0.0.0", "routers": min(nodes, 2), "log_dir": "~/.local/state/warmpod/logs"}
+    defaults = {"host": "0.0.0.0", "log_dir": "~/.local/state/warmpod/logs"}
     changes |= {key: value for key, value in defaults.items() if key not in config.model_fields_set}
-    config = config.model_copy(update=changes)
+    # Each node gets at most one router, so that no loss of a node takes them all.
+    config = config.model_copy(update=changes).with_usual_routers(min(nodes, 2), nodes if nodes > 1 else MOST_ROUTERS)
     if is_loopback(config.host) and nodes > 1:
         raise WarmpodError(f"host: {config.host} would hide each router from the other nodes' proxies: leave it out")
     return config, {name: value for name, value in secrets.items() if value}

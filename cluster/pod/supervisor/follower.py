@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.child import give_way, has_stopped_process, kill_group, start_child
+from cluster.protocol.pulse import PULSE_VARIABLE
 from cluster.protocol.reports import PIN_PROBLEM_FILE, RANK_FILE
 
 QUIET_S, LOOK_EVERY_S = 1.0, 0.05
@@ -36,7 +37,8 @@ class Follower:
         self._log_path = self._log_dir / f"{spec.info.id}.node{spec.node_rank}.log"
         self._log_path.write_bytes(b"")  # the pod's own log has the lines of an earlier try
         self._folder = tempfile.TemporaryDirectory(prefix="pod-", dir=self._environment.get("VLLM_RPC_BASE_PATH"))
-        self._process = start_child(spec, self._environment | {"VLLM_RPC_BASE_PATH": self._folder.name}, self._log_path)
+        own_files = {"VLLM_RPC_BASE_PATH": self._folder.name, PULSE_VARIABLE: f"{self._folder.name}/pulse"}
+        self._process = start_child(spec, self._environment | own_files, self._log_path)
         self._must_give_way = spec.info.device == "cpu"
 
     async def news(self, log_offset: int, known_files: list[str], serving: bool) -> FollowerNews:

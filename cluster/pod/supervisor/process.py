@@ -26,7 +26,7 @@ from cluster.pod.supervisor.fallback import plainer_spec
 from cluster.pod.supervisor.followers import FollowerLink, Followers
 from cluster.pod.supervisor.vitals import Vitals
 from cluster.protocol.pod_api import GAUGES_PATH, SECRET_HEADER
-from cluster.protocol.pulse import PULSE_VARIABLE, open_pulse
+from cluster.protocol.pulse import IMPORTING, PULSE_VARIABLE, START_PHASES, open_pulse
 from cluster.protocol.ranks import rank_ids, rank_infos
 
 FAILURE_KEPT_S = 600
@@ -73,8 +73,6 @@ class PodProcess:
             self._vitals_listener.close()
             await self._leave(f"did not start: {cause}")
             raise WarmpodError(self.ended)
-        if self.spec.info.device == "cpu":
-            give_way(self._process.pid)
         self._followers.serving = True
         self._vitals = Vitals(self._process.pid, self._pulse, self.spec.secret)
         with suppress(RedisError, OSError):
@@ -99,16 +97,19 @@ class PodProcess:
         await self._watching
 
     def _launch(self) -> None:
+        self._pulse.phase = IMPORTING
         self.log_path.touch()
         self._log_start = self.log_path.stat().st_size
         self._process = start_child(self._followers.launch(self.spec), self._environment, self.log_path)
+        if self.spec.info.device == "cpu":
+            give_way(self._process.pid)
 
     async def _try_start(self) -> str | None:
         """Returns the cause if the process ends before it serves."""
         self._launch()
-        info = replace(self.spec.info, pid=self._process.pid)
         async with self._session() as http:
             while self._running:
+                info = replace(self.spec.info, pid=self._process.pid, phase=START_PHASES[self._pulse.phase])
                 await self._write("starting", {rank.id: rank for rank in rank_infos(info)}, lease_s=3)
                 with suppress(aiohttp.ClientError, TimeoutError):
                     async with http.get(f"{info.url}/health") as reply:

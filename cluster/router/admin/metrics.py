@@ -108,6 +108,8 @@ class _Ours:
         yield _family("index_lag_seconds", "The age of the last update when it was applied.", "router", lags)
         waiting = {router["id"]: router["waiting"] for router in status["routers"]}
         yield _family("waiting_requests", "Requests in a router's queue.", "router", waiting)
+        cpu_shares = {router["id"]: router["cpu_share"] for router in status["routers"]}
+        yield _family("router_cpu_share", "The share of one core that a router has used lately.", "router", cpu_shares)
         refused = {
             (each["id"], str(code)): count for each in status["routers"] for code, count in each["refused"].items()
         }

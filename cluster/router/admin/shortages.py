@@ -3,11 +3,13 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import mean
 
 from cluster.index.event_log import ClusterEvent
 
 # After this long, a planned change that has not ended counts as a fault.
 PLANNED_PODS_S, PLANNED_ROUTERS_S = 1800, 180
+SATURATED_SHARE = 0.85  # of a core, which is about all that a router can use
 
 
 @dataclass
@@ -37,3 +39,10 @@ def pods_are_changing(group: str, events: Iterable[ClusterEvent], is_draining: b
 
 def routers_are_changing(events: Iterable[ClusterEvent]) -> bool:
     return any(each.kind == "router_stopped" and time.time() - each.at < PLANNED_ROUTERS_S for each in events)
+
+
+def routers_bottleneck(cpu_shares: list[float], most_routers: int) -> list[str]:
+    if not cpu_shares or (share := mean(cpu_shares)) < SATURATED_SHARE:
+        return []
+    remedy = "More are being added" if len(cpu_shares) < most_routers else "Raise `max_routers` to allow more"
+    return [f"The routers are the bottleneck: each of the {len(cpu_shares)} uses {share:.0%} of a core. {remedy}."]

@@ -19,7 +19,7 @@ from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import count_whole, whole_id
 from cluster.router.admin.figures import advice_for, figures, usage_by_tenant
 from cluster.router.admin.pin_status import pin_problems, pin_rows
-from cluster.router.admin.shortages import Shortage, pods_are_changing, routers_are_changing
+from cluster.router.admin.shortages import Shortage, pods_are_changing, routers_are_changing, routers_bottleneck
 from cluster.router.control.pod_counts import PodCounts
 from cluster.router.control.warming import Warmer
 from cluster.router.live_fleet import LiveFleet
@@ -77,6 +77,9 @@ class Status:
         notices += dict.fromkeys(f"Pod {whole_id(info)} {each}." for info in infos for each in info.reload_problems)
         notices += _unpaired_roles([pod.info for pod in fleet.ready_pods()])
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
+        notices += routers_bottleneck(
+            [router.cpu_share for router in routers if router.ready], self._config.most_routers
+        )
         notices += [evictor.problem for evictor in reading.evictors.values() if evictor.problem]
         pins = pin_rows(self._warmer)
         notices += pin_problems(pins)
@@ -92,10 +95,7 @@ class Status:
             "pins": pins,
             "events": to_builtins(reading.events),
             "advice": advice_for(totals, infos, self._config.placement),
-            "routers": [
-                {"id": name, "index_lag_s": each.lag_s, "waiting": each.waiting, "refused": each.refused}
-                for name, each in sorted(reading.routers.items())
-            ],
+            "routers": [_router_row(name, each) for name, each in sorted(reading.routers.items())],
             "unreadable_events": totals.unreadable_events + sum(router.unreadable_updates for router in routers),
             "store": next(map(to_builtins, reading.evictors.values()), None),
             "restore_groups": _restore_groups(pods),
@@ -171,9 +171,9 @@ class Status:
         config, ready, routers = self._config, self._fleet.ready_pods(), reading.routers.values()
         shortages, is_planned = [], routers_are_changing(reading.events)
         count = sum(each.ready and all(pod.info.id in each.applied for pod in ready) for each in routers)
-        if count < config.routers:
-            all_live = len(routers) >= config.routers  # and catching up with a new pod
-            shortages.append(Shortage(f"{count} of {config.routers} routers are ready.", all_live or is_planned))
+        if count < config.least_routers:
+            all_live = len(routers) >= config.least_routers  # and catching up with a new pod
+            shortages.append(Shortage(f"{count} of {config.least_routers} routers are ready.", all_live or is_planned))
         if config.store and not reading.evictors:
             shortages.append(Shortage("The store's evictor is not ready.", is_planned))
         return shortages
@@ -205,6 +205,7 @@ class Status:
             "tasks": info.tasks,
             "context_tokens": info.context_tokens,
             "state": info.state,
+            "phase": info.phase or None,
             "cordoned": whole_id(info) in self._fleet.cordoned,
             "adapters": {name: adapter.digest for name, adapter in info.adapters.items()},
             "device": info.device,
@@ -223,6 +224,18 @@ class Status:
             "pool": _pool(pod),
             **figures(self.counters(info.id)),
         }
+
+
+def _router_row(name: str, router: RouterState) -> dict[str, Any]:
+    return {
+        "id": name,
+        "phase": router.phase or None,
+        "index_lag_s": router.lag_s,
+        "waiting": router.waiting,
+        "refused": router.refused,
+        "cpu_share": router.cpu_share,
+        "carried_streams": router.carried_streams,
+    }
 
 
 def _place(info: PodInfo) -> tuple[str, int]:

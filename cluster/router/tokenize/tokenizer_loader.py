@@ -27,6 +27,7 @@ class _FailedLoad:
 class TokenizerLoader:
     def __init__(self, renderer: Renderer, mirror: Mirror) -> None:
         self._renderer, self._mirror = renderer, mirror
+        self.phase = "importing vLLM"  # empty while it loads nothing
         self._context_tokens: dict[RenderSettings, int] = {}  # what each was loaded for
         self._failed: dict[RenderSettings, _FailedLoad] = {}
         self._adapters: dict[RenderSettings, dict[str, LoadedAdapter]] = {}  # what each was last given
@@ -69,7 +70,9 @@ class TokenizerLoader:
                 self._keep_only(set(widest))
             for info in widest.values():
                 if self._needs_loading(info):
+                    self.phase = "loading a tokenizer"
                     await self._load(info)
+            self.phase = ""
             self._follow_adapters()
             await asyncio.sleep(LOOK_EVERY_S)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cluster.config.nodes import nodes_per_pod
-from cluster.config.settings import Config, Group
+from cluster.config.settings import MOST_ROUTERS, Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.manifests import common
 from cluster.launch.manifests.kuberay import network, operator_rules, ray_groups, redis_pods, spares
@@ -13,7 +13,7 @@ from cluster.launch.serve_file import serve_config
 
 def render(config: Config) -> str:
     metrics_need_key = config.has_keys or not config.allow_no_key
-    config, _ = common.for_a_fleet(config, nodes=2)
+    config, _ = common.for_a_fleet(config, nodes=MOST_ROUTERS)  # each gets a worker of its own
     _check(config)
     objects, settings = Objects.of(config), config.fleet.kubernetes
     config.fleet = config.fleet.model_copy(update={"hosts": []})  # or status would name them as idle
@@ -28,7 +28,7 @@ def render(config: Config) -> str:
     groups = spares.with_spare_pods(list(map(common.with_device, config.groups)), settings.devices)
     second_cluster = spares.second_cluster_fits(groups, settings.devices)
     service = _ray_service(objects, config, groups, second_cluster)
-    others += ray_groups.disruption_budgets(objects, config.routers, groups)
+    others += ray_groups.disruption_budgets(objects, config.least_routers, groups)
     if settings.network_policy:
         others += network.policies(objects, settings, config.port)
     if settings.service_monitor is not False:
@@ -72,7 +72,7 @@ def _ray_service(objects: Objects, config: Config, groups: list[Group], second_c
         "workerGroupSpecs": workers,
     }
     applications = serve_config(
-        config.with_groups(placed), config.routers, routers_resource=ray_groups.ROUTERS_RESOURCE
+        config.with_groups(placed), config.most_routers, routers_resource=ray_groups.ROUTERS_RESOURCE
     )
     spec = {
         "upgradeStrategy": {"type": "NewCluster" if second_cluster else "None"},

@@ -83,9 +83,9 @@ def routers(objects: Objects, config: Config) -> dict[str, Any]:
     ]
     return {
         "groupName": ROUTERS_GROUP,
-        "replicas": config.routers,
-        "minReplicas": config.routers,
-        "maxReplicas": config.routers,
+        "replicas": config.least_routers,
+        "minReplicas": config.least_routers,
+        "maxReplicas": config.most_routers,
         "labels": {DEVICE_LABEL: "cpu"},
         "rayStartParams": _start_parameters(cores=0, resources={ROUTERS_RESOURCE: ROUTER_WORKER_SLOTS}),
         "template": merged(template, layers_of(config.fleet.kubernetes.pod_templates, "routers")),

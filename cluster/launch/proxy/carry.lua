@@ -1,0 +1,158 @@
+-- Passes a request to a router, and its answer to the client. Once a stream has begun, the rest of it comes straight
+-- from the pod. cluster/protocol/held_streams.py describes the headers.
+--
+-- HAProxy itself stands on both sides of this script, so each message here is well formed, and each request has a
+-- length. It runs no clean-up code for a client that has left. It collects the garbage, and that closes the sockets.
+
+local ROUTERS = ... -- the socket behind which Serve's rules choose a router
+local CONNECT_S, SILENCE_S = 5, 24 * 3600 -- the routers decide when a pod has been silent for too long
+local PIECE_BYTES = 65536
+
+local REST, IF_BROKEN = "x-warmpod-rest", "x-warmpod-if-broken"
+local NOT_PASSED_ON = { ["connection"] = true, ["expect"] = true, [REST] = true, [IF_BROKEN] = true }
+local LAST_CHUNK = "0\r\n\r\n"
+
+local function connect(...)
+    local socket = core.tcp()
+    socket:settimeout(CONNECT_S)
+    if not socket:connect(...) then
+        return nil
+    end
+    socket:settimeout(SILENCE_S)
+    return socket
+end
+
+-- Returns a message's first line, the headers to pass on as text, and all headers by name. Or nothing, if it breaks off.
+local function read_head(read_line)
+    local first, kept, named = read_line(), {}, {}
+    while first do
+        local line = read_line()
+        if line == "" then
+            return first, table.concat(kept), named
+        end
+        local name, value = (line or ""):match("^([^:]+): ?(.*)$")
+        if not name then
+            return nil
+        end
+        named[name] = value
+        if not NOT_PASSED_ON[name] then
+            kept[#kept + 1] = line .. "\r\n"
+        end
+    end
+end
+
+local function read_answers_head(socket)
+    return read_head(function()
+        return socket:receive("*l")
+    end)
+end
+
+-- Returns the length of a whole chunk's data, and the chunk as it came. Or nothing, if the body breaks off.
+local function read_chunk(socket)
+    local line = socket:receive("*l")
+    local length = line and tonumber(line, 16)
+    local data = length and socket:receive(length + 2)
+    if data and #data == length + 2 then
+        return length, line .. "\r\n" .. data
+    end
+end
+
+-- Stops before the last chunk, or after so many bytes. Returns whether it got that far.
+local function pass_chunks(socket, client, most_bytes)
+    while most_bytes > 0 do
+        local length, chunk = read_chunk(socket)
+        if not length or length == 0 then
+            return length == 0
+        end
+        client:send(chunk)
+        most_bytes = most_bytes - length
+    end
+    return true
+end
+
+local function pass_bytes(source, target, count)
+    while count > 0 do
+        local piece = source:receive(math.min(count, PIECE_BYTES))
+        if not piece or piece == "" or target:send(piece) < 0 then
+            return
+        end
+        count = count - #piece
+    end
+end
+
+local function pass_request(client, router)
+    local first, headers, named = read_head(function()
+        return client:getline():match("^(.*)\r\n$")
+    end)
+    if not first then
+        return false
+    end
+    if named["expect"] then
+        client:send("HTTP/1.1 100 Continue\r\n\r\n")
+    end
+    -- The router watches for a client that leaves, so Serve need not start two more tasks for that.
+    router:send(first:gsub("1%.0$", "1.1") .. "\r\n" .. headers .. "x-request-disconnect-disabled: ?1\r\n\r\n")
+    pass_bytes(client, router, tonumber(named["content-length"])) -- a router may refuse it before it has it all
+    return true
+end
+
+-- A router that says any more has given the pod up. One that dies says nothing, and the stream goes on.
+local function watch_router(router, watch)
+    local length = read_chunk(router)
+    local pod = watch.pod
+    if pod and length and length > 0 then
+        pod:close()
+    end
+end
+
+local function pass_rest(router, client, host, port, path)
+    local pod = connect(host, tonumber(port))
+    if not pod then
+        return false
+    end
+    pod:send("GET " .. path .. " HTTP/1.1\r\nhost: " .. host .. "\r\n\r\n")
+    local watch = setmetatable({ pod = pod }, { __mode = "v" }) -- weak, so that the socket goes with its client
+    core.register_task(watch_router, router, watch)
+    local is_whole = (read_answers_head(pod) or ""):find(" 200 ") and pass_chunks(pod, client, math.huge)
+    pod:close()
+    return is_whole
+end
+
+local function pass_carried_stream(router, client, named)
+    local first_bytes, host, port, path = named[REST]:match("^(%d+) (%S+) (%d+) (%S+)$")
+    if not pass_chunks(router, client, tonumber(first_bytes)) then
+        return
+    end
+    if not pass_rest(router, client, host, port, path) then
+        local event = named[IF_BROKEN]:gsub("\\n", "\n")
+        client:send(string.format("%x\r\n%s\r\n", #event, event))
+    end
+    client:send(LAST_CHUNK)
+end
+
+-- Where an answer breaks off, this just ends. HAProxy then cuts the client's connection, or answers with an error.
+local function pass_answer(router, client)
+    local first, headers, named = read_answers_head(router)
+    if not first then
+        return
+    end
+    client:send(first .. "\r\n" .. headers .. "\r\n")
+    if named[REST] then
+        pass_carried_stream(router, client, named)
+    elseif named["content-length"] then
+        pass_bytes(router, client, tonumber(named["content-length"]))
+    elseif pass_chunks(router, client, math.huge) then
+        client:send(LAST_CHUNK)
+    end
+end
+
+core.register_service("warmpod_carry", "tcp", function(client)
+    local router = connect("unix@" .. ROUTERS)
+    if not router then
+        return
+    end
+    if pass_request(client, router) then
+        pass_answer(router, client)
+    end
+    router:close()
+end)
