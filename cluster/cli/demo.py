@@ -1,16 +1,36 @@
-"""The demo's traffic: a few chats that share two system prompts."""
+"""The demo's model, and its traffic: a few chats that share two system prompts."""
 
 import random
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cluster.config.settings import Config
+from cluster.errors import WarmpodError
 from cluster.launch.waiting import base_url, call
 
 WORDS = ("cache", "prefix", "block", "state", "router", "pod", "token", "layer", "warm", "cold", "hit", "chat")
 CHATS, TURNS = 4, 4
 SETTLE_S = 10
+
+
+@contextmanager
+def writing_model(folder: str) -> Iterator[Callable[[], None]]:
+    """Yields a function that waits for it. Another process writes it, since importing torch takes as long as Ray."""
+
+    def wait() -> None:
+        if writer.wait():
+            raise WarmpodError("The demo's model could not be written, for the reason above")
+
+    program = "from cluster.cli.main import main; main()"
+    with subprocess.Popen([sys.executable, "-P", "-c", program, "tiny-model", "gdn", folder]) as writer:
+        try:
+            yield wait
+        finally:
+            writer.kill()
 
 
 def send_traffic(config: Config, model: str, say: Callable[[str], None]) -> dict[str, Any]:

@@ -15,13 +15,14 @@ import typer
 from typer import Argument, Option
 
 from cluster.cli import changing
-from cluster.cli.demo import send_traffic
+from cluster.cli.demo import send_traffic, writing_model
 from cluster.cli.logs import print_log
 from cluster.cli.remote import LOCAL_URL, AdminKey, AsJson, Remote, Url, ViewKey
 from cluster.cli.simulate import simulate
 from cluster.cli.table import new_console, new_table, print_explanation, print_findings, print_status
 from cluster.cli.verify import verify as run_checks
 from cluster.cli.watch import watch_status
+from cluster.compat.importing import importing_for_good
 from cluster.config.config_file import load_config
 from cluster.config.flag_check import check_flags
 from cluster.config.settings import Config
@@ -70,7 +71,7 @@ def serve(
     model: Annotated[str | None, Argument(help="A Hugging Face name or a folder.", show_default=False)] = None,
     config: Annotated[Path | None, Option(help="A YAML file of settings; flags win over it.")] = None,
     pods: Annotated[int | None, Option(help="Default: as many as the GPUs allow, or one on a CPU.")] = None,
-    routers: Annotated[int | None, Option(help="Default: 1.")] = None,
+    routers: Annotated[int | None, Option(help="Default: one, and more as their load grows.")] = None,
     host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(help="Default: 8000.")] = None,
     redis: Annotated[str | None, Option(help="A Redis URL for the index. Default: start one.")] = None,
@@ -108,13 +109,13 @@ def demo(
     """Start two pods of a tiny hybrid model, send chats that share prefixes, and print the hit table."""
     port = port or (8000 if keep else free_port())
     preflight.check_port("127.0.0.1", port)
-    with tempfile.TemporaryDirectory(prefix="warmpod-demo-") as folder:
+    preflight.check_vllm()
+    with tempfile.TemporaryDirectory(prefix="warmpod-demo-") as folder, writing_model(folder) as await_model:
         say("Writing a tiny Gated DeltaNet hybrid with random weights")
-        tiny_model(Kind.gdn, Path(folder))
         flags = ["--served-model-name", "demo", "--enforce-eager", "--kv-cache-memory-bytes", "256M"]
         flags += ["--gpu-memory-utilization", "0.2"]
         settings = {"model": folder, "pods": 2, "pods_per_gpu": 2, "port": port, "vllm_flags": flags}
-        with running_cluster(load_config(None, settings), say) as running:
+        with running_cluster(load_config(None, settings), say, await_model=await_model) as running:
             print_status(send_traffic(running, "demo", say))
             if keep:
                 _serve_until_stopped(running)
@@ -222,7 +223,8 @@ def tiny_model(
 ) -> None:
     """Write a four-layer model with random weights, for trying a cluster out."""
     preflight.check_vllm()
-    from cluster.cli.tiny_model import write_tiny_model
+    with importing_for_good():
+        from cluster.cli.tiny_model import write_tiny_model
 
     write_tiny_model(kind, folder, tokenizer)
 

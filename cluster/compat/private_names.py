@@ -59,6 +59,7 @@ Row = tuple[str, str] | tuple[str, str, tuple[Release, ...]]
 _TABLE: dict[str, list[Row]] = {
     "serving": [
         ("pydantic_core.core_schema", "list_schema dict_schema"),
+        ("multiprocessing.util", "spawnv_passfds"),
         ("uvicorn:Server", "startup capture_signals"),
         ("uvicorn:Config", "http_protocol_class"),
         ("vllm.entrypoints.launchers.api_server.app_state", "init_app_state"),
@@ -325,7 +326,8 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.pooling_params:PoolingParams", "clone verify"),
         ("vllm.renderers.hf", "HfRenderer safe_apply_chat_template"),
         (RENDERER, "tokenizer"),
-        ("vllm.renderers.hf:HfRenderer", "_apply_chat_template_async"),
+        ("vllm.renderers.hf:HfRenderer", "_apply_chat_template_async render_messages_async"),
+        ("vllm.entrypoints.openai.chat_completion.protocol", "ChatCompletionRequest"),
         ("vllm.renderers.registry", "renderer_from_config"),
     ],
 }

@@ -8,8 +8,10 @@ import traceback
 from msgspec import json
 from msgspec.structs import replace
 
+from cluster.compat.importing import importing_for_good
 from cluster.compat.presence import require
 from cluster.compat.releases import check_release, installed_version
+from cluster.compat.spare_interpreter import fork_spare
 from cluster.compat.validation import stop_at_first_bad_item
 from cluster.pod.spec import PodSpec
 
@@ -29,10 +31,14 @@ if __name__ == "__main__":
     spec.info = replace(spec.info, vllm_version=installed_version())
     if note := check_release(installed_version(), spec.allow_untested_vllm):
         spec.info = replace(spec.info, notes=(*spec.info.notes, note))
-    require("serving")
-    import uvloop
+    with importing_for_good():
+        require("serving")
+        import uvloop
 
-    from cluster.pod.run import run
+        from cluster.pod.run import run
+    # Binding threads to cores takes a new program, and a fork has not been tried beside an accelerator's driver.
+    if spec.info.device == "cpu" and os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind" and not spec.node_rank:
+        fork_spare(not_for_spare=[spec.socket_fd])
 
     async def run_or_exit() -> None:
         """A failed pod must go at once. The loop's own ending would wait for every task, vLLM's included."""

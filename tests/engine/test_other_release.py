@@ -16,8 +16,8 @@ FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "v
 @pytest.mark.parametrize(
     ("release", "modules"),
     [
-        (OTHER, "render profiles private_names self_test"),
-        ("0.30.0", "profiles private_names"),
+        (OTHER, "render next_turns profiles private_names self_test"),
+        ("0.30.0", "next_turns profiles private_names"),
         pytest.param(
             OTHER,
             "identity kv_role pool peers hand_over keeping ranks split steering tokenizing renamed",

@@ -4,6 +4,7 @@ So every route is converted, rendered and tokenized by the code that the pod run
 """
 
 import asyncio
+import copy
 import json
 import re
 import sys
@@ -12,7 +13,7 @@ from array import array
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +31,7 @@ if platforms.current_platform.is_unspecified():  # an accelerator's build on a n
 from vllm.config import DeviceConfig, VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.routers import register_api_routers
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.renderers import hf
 from vllm.renderers.registry import renderer_from_config
 
@@ -40,10 +42,12 @@ from cluster.config.flag_trial import flags_for_rendering
 from cluster.config.vllm_args import new_parser, parse_flags
 from cluster.prefix.keys import Call, Prompt, adapters_salt
 from cluster.protocol.pod_info import LoadedAdapter
+from cluster.router.checks.weight import answer_limit
 from cluster.router.tokenize.anchors import Anchors
 from cluster.router.tokenize.image_capture import IMAGES_KEY, NO_DOMAINS, capture_images
 from cluster.router.tokenize.image_sizer import ImageSizer
-from cluster.router.tokenize.renderer import LARGE_THREAD, TooLong
+from cluster.router.tokenize.known_chats import KnownChat, KnownChats, names_of
+from cluster.router.tokenize.renderer import LARGE_THREAD, Body, TooLong
 from cluster.router.tokenize.text_pieces import TextPieces
 
 
@@ -56,11 +60,17 @@ class _Capture:
     tokenized: list[tuple[list[int], "array[int]", str]] = field(
         default_factory=list
     )  # as given, packed, and the digest
+    add_special_tokens: bool = False
+    chat_params: Any = None
+    conversation: list[Any] = field(default_factory=list)  # the template gets these before those that vLLM parses
+    templated: list[Any] | None = None  # all that it got
 
 
 _run: ContextVar[_Capture] = ContextVar("run")
 INLINE_MESSAGES = 200
 UNWIND_AFTER_S = 0.005  # by then the request is on its way, and no longer needs the interpreter
+CHAT_ROUTE = "/v1/chat/completions"
+LONGEST_TOKEN = 16  # characters, on average; vLLM refuses far longer texts without tokenizing them
 SELF_TEST = b'{"prompt": [0], "max_tokens": 1}'
 TOO_LONG = re.compile(r"This model's maximum context length is [^\"]*")  # renderers/params.py
 _CACHED = type(cache(int))
@@ -79,10 +89,11 @@ class _NoEngine:
         self.renderer = renderer_from_config(vllm_config)
         if type(self.renderer) is hf.HfRenderer:
             self._apply_on_thread = replace_name(self.renderer, "_apply_chat_template_async", self._apply_template)
+            self.render_messages = replace_name(self.renderer, "render_messages_async", self._note_params)
         backend = None if find_broken(["handed_ids"]) else plain_backend(self.renderer)
         self.fingerprint = fingerprint(backend)
         if backend:
-            self._pieces = TextPieces(backend, context_tokens=self.model_config.max_model_len)
+            self.pieces = TextPieces(backend, context_tokens=self.model_config.max_model_len)
             add_shortcut(self.renderer, self._tokenize)
         self.sizer = None
         can_capture = self.model_config.is_multimodal_model and not find_broken(["media_isolation", "images"])
@@ -90,8 +101,14 @@ class _NoEngine:
             capture_images(self.renderer)
             self.sizer = ImageSizer(self.renderer.mm_processor)
 
+    async def _note_params(self, messages: list[Any], chat_params: Any) -> Any:
+        _run.get().chat_params = chat_params
+        return await self.render_messages(messages, chat_params)
+
     async def _apply_template(self, config: Any, tokenizer: Any, conversation: list[Any], **options: Any) -> Any:
         """A short chat takes less time than the change of thread would, and a large body has a thread already."""
+        run = _run.get()
+        conversation = run.templated = run.conversation + conversation
         blocks_others = len(conversation) > INLINE_MESSAGES and threading.current_thread().name != LARGE_THREAD
         if blocks_others or options.get("tokenize") or self._trusts_templates:
             return await self._apply_on_thread(config, tokenizer, conversation, **options)
@@ -99,7 +116,8 @@ class _NoEngine:
 
     async def _tokenize(self, text: str, add_special_tokens: bool) -> list[int] | None:
         run = _run.get()
-        packed = await self._pieces.tokenize(text, add_special_tokens, run.tenant)
+        packed = await self.pieces.tokenize(text, add_special_tokens, run.tenant)
+        run.add_special_tokens = add_special_tokens
         run.tokenized.append((ids := packed.tolist(), packed, text_digest(text, add_special_tokens)))
         return ids
 
@@ -165,6 +183,7 @@ class DryRun:
         self.anchors = Anchors(self.calls)
         self._app, self._engine = app, engine
         self._adapter_names = {adapter.name for adapter in app.state.args.lora_modules or ()}
+        self._known_chats = KnownChats()
         self._unwinding: set[asyncio.Task[None]] = set()
 
     @classmethod
@@ -205,13 +224,26 @@ class DryRun:
             served.pop(name, None)
         served.update({name: LoRARequest(name, 1, adapter.path) for name, adapter in adapters.items()})
         self._engine.adapters, self._adapter_names = adapters, set(adapters)
+        self._known_chats = KnownChats()  # each has its adapter's salt
 
-    async def calls(self, path: str, body: bytes, tenant: str | None = None, strict: bool = False) -> list[Call]:
+    async def calls(
+        self, path: str, body: bytes, tenant: str | None = None, strict: bool = False, fields: Body | None = None
+    ) -> list[Call]:
         """Returns none if the app refuses the request, or answers it without the engine.
 
-        When `strict`, a prompt that is refused for its length raises `TooLong` instead.
+        When `strict`, a prompt that is refused for its length raises `TooLong` instead. With the body's `fields`,
+        a chat is remembered for its next turn.
         """
+        names = names_of(fields, tenant) if fields and path == CHAT_ROUTE else []
+        if fields and (chat := self._known_chats.take(names)) and (call := await self._go_on(chat, fields, tenant)):
+            chat.num_messages, chat.body_bytes = len(names), len(body)
+            self._known_chats.keep(names, chat)
+            return [call]
         run = await self._try(path, body, tenant)
+        if names and run.templated and len(run.calls) == 1 and run.calls[0].text_digest and not run.calls[0].images:
+            call = replace(run.calls[0], prompt=replace(run.calls[0].prompt, tokens=()))
+            chat = KnownChat(len(names), len(body), run.templated, run.chat_params, run.add_special_tokens, call)
+            self._known_chats.keep(names, chat)
         if strict and not run.calls and (sentence := TOO_LONG.search(run.refusal)):
             raise TooLong(sentence[0])
         return run.calls
@@ -225,6 +257,24 @@ class DryRun:
     def count_tokens(self, text: str) -> int:
         text = text.encode(errors="replace").decode()  # the tokenizer refuses half a surrogate pair
         return len(self._tokenizer.encode(text, add_special_tokens=False)) if self._tokenizer else 0
+
+    async def _go_on(self, chat: KnownChat, fields: Body, tenant: str | None) -> Call | None:
+        """Adds the new messages to the chat. Whatever is not a plain text that fits is left to the whole app."""
+        _run.set(run := _Capture(conversation=chat.conversation))
+        try:
+            new_messages = copy.deepcopy(fields["messages"][chat.num_messages :])  # vLLM changes them
+            request = ChatCompletionRequest.model_validate({"messages": new_messages})
+            _, prompt = await self._engine.render_messages(request.messages, chat.chat_params)
+        except Exception:
+            return None
+        if prompt.keys() != {"prompt"} or len(prompt["prompt"]) > LONGEST_TOKEN * self.context_tokens:
+            return None
+        ids = await self._engine.pieces.tokenize(prompt["prompt"], chat.add_special_tokens, tenant)
+        if len(ids) + max(answer_limit(fields), 1) > self.context_tokens:
+            return None
+        chat.conversation = run.templated or []
+        digest = text_digest(prompt["prompt"], chat.add_special_tokens)
+        return replace(chat.call, prompt=replace(chat.call.prompt, tokens=ids), text_digest=digest)
 
     async def _try(self, path: str, body: bytes, tenant: str | None = None) -> _Capture:
         run = _Capture(tenant=tenant)

@@ -1,7 +1,6 @@
 """From a request to its prompts' keys, on threads of its own so that the router's streams keep flowing."""
 
 import asyncio
-import gc
 import os
 import threading
 from array import array
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import uvloop
 from msgspec import json
 
+from cluster.compat.importing import importing_for_good
 from cluster.compat.releases import installed_version
 from cluster.compat.validation import stop_at_first_bad_item
 from cluster.prefix.keys import Call, probes_of, tenants_salt
@@ -130,12 +130,11 @@ class Renderer:
         os.environ |= {"VLLM_ENABLE_RESPONSES_API_STORE": "0", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}
         stop_at_first_bad_item()
         self.vllm_version = installed_version()
-        from vllm.utils.hashing import sha256_cbor
+        with importing_for_good():
+            from vllm.utils.hashing import sha256_cbor
 
-        import cluster.router.tokenize.dry_run  # noqa: F401
-
+            import cluster.router.tokenize.dry_run  # noqa: F401
         self._digest = sha256_cbor
-        gc.freeze()  # or each full collection walks all that was imported, and stops the router for a second
 
     async def _load(self, render_settings: RenderSettings, tasks: tuple[str, ...], context_tokens: int) -> "DryRun":
         from cluster.router.tokenize.dry_run import DryRun
@@ -159,7 +158,8 @@ class Renderer:
         shortened, urls = set_images_aside(body) if follows_images else (body, {})
         plain, media_hash = without_media(shortened, "A", follows_images)
         plain_raw = raw if plain is body else json.encode(plain)
-        calls = await dry_run.calls(path, plain_raw, tenant, len(raw) > LARGE_BODY_BYTES)
+        fields = body if plain is body else None  # a chat with media is rendered whole each time
+        calls = await dry_run.calls(path, plain_raw, tenant, len(raw) > LARGE_BODY_BYTES, fields)
         expanded = await self._expand(render_settings, calls, urls, tenant)
         if media_hash is not None:
             # Two renderings with different stand-ins part where the first media would be.

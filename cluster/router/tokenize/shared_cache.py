@@ -1,6 +1,7 @@
 """A cache that the renderer's threads can share."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
@@ -18,7 +19,14 @@ class SharedCache(LRUCache[K, V]):
 
     def get(self, key: K, default: Any = None) -> Any:
         with self._lock:
-            return super().get(key, default)
+            try:
+                return self[key]  # a long chat asks a hundred times, and the library's `get` looks twice
+            except KeyError:
+                return default
+
+    def take_first(self, keys: Iterable[K]) -> V | None:
+        with self._lock:
+            return next((self.pop(key) for key in keys if key in self), None)
 
     def __setitem__(self, key: K, value: V) -> None:
         with self._lock:
