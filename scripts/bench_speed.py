@@ -1,14 +1,15 @@
 """The router's speed and memory, as ratios within one run: python -m scripts.bench_speed [PART ...]"""
 
 import argparse
-import asyncio
 import os
 import tempfile
 from pathlib import Path
 
+import uvloop
+
 from cluster.cli.tiny_model import write_tiny_model
 from cluster.launch.ray_cluster import LOOPBACK_ONLY, NO_REPORTS
-from scripts.speed import inside, reloading, served
+from scripts.speed import inside, reloading, served, starting
 
 PARTS = {
     "render": inside.render,
@@ -16,6 +17,7 @@ PARTS = {
     "events": inside.events,
     "reload": reloading.reload,
     "hook": inside.hook,
+    "start": starting.start,
     **dict.fromkeys(served.MEASURES),
 }
 
@@ -33,4 +35,4 @@ async def main(parts):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"of {', '.join(PARTS)}")
-    asyncio.run(main(parser.parse_args().parts))
+    uvloop.run(main(parser.parse_args().parts))

@@ -1,40 +1,117 @@
 """An engine that computes nothing, for the benchmarks: python -m scripts.fake_engine PORT SLOTS
 
-It streams as many chunks as the request's `x-chunks` header says, 20 ms apart, to SLOTS requests at a time.
+It streams `max_tokens` chunks, 20 ms apart, to SLOTS requests at a time. When a router asks, it holds a stream for the
+proxy, as a pod does. It uses no web framework, so that one core can send 50,000 chunks a second.
 """
 
 import asyncio
 import json
+import secrets
 import sys
 
+import httptools
+import msgspec
 import uvloop
-from aiohttp import web
+
+from cluster.protocol.held_streams import HELD_HEADER, REST_PATH
+from cluster.protocol.pod_api import HINTS_HEADER
+from cluster.protocol.versions import decode_hints
 
 FIELDS = {"id": "chatcmpl-0123456789abcdef", "object": "chat.completion.chunk", "created": 1, "model": "fake"}
-CHUNK = b"data: %s\n\n" % json.dumps(FIELDS | {"choices": [{"index": 0, "delta": {"content": " word"}}]}).encode()
+EVENT = b"data: %s\n\n" % json.dumps(FIELDS | {"choices": [{"index": 0, "delta": {"content": " word"}}]}).encode()
+MODELS = json.dumps({"object": "list", "data": [{"id": "fake", "object": "model", "owned_by": "vllm"}]}).encode()
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n"
 GAP_S = 0.02
 
 
-async def main(port, slots):
-    async def answer(request):
-        await request.content.read()
-        if request.method != "POST":
-            return web.json_response(
-                {"object": "list", "data": [{"id": "fake", "object": "model", "owned_by": "vllm"}]}
-            )
-        async with free_slots:
-            hints = request.headers.get("x-warmpod-hints", "")
-            response = web.StreamResponse(headers={"content-type": "text/event-stream", "x-hints": hints})
-            await response.prepare(request)
-            for number in range(int(request.headers.get("x-chunks", 1))):
-                if number:
-                    await asyncio.sleep(GAP_S)
-                await response.write(CHUNK)
-            await response.write_eof(b"data: [DONE]\n\n")
-            return response
+def chunk_of(data):
+    return b"%x\r\n%s\r\n" % (len(data), data)
 
-    free_slots = asyncio.Semaphore(slots)
-    await asyncio.get_running_loop().create_server(web.Server(answer, handler_cancellation=True), "127.0.0.1", port)
+
+CHUNK, DONE, END = chunk_of(EVENT), chunk_of(b"data: [DONE]\n\n"), chunk_of(b"")
+
+
+class Limit(msgspec.Struct):
+    max_tokens: int
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, free_slots, held):
+        self._free_slots, self._held, self._answering = free_slots, held, None
+
+    def connection_made(self, transport):
+        self._transport, self._parser = transport, httptools.HttpRequestParser(self)
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def connection_lost(self, error):
+        if self._answering:
+            self._answering.cancel()
+
+    def on_message_begin(self):
+        self._path, self._hints, self._body = "", b"", []
+
+    def on_url(self, url):
+        self._path += url.decode()
+
+    def on_header(self, name, value):
+        if name.decode().lower() == HINTS_HEADER:
+            self._hints = value
+
+    def on_body(self, body):
+        self._body.append(body)
+
+    def on_message_complete(self):
+        if self._path.startswith(REST_PATH):
+            self._transport.write(STREAM_HEAD + b"\r\n")
+            self._held.pop(self._path.removeprefix(REST_PATH)).set_result(self._transport)
+        elif self._body:
+            self._answering = asyncio.create_task(self._answer())
+        else:
+            head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(MODELS)
+            self._transport.write(head + MODELS)
+
+    async def _answer(self):
+        hints = decode_hints(self._hints.decode()) if self._hints else None
+        body = b"".join(self._body)[4 * hints.prompt_tokens if hints else 0 :]
+        chunks = msgspec.json.decode(body, type=Limit).max_tokens
+        head = STREAM_HEAD + (b"x-routing-s: %f\r\n" % hints.routing_s if hints else b"")
+        async with self._free_slots:
+            if hints and hints.hold_rest and chunks > 1:
+                ticket = secrets.token_hex(16)
+                collected = self._held[ticket] = asyncio.Future()
+                self._transport.write(head + f"{HELD_HEADER}: {len(EVENT)} {ticket}\r\n\r\n".encode() + CHUNK)
+                await send_rest(await collected, chunks - 1)
+                self._transport.write(END)
+            else:
+                self._transport.write(head + b"\r\n" + CHUNK)
+                await send_rest(self._transport, chunks - 1)
+
+
+async def send_rest(transport, chunks):
+    """A chunk that is late does not make the next one later."""
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+    def send(left, due_at):
+        if transport.is_closing():
+            return ended.set()
+        transport.write(CHUNK)
+        if left == 1:
+            return ended.set()
+        loop.call_at(due_at + GAP_S, send, left - 1, due_at + GAP_S)
+
+    if chunks:
+        loop.call_later(GAP_S, send, chunks, loop.time() + GAP_S)
+        await ended.wait()
+    if not transport.is_closing():
+        transport.write(DONE + END)
+
+
+async def main(port, slots):
+    free_slots, held = asyncio.Semaphore(slots), {}
+    loop = asyncio.get_running_loop()
+    await loop.create_server(lambda: Connection(free_slots, held), "127.0.0.1", port, backlog=4096)
     await asyncio.Future()
 
 

@@ -10,7 +10,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from statistics import median
 
 import aiohttp
-import msgspec
 import psutil
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -19,15 +18,16 @@ from cluster.index import leases
 from cluster.index.publisher import Publisher
 from cluster.launch.processes import die_with_parent, free_port
 from cluster.launch.redis_server import ensure_redis, start_redis
-from cluster.protocol.hints import Hints
 from cluster.protocol.pod_api import SECRET_HEADER
 from cluster.protocol.pod_info import PodInfo, RenderSettings
 from scripts.peers import peer
-from scripts.speed.common import chat, message, next_turn, rng, show
+from scripts.speed.common import chat, message, next_turn, show
+from scripts.speed.streaming import stream_for_a_while
 from tests.support.fake import NAMES, eventually, running
 from tests.support.real import real_cluster
 
 SECRET = "benchmark"
+RIVALS, ROUNDS = ("vllm-router", "smg"), 3
 
 
 class Bench:
@@ -36,17 +36,20 @@ class Bench:
         ours = (
             each for each in cluster.command.processes() if each.name() == "haproxy" or ":router" in each.cmdline()[0]
         )
-        self.ours, self.hints = list(ours), None  # those of the last request that had any
+        self.ours, self.routing_s = list(ours), 0  # of the last request through a router
+        real_pod = family(psutil.Process(real_info.pid).parent())  # it is idle while a fake engine streams
+        self.all = [each for each in cluster.command.processes() if each not in real_pod]
 
     async def ask(self, url, messages, model="fake", chunks=1, **headers):
         """Returns the status, and the seconds until the first chunk."""
-        body = json.dumps({"model": model, "messages": messages, "max_tokens": 1, "stream": True}).encode()
-        headers, started = headers | {"content-type": "application/json", "x-chunks": str(chunks)}, time.perf_counter()
+        body = json.dumps({"model": model, "messages": messages, "max_tokens": chunks, "stream": True}).encode()
+        headers, started = headers | {"content-type": "application/json"}, time.perf_counter()
         async with self.http.post(f"{url}/v1/chat/completions", data=body, headers=headers) as reply:
-            await reply.content.readany()
+            first = await reply.content.readany()
             first_s = time.perf_counter() - started
-            await reply.read()
-            self.hints = reply.headers.get("x-hints") or self.hints
+            answer = first + await reply.read()
+            assert not reply.ok or model != "fake" or answer.count(b" word") == chunks, answer
+            self.routing_s = float(reply.headers.get("x-routing-s", self.routing_s))
             return reply.status, first_s
 
     async def first_s(self, *arguments, **options):
@@ -82,10 +85,6 @@ def family(process):
     return [process, *process.children(recursive=True)]
 
 
-def cpu_s(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-
 def memory_mb(processes):
     return sum(process.memory_info().rss for process in processes) / 1e6
 
@@ -105,49 +104,55 @@ async def turn(bench):
     )
 
 
-async def path(bench):
+@asynccontextmanager
+async def beside_rivals(bench):
+    """Yields the URLs of one fake engine, of warmpod and of each rival, and the rivals' processes."""
     async with AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(bench.fake_pod(1000))
-        rivals = {
-            name: stack.enter_context(peer(name, [engine], "--policy", "cache_aware"))
-            for name in ("vllm-router", "smg")
-        }
+        engine = await stack.enter_async_context(bench.fake_pod(2000))
+        rivals = {name: stack.enter_context(peer(name, [engine], "--policy", "cache_aware")) for name in RIVALS}
         urls = {"direct": engine, "warmpod": bench.cluster.url} | {name: each.url for name, each in rivals.items()}
-        processes = {"warmpod": bench.ours} | {name: family(psutil.Process(each.pid)) for name, each in rivals.items()}
-        processes["proxy"] = [each for each in bench.ours if each.name() == "haproxy"]
+        yield urls, {name: family(psutil.Process(each.pid)) for name, each in rivals.items()}
+
+
+async def path(bench):
+    async with beside_rivals(bench) as (urls, _):
         times, routing, serving = {name: [] for name in urls}, [], []
-        for _ in range(20):
+        for _ in range(12):
             messages = chat(6400)
             for number in range(14):
                 next_turn(messages)
                 for name, url in urls.items():
-                    times[name] += [1000 * await bench.first_s(url, messages)][: number >= 4]
+                    times[name] += [1000 * await bench.first_s(url, messages, chunks=2)][: number >= 4]
                     await asyncio.sleep(0.01)
-                routing.append(1000 * msgspec.json.decode(bench.hints, type=Hints).routing_s)
+                routing += [1000 * bench.routing_s][: number >= 4]
                 serving.append(1000 * (await bench.ask(urls["warmpod"] + "/nowhere", messages))[1])
                 await asyncio.sleep(0.01)
-        added = {name: median(times[name]) - median(times["direct"]) for name in urls}
+    added = {name: median(times[name]) - median(times["direct"]) for name in urls}
+    for name in RIVALS:
+        show(f"Delay added to a 40 KB chat's first chunk, against {name}", added["warmpod"], added[name], "ms")
+    print(f"  Of our delay, parsing, rendering and choosing is {median(routing):.1f} ms.")
+    print(
+        f"  A 404 from a router takes {median(serving):.1f} ms, and the engine alone {median(times['direct']):.1f} ms."
+    )
 
-        async def streams(name, count, chunks):
-            async def one():
-                await asyncio.sleep(rng.random() * 0.02 * count / 8)  # so that their chunks do not come in step
-                await bench.first_s(urls.get(name, urls["warmpod"]), [message("user", 5)], chunks=chunks)
 
-            before = cpu_s(processes[name])
-            await asyncio.gather(*(one() for _ in range(count)))
-            return cpu_s(processes[name]) - before
-
-        chunk_us = {name: 1e6 * median([await streams(name, 32, 200) for _ in range(3)]) / 6400 for name in processes}
-        for name in rivals:
-            show(f"Delay added to a 40 KB chat's first chunk, against {name}", added["warmpod"], added[name], "ms")
-            show(f"CPU for each streamed chunk, against {name}", chunk_us["warmpod"], chunk_us[name], "us")
-        print(
-            f"  Of our delay, rendering and choosing is {median(routing):.1f} ms. A 404 takes {median(serving):.1f} ms."
-        )
-        print(f"  Of our CPU for a chunk, {chunk_us['proxy']:.0f} us is HAProxy's.")
-        few = await streams("warmpod", 32, 200), memory_mb(bench.ours)
-        show("10x the streams: CPU", await streams("warmpod", 320, 200), few[0], "s")
-        show("10x the streams: the routers' memory", memory_mb(bench.ours), few[1], "MB")
+async def streams(bench):
+    async with beside_rivals(bench) as (urls, processes):
+        for count in (32, 1000):
+            rounds = {name: [] for name in ("warmpod", *RIVALS)}
+            for _ in range(ROUNDS):
+                rounds["warmpod"].append(await stream_for_a_while(urls["warmpod"], count, bench.all, bench.ours))
+                await eventually(
+                    lambda: bench.cluster.status()["settled"], 60
+                )  # no stream is left to hinder the others
+                for name in RIVALS:
+                    rounds[name].append(await stream_for_a_while(urls[name], count, processes[name]))
+            rate, all_us, path_us = map(median, zip(*rounds["warmpod"], strict=True))
+            for name in RIVALS:
+                their_rate, their_us = map(median, zip(*rounds[name], strict=True))
+                show(f"{count} streams: CPU for each chunk, against {name}", all_us, their_us, "us")
+                show(f"{count} streams: chunks delivered, against {name}", rate, their_rate, "/s")
+            print(f"  Of our CPU, {path_us:.1f} us is the proxy's and the routers'. The rest is Ray's own.")
 
 
 async def overload(bench, slots=16, chunks=26, seconds=20):
@@ -190,7 +195,7 @@ async def memory(bench, prompts=20_000):
         print(f"The router's memory in MB, after each 2,000 of {prompts:,} unique prompts of 3,000 tokens: {sizes}")
 
 
-MEASURES = {each.__name__: each for each in (turn, path, overload, memory)}
+MEASURES = {each.__name__: each for each in (turn, path, streams, overload, memory)}
 
 
 async def measure(folder, parts):

@@ -1,8 +1,5 @@
 """A router and a pod of the first release, beside one of each of this one, as in the middle of a rollout."""
 
-import io
-import subprocess
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -11,22 +8,9 @@ import pytest
 from cluster.launch import redis_server
 from tests.support.client import wait_for
 from tests.support.prompts import tokens
-from tests.support.real import ROOT, real_cluster
+from tests.support.real import install_first_release, real_cluster
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
-FIRST_RELEASE = "2884700"
-
-
-def install_first_release(folder):
-    """On the path before this release, it takes its place, and so does its plugin for vLLM."""
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "actors", "cluster"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="tar")
-    (metadata := folder / "warmpod-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: warmpod\nVersion: 0\n")
-    plugin = "[vllm.general_plugins]\nwarmpod = cluster.engine.core.plugin:register\n"
-    (metadata / "entry_points.txt").write_text(plugin)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
