@@ -10,7 +10,6 @@ import os
 import pickle
 import socket
 import sys
-import traceback
 from collections.abc import Collection, Sequence
 from typing import NoReturn
 
@@ -21,7 +20,7 @@ MOST_FILES = 250  # in one message; Linux takes 253
 
 
 def fork_spare(not_for_spare: Collection[int]) -> None:
-    """Call it once vLLM is imported, and before it has run anything."""
+    """Call it from a program's top level, once vLLM is imported and before it has run anything."""
     ours, theirs = socket.socketpair()
     preloaded = os.environ.get("LD_PRELOAD", "")
     if not (spare := os.fork()):
@@ -58,13 +57,8 @@ def _wait_for_work(parent: socket.socket) -> NoReturn:
     os.environ.update(environment.items() - os.environ.items())
     _renumber(received, numbers)
     sys.argv = ["-c", SPAWN_FLAG]
-    try:
-        exec(code, {})
-    except SystemExit as ending:  # how a spawned process always ends
-        os._exit(ending.code if isinstance(ending.code, int) else 1)
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
+    exec(code, {})
+    sys.exit(1)  # not reached, since that code ends the process
 
 
 def _renumber(received: list[int], numbers: Sequence[int]) -> None:

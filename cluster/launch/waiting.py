@@ -6,6 +6,7 @@ import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from math import inf
 from typing import Any, TypeVar
 
 from msgspec import msgpack
@@ -24,6 +25,7 @@ from cluster.protocol.pod_info import PodInfo
 T = TypeVar("T")
 Say = Callable[[str], None]
 PROGRESS_EVERY_S = 10
+ASK_SERVE_EVERY_S = 3  # its answer takes CPU from the processes that are starting
 
 
 def base_url(config: Config) -> str:
@@ -47,7 +49,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
     """Returns once every pod is ready and up to date or, when not all can be, once one serves and none is starting."""
     assert config.redis
     started = said_at = time.monotonic()
-    said = ""
+    said, asked_serve_at = "", -inf
     failure_keys = [Names(config.name).key("failures", group.name) for group in config.groups]
     with Redis.from_url(config.redis, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 0)) as redis:
         with suppress(RedisError):
@@ -57,14 +59,14 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
             with suppress(RedisError):
                 for record in filter(None, redis.mget(failure_keys)):
                     raise WarmpodError(msgpack.decode(record, type=Failure).message)
-            applications = ray_cluster.applications(config).values()
-            for failed in (each for each in applications if each.status == "DEPLOY_FAILED"):
-                causes = [failed.message, *(deployment.message for deployment in failed.deployments.values())]
-                raise WarmpodError(f"Ray Serve could not deploy the cluster: {' '.join(causes)}")
+            if time.monotonic() - asked_serve_at > ASK_SERVE_EVERY_S:
+                applications, asked_serve_at = _applications_unless_failed(config), time.monotonic()
             progress = ""
             try:
                 status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
                 progress = " ".join(status["problems"]) or "Replacing what has changed."
+                if status["state"] == "ready":
+                    applications = _applications_unless_failed(config)
                 running = all(each.status == "RUNNING" for each in applications)
                 serving = {pod["state"] for pod in status["pods"]} == {"ready"}
                 count = sum(not pod.get("rank") for pod in status["pods"])  # a pod has a row for each rank
@@ -83,6 +85,14 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                 said, said_at = progress, time.monotonic()
                 say(f"[{said_at - started:3.0f} s] {progress}")
             time.sleep(0.5)
+
+
+def _applications_unless_failed(config: Config) -> list[Any]:
+    applications = list(ray_cluster.applications(config).values())
+    for failed in (each for each in applications if each.status == "DEPLOY_FAILED"):
+        causes = [failed.message, *(deployment.message for deployment in failed.deployments.values())]
+        raise WarmpodError(f"Ray Serve could not deploy the cluster: {' '.join(causes)}")
+    return applications
 
 
 def describe_phases(redis: Any, names: Names) -> list[str]:

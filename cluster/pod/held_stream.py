@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.protocol.held_streams import CLIENT_LEFT_EVENT, HELD_HEADER, OVERTAKING_S
-from cluster.protocol.summary import SUMMARY_START, Summary, as_event, take_summary
+from cluster.protocol.summary import EVENT_END, SUMMARY_START, Summary, as_event, take_summary
 
 
 class HeldStreams:
@@ -71,7 +71,7 @@ class _HeldStream:
         self._is_whole = not message.get("more_body")
         if not self._is_held:
             self._first_events += events
-            if self._first_events and not self._holding:
+            if not self._holding:
                 self._holding = asyncio.create_task(self._hold())
             return
         if not self._to_proxy:
@@ -113,7 +113,8 @@ class _HeldStream:
 
     async def _hold(self) -> None:
         """It runs in the loop's next turn, so the first token goes with a chat's opening event."""
-        if self._start is None or self._is_whole:
+        if self._start is None or self._is_whole or not self._first_events.endswith(EVENT_END):
+            self._holding = None  # a router passes only whole events on
             return
         self._is_held = True
         held = HELD_HEADER.encode(), f"{len(self._first_events)} {self.ticket}".encode()

@@ -1,5 +1,6 @@
 """The demo's start and a killed router's return, against the first release."""
 
+import compileall
 import signal
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ import httpx
 from cluster.launch.processes import free_port
 from scripts.speed.common import show
 from tests.support.client import wait_for
-from tests.support.real import START_S, Command, install_first_release
+from tests.support.real import ROOT, START_S, Command, install_first_release
 
 CHAT = {"model": "demo", "messages": [{"role": "user", "content": "cache prefix " * 100}], "max_tokens": 1}
 
@@ -44,7 +45,7 @@ def time_demo(folder, environment):
 
 
 def cpu_by_part(used_s):
-    words = {"the command": " demo ", "pods' servers": "cluster.pod", "engines": "VLLM::", "the router": ":router"}
+    words = {"the command": " demo ", "pods' servers": " -m cluster.", "engines": "VLLM::", "the router": ":router"}
     parts = dict.fromkeys([*words, "Ray and Redis"], 0)
     for process, seconds in used_s.items():
         command = " ".join(process.cmdline()) if process.is_running() else ""
@@ -53,7 +54,10 @@ def cpu_by_part(used_s):
 
 
 async def start(folder):
-    theirs = time_demo(folder, {"PYTHONPATH": install_first_release(folder / "release")})
+    release = install_first_release(folder / "release")
+    for source in (release, ROOT / "cluster", ROOT / "actors"):
+        compileall.compile_dir(source, quiet=1)  # as an install does
+    theirs = time_demo(folder, {"PYTHONPATH": release})
     ours = time_demo(folder, {})
     names = ("The demo's first answer", "A killed router's next answer", "A killed router's next prediction")
     for name, *seconds in zip(names, ours, theirs, strict=True):

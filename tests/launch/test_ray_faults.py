@@ -9,11 +9,15 @@ import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve._private.common import ReplicaState
 from ray.serve.schema import ApplicationStatusOverview, DeploymentStatusOverview
+from redis import Redis
 
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
+from cluster.index import leases
+from cluster.index.schema import Names, RouterState
 from cluster.launch import ray_cluster, ray_watch, waiting
 from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
+from tests.support.fake import info
 
 
 @pytest.mark.parametrize("failure", [TimeoutError(), ActorDiedError()])
@@ -44,6 +48,27 @@ def test_a_failed_health_check_does_not_hide_the_problems_that_status_gave(monke
     config, said = Config(model="m", device="cpu", redis=redis_server.url), []
     waiting.deploy_and_wait(config, lambda: None, said.append, short_of_devices=True)
     assert said[0].endswith("s] 1 of 2 pods are ready.")
+
+
+def test_a_start_says_what_its_pods_and_routers_are_doing(redis_server):
+    names, client = Names("default"), Redis.from_url(redis_server.url)
+    phases = {
+        "a": "loading the model",
+        "b": "loading the model",
+        "c": "importing vLLM",
+        "done": "running the self-test",
+    }
+    pipe = leases.renew(client.pipeline(), names, "pods", "done", info("done"))
+    for pod, phase in phases.items():
+        leases.renew(pipe, names, "starting", pod, info(pod, phase=phase))
+    for router, phase in {"loading": "loading a tokenizer", "ready": ""}.items():
+        leases.renew(pipe, names, "routers", router, RouterState(False, False, {}, 0, [], phase=phase))
+    pipe.execute()
+    assert waiting.describe_phases(client, names) == [
+        "A pod is importing vLLM.",
+        "2 pods are loading the model.",
+        "A router is loading a tokenizer.",
+    ]
 
 
 def test_a_head_that_stops_answering_ends_the_command_with_a_message(monkeypatch):

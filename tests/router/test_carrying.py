@@ -218,6 +218,15 @@ async def test_a_stream_that_is_whole_at_once_needs_no_collection(proxy, pod, tm
     assert (await records(proxy, tmp_path))[0]["output_tokens"] == 2
 
 
+async def test_a_first_event_that_comes_in_halves_is_passed_whole(proxy, pod):
+    asking = asyncio.create_task(proxy.post("/v1/completions", json=STREAM))
+    events = await pod.streams.get()
+    for event in (FIRST + SECOND[:5], SECOND[5:], DONE, None):
+        events.put_nowait(event)
+        await asyncio.sleep(0.1)
+    assert (await asking).content == FIRST + SECOND + DONE
+
+
 async def test_large_bodies_answers_and_events_pass_whole(proxy, pod):
     large = b"data: %s\n\n" % (b"0123456789" * 300_000)
     async with Begun(proxy, pod) as stream:

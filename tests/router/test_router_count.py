@@ -10,10 +10,13 @@ from actors.scaling import routers_policy
 from cluster.config.config_file import load_config
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
+from cluster.index import leases
+from cluster.index.schema import LEASE_S
 from cluster.launch.manifests.common import for_a_fleet
 from cluster.launch.serve_file import routers_scaling, serve_config
 from cluster.router.admin import cpu_share
 from cluster.router.admin.cpu_share import CpuShare
+from cluster.router.admin.router_count import RouterCount
 from tests.support.fake import ByteRenderer, eventually, settled, status
 
 
@@ -121,6 +124,15 @@ async def test_the_only_router_serves_by_load_while_it_imports_vllm(fleet, pods,
     assert (await settled(http))["routers"][0]["phase"] is None
     late = await http.post("/v1/completions", json={"prompt": "abcdefghi"})
     assert late.headers["x-warmpod-predicted-tokens"] == "8"
+
+
+async def test_the_lease_of_a_dead_router_does_not_count(fleet, http):
+    redis, names, state = fleet.routers[0].redis, fleet.routers[0].names, fleet.routers[0].lease.state()
+    count = RouterCount(redis, names, fleet.routers[0].lease.router_id, least=1)
+    for lease_s, routers in ((LEASE_S, 2), (LEASE_S - 4, 1)):
+        await leases.renew(redis.pipeline(), names, "routers", "other", state, lease_s).execute()
+        await count.read()
+        assert count() == routers
 
 
 async def test_a_further_router_takes_no_requests_until_it_can_predict(fleet, http, imported):

@@ -7,7 +7,9 @@ from redis import RedisError
 
 from cluster.index import leases
 from cluster.index.history import decode_all
-from cluster.index.schema import RENEW_S, Names, RouterState
+from cluster.index.schema import LEASE_S, RENEW_S, Names, RouterState
+
+SILENT_S = 3 * RENEW_S  # a dead router's lease lasts longer, and its successor must not wait for that
 
 
 class RouterCount:
@@ -22,7 +24,10 @@ class RouterCount:
     async def read(self) -> None:
         with suppress(RedisError, OSError):  # the mirror reports it
             routers = decode_all(await leases.read(self._redis, self._names, "routers"), RouterState)
-            self.ready_others = sum(each.ready for name, each in routers.items() if name != self._own_id)
+            pipe = self._redis.pipeline()
+            for name in (name for name, each in routers.items() if each.ready and name != self._own_id):
+                pipe.pttl(self._names.key("routers", name))
+            self.ready_others = sum(LEASE_S - left_ms / 1000 < SILENT_S for left_ms in await pipe.execute())
 
     async def run(self) -> None:
         while leases.not_cancelled():
