@@ -17,7 +17,7 @@ from cluster.config.settings import Config
 from cluster.errors import WarmpodError, say
 from cluster.launch import counts, processes, ray_cluster, redis_server
 from cluster.launch.aws import head_node
-from cluster.launch.proxy.launcher import write_launcher
+from cluster.launch.proxy.launcher import launcher_variables
 from cluster.launch.serve_file import FLEET_FOLDER, serve_config
 from cluster.launch.waiting import base_url, deploy_and_wait
 from cluster.pod.supervisor.child import PYTHON_VARIABLE
@@ -109,7 +109,7 @@ def _start_ray(address: str, *options: str) -> None:
     options += (f"--object-store-memory={OBJECT_STORE_BYTES}", "--disable-usage-stats")
     # With the second autoscaler, the workers of the `local` provider never join, and none is brought up to date.
     environment = _marked() | {"RAY_enable_autoscaler_v2": "0"}
-    environment |= write_launcher(home())
+    environment |= launcher_variables(home())
     environment.pop("OMP_NUM_THREADS", None)  # `ray up` sets it to 1
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, min(OPEN_FILES, hard_limit)), hard_limit))

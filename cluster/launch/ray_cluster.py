@@ -14,7 +14,7 @@ from cluster.config.settings import Config, DeviceName
 from cluster.errors import WarmpodError
 from cluster.launch.origin import Origin
 from cluster.launch.processes import free_port
-from cluster.launch.proxy.launcher import write_launcher
+from cluster.launch.proxy.launcher import launcher_variables
 from cluster.launch.serve_file import APPLICATION, application_name
 
 OBJECT_STORE_BYTES = 100 << 20  # nothing large passes through Ray
@@ -41,7 +41,7 @@ FLEET_ENVIRONMENT = NO_REPORTS | HAPROXY | WITHOUT_HEAD | {"RAY_DEFAULT_PYTHON_V
 def prepare_private_ray(folder: Path) -> None:
     """Ray reads these when it is imported. With its own ports and files, it can run beside any other cluster."""
     ingress_port = 20000 + secrets.randbelow(100) * 100
-    os.environ |= NO_REPORTS | LOOPBACK_ONLY | HAPROXY | write_launcher(folder)
+    os.environ |= NO_REPORTS | LOOPBACK_ONLY | HAPROXY | launcher_variables(folder)
     os.environ |= {
         "VLLM_RPC_BASE_PATH": str(folder),
         # Ray would start a worker for each core, which lacks our runtime environment and so is never used.

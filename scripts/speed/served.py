@@ -122,7 +122,9 @@ async def path(bench):
             for number in range(14):
                 next_turn(messages)
                 for name, url in urls.items():
-                    times[name] += [1000 * await bench.first_s(url, messages, chunks=2)][: number >= 4]
+                    # Ours must have a rest to collect. With one, vllm-router's first chunk comes a whole gap late.
+                    chunks = 1 if name in RIVALS else 2
+                    times[name] += [1000 * await bench.first_s(url, messages, chunks=chunks)][: number >= 4]
                     await asyncio.sleep(0.01)
                 routing += [1000 * bench.routing_s][: number >= 4]
                 serving.append(1000 * (await bench.ask(urls["warmpod"] + "/nowhere", messages))[1])

@@ -1,11 +1,12 @@
 """Our rules in the file that Serve writes for HAProxy. tests/router/test_carrying.py runs them."""
 
+import os
 import subprocess
 
 import pytest
 
 from cluster.launch.proxy.haproxy_file import with_carrying
-from cluster.launch.proxy.launcher import BINARY_VARIABLE, write_launcher
+from cluster.launch.proxy.launcher import BINARY_VARIABLE, launcher_variables, write_launcher
 
 SERVES_FILE = """global
     stats socket /tmp/admin.sock mode 666
@@ -23,9 +24,20 @@ def test_threads_and_clients_fit_the_node_within_serves_own_settings(cores, file
     assert {f"nbthread {threads}", f"bind 127.0.0.1:8000 maxconn {clients}"} <= set(lines)
 
 
+def test_ray_gets_the_launcher_unless_it_cannot_run_or_the_operator_has_named_a_program(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv(BINARY_VARIABLE, raising=False)
+    assert launcher_variables(tmp_path) == {BINARY_VARIABLE: str(tmp_path / "warmpod-haproxy")}
+    with monkeypatch.context() as mounted_noexec:
+        mounted_noexec.setattr(os, "access", lambda path, mode: not str(path).startswith(str(tmp_path)))
+        assert launcher_variables(tmp_path) == {}
+    assert "the routers will relay streams" in capsys.readouterr().err
+    monkeypatch.setenv(BINARY_VARIABLE, "/usr/sbin/haproxy")
+    assert launcher_variables(tmp_path) == {}
+
+
 def test_haproxy_gets_a_file_unchanged_that_our_rules_do_not_fit(tmp_path):
     (file := tmp_path / "haproxy.cfg").write_text("global\n")
-    launcher = write_launcher(tmp_path)[BINARY_VARIABLE]
+    launcher = write_launcher(tmp_path)
     run = subprocess.run([launcher, "-v", "-f", file], capture_output=True, text=True, check=True)
     assert run.stdout.startswith("HAProxy version")
     assert "the routers will relay streams" in run.stderr

@@ -107,7 +107,7 @@ async def proxy_before(router_url):
         router = haproxy.ServerConfig("router", router_url.host, router_url.port)
         backend = haproxy.BackendConfig("routers", "/", servers=[router], http_health_check_path="/dashboard")
         api = haproxy.HAProxyApi(settings, {"routers": backend}, f"{folder}/haproxy.cfg")
-        with patch.object(haproxy, BINARY_VARIABLE, write_launcher(folder)[BINARY_VARIABLE]):
+        with patch.object(haproxy, BINARY_VARIABLE, str(write_launcher(folder))):
             await api.start()
             try:
                 limits = httpx.Limits(max_connections=None)

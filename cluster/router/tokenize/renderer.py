@@ -1,6 +1,7 @@
 """From a request to its prompts' keys, on threads of its own so that the router's streams keep flowing."""
 
 import asyncio
+import gc
 import os
 import threading
 from array import array
@@ -134,6 +135,8 @@ class Renderer:
             from vllm.utils.hashing import sha256_cbor
 
             import cluster.router.tokenize.dry_run  # noqa: F401
+
+            gc.collect()  # what requests have left meanwhile would be kept for good too
         self._digest = sha256_cbor
 
     async def _load(self, render_settings: RenderSettings, tasks: tuple[str, ...], context_tokens: int) -> "DryRun":
