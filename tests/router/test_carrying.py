@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from contextlib import AsyncExitStack
 
 import httpx
@@ -227,6 +228,28 @@ async def test_a_first_event_that_comes_in_halves_is_passed_whole(proxy, pod):
     assert (await asking).content == FIRST + SECOND + DONE
 
 
+async def test_a_stream_that_the_network_splits_anywhere_goes_on(proxy, pod):
+    async with Begun(proxy, pod) as stream:
+        connections = pod.server.server_state.connections
+        [collector] = [each for each in connections if each.scope["path"] == pod.collections[0].url.path]
+        for byte in b"10\r\n%s\r\n" % SECOND:
+            collector.transport.write(bytes([byte]))
+            await asyncio.sleep(0.02)
+        assert await stream.rest(DONE, None) == SECOND + DONE
+
+
+async def test_many_large_uploads_to_a_busy_router_all_arrive(proxy, pod):
+    async def measure(request):
+        return Response(str(len(await request.body())), 400)
+
+    def upload(size):
+        return httpx.post(proxy.base_url.join("/v1/responses"), content=b"x" * size, timeout=30, trust_env=False).text
+
+    pod.answer = measure
+    for size in random.Random(0).choices(range(500_000, 2_000_000), k=60):
+        assert await asyncio.to_thread(upload, size) == str(size)
+
+
 async def test_large_bodies_answers_and_events_pass_whole(proxy, pod):
     large = b"data: %s\n\n" % (b"0123456789" * 300_000)
     async with Begun(proxy, pod) as stream:
@@ -271,7 +294,8 @@ async def test_an_old_client_and_one_that_waits_for_leave_to_upload_get_their_st
 
 
 async def test_a_client_that_reads_slowly_gets_every_event_and_holds_no_other_up(proxy, pod):
-    events = [b"data: %d %s\n\n" % (number, b"." * 1000) for number in range(20_000)]
+    rng = random.Random(0)
+    events = [b"data: %d %s\n\n" % (number, b"." * rng.randrange(600)) for number in range(70_000)]
     async with Begun(proxy, pod) as slow, Begun(proxy, pod) as other:
         for event in events:
             slow.events.put_nowait(event)

@@ -6,7 +6,8 @@
 
 local ROUTERS = ... -- the socket behind which Serve's rules choose a router
 local CONNECT_S, SILENCE_S = 5, 24 * 3600 -- the routers decide when a pod has been silent for too long
-local PIECE_BYTES = 65536
+local PIECE_BYTES = 65521 -- a prime, so that pieces seldom just fill a buffer
+local MOST_KIB = 256 * 1024 -- for all that the script holds on one thread
 
 local REST, IF_BROKEN = "x-warmpod-rest", "x-warmpod-if-broken"
 local NOT_PASSED_ON = { ["connection"] = true, ["expect"] = true, [REST] = true, [IF_BROKEN] = true }
@@ -47,13 +48,13 @@ local function read_answers_head(socket)
     end)
 end
 
--- Returns the length of a whole chunk's data, and the chunk as it came. Or nothing, if the body breaks off.
+-- Returns the length of a whole chunk's data, and the chunk. Or nothing, if the body breaks off.
 local function read_chunk(socket)
     local line = socket:receive("*l")
     local length = line and tonumber(line, 16)
     local data = length and socket:receive(length + 2)
     if data and #data == length + 2 then
-        return length, line .. "\r\n" .. data
+        return length, string.format("%x\r\n", length) .. data -- the line keeps its \r where a buffer wraps
     end
 end
 
@@ -70,14 +71,36 @@ local function pass_chunks(socket, client, most_bytes)
     return true
 end
 
-local function pass_bytes(source, target, count)
+local function pass_bytes(router, client, count)
     while count > 0 do
-        local piece = source:receive(math.min(count, PIECE_BYTES))
-        if not piece or piece == "" or target:send(piece) < 0 then
+        local piece = router:receive(math.min(count, PIECE_BYTES))
+        if not piece then
             return
         end
+        client:send(piece)
         count = count - #piece
     end
+end
+
+-- A send that begins on a socket whose buffer is just full may never be woken (hlua_socket_write_yield in hlua.c). So
+-- a request goes in one send, unless so many are being uploaded that they would take too much memory.
+local function upload(client, router, head, count)
+    local pieces = { head }
+    while count > 0 do
+        local piece = client:receive(math.min(count, PIECE_BYTES))
+        if piece == "" then
+            return false
+        end
+        pieces[#pieces + 1], count = piece, count - #piece
+        if count > 0 and collectgarbage("count") > MOST_KIB then
+            if router:send(table.concat(pieces)) < 0 then
+                return true -- the router has refused it already
+            end
+            pieces = {}
+        end
+    end
+    router:send(table.concat(pieces))
+    return true
 end
 
 local function pass_request(client, router)
@@ -91,9 +114,8 @@ local function pass_request(client, router)
         client:send("HTTP/1.1 100 Continue\r\n\r\n")
     end
     -- The router watches for a client that leaves, so Serve need not start two more tasks for that.
-    router:send(first:gsub("1%.0$", "1.1") .. "\r\n" .. headers .. "x-request-disconnect-disabled: ?1\r\n\r\n")
-    pass_bytes(client, router, tonumber(named["content-length"])) -- a router may refuse it before it has it all
-    return true
+    local head = first:gsub("1%.0$", "1.1") .. "\r\n" .. headers .. "x-request-disconnect-disabled: ?1\r\n\r\n"
+    return upload(client, router, head, tonumber(named["content-length"]))
 end
 
 -- A router that says any more has given the pod up. One that dies says nothing, and the stream goes on.
