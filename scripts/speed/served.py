@@ -144,9 +144,8 @@ async def streams(bench):
             rounds = {name: [] for name in ("warmpod", *RIVALS)}
             for _ in range(ROUNDS):
                 rounds["warmpod"].append(await stream_for_a_while(urls["warmpod"], count, bench.all, bench.ours))
-                await eventually(
-                    lambda: bench.cluster.status()["settled"], 60
-                )  # no stream is left to hinder the others
+                # No stream may be left to hinder the others.
+                await eventually(lambda: bench.cluster.status()["settled"], 60)
                 for name in RIVALS:
                     rounds[name].append(await stream_for_a_while(urls[name], count, processes[name]))
             rate, all_us, path_us = map(median, zip(*rounds["warmpod"], strict=True))
