@@ -17,6 +17,7 @@ from cluster.config.settings import Config
 from cluster.errors import WarmpodError, say
 from cluster.launch import counts, processes, ray_cluster, redis_server
 from cluster.launch.aws import head_node
+from cluster.launch.aws.fleet_size import least_instances
 from cluster.launch.proxy.launcher import launcher_variables
 from cluster.launch.serve_file import FLEET_FOLDER, serve_config
 from cluster.launch.waiting import base_url, deploy_and_wait
@@ -171,7 +172,8 @@ def _one_cpu_pod_a_node(config: Config) -> Config:
 
 def _deploy(config: Config, routers_revision: str, short_of_devices: bool) -> None:
     file = home() / "serve.yaml"
-    file.write_text(json.dumps(serve_config(config, len(config.fleet.hosts) or 2, routers_revision), indent=2))
+    nodes = len(config.fleet.hosts) or least_instances(config)
+    file.write_text(json.dumps(serve_config(config, nodes, routers_revision), indent=2))
     serve = [
         sys.executable,
         "-c",

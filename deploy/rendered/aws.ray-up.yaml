@@ -58,6 +58,6 @@ head_setup_commands:
 - ~/.warmpod/default/bin/install boto3
 worker_setup_commands: []
 head_start_ray_commands:
-- '~/.warmpod/default/bin/python -m cluster.launch.node head DIGEST DIGEST ''{"models": [{"model": "Qwen/Qwen3.5-9B", "pod_groups": [{"pods": 2, "max_pods": 8, "device": "cuda", "resources": {"warmpod-pod": 1.0}, "instance_type": "g6e.2xlarge", "revision": "DIGEST", "spare_pod": true, "name": "pod"}]}], "routers": 2, "max_routers": 2, "fleet": {"aws": {"region": "us-west-2", "allow_cidr": "192.0.2.0/24"}}, "host": "0.0.0.0", "log_dir": "~/.local/state/warmpod/logs"}'''
+- '~/.warmpod/default/bin/python -m cluster.launch.node head DIGEST DIGEST ''{"models": [{"model": "Qwen/Qwen3.5-9B", "pod_groups": [{"pods": 2, "max_pods": 8, "device": "cuda", "resources": {"warmpod-pod": 1.0}, "instance_type": "g6e.2xlarge", "revision": "DIGEST", "spare_pod": true, "name": "pod"}]}], "routers": 2, "max_routers": 3, "fleet": {"aws": {"region": "us-west-2", "allow_cidr": "192.0.2.0/24"}}, "host": "0.0.0.0", "log_dir": "~/.local/state/warmpod/logs"}'''
 worker_start_ray_commands:
 - ~/.warmpod/default/bin/python -m cluster.launch.node worker DIGEST $RAY_HEAD_IP

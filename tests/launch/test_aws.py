@@ -18,6 +18,7 @@ from cluster.config.config_file import load_config
 from cluster.config.devices import actor_options
 from cluster.errors import WarmpodError
 from cluster.launch.aws import head_node
+from cluster.launch.aws.fleet_size import least_instances
 from cluster.launch.aws.instances import InstanceType
 from cluster.launch.manifests import ray_up
 from tests.support.real import ROOT
@@ -294,3 +295,23 @@ def test_a_pod_across_nodes_may_have_an_instance_for_each_of_them(render):
     assert launch["available_node_types"]["pod"]["max_workers"] == 6  # with the spare pod's
     with pytest.raises(WarmpodError, match=r"each needs 2 GPUs, and it has 1\. With --nnodes"):
         render(vllm_flags="-tp 4 --nnodes 2")
+
+
+@pytest.mark.parametrize(
+    ("settings", "instances"),
+    [
+        ({}, 2),
+        ({"pods": 2, "max_pods": 8}, 3),
+        ({"pods": 20}, 21),
+        ({"pods": 4, "pods_per_gpu": 2}, 3),
+        ({"instance_type": "p5.48xlarge", "pods": 5, "vllm_flags": "-tp 2"}, 3),
+        ({"instance_type": "p5.48xlarge", "pods": 2, "vllm_flags": "-tp 8 -pp 2 --nnodes 2"}, 5),
+        ({"instance_type": "g99.xlarge", "pods": 8}, 2),
+        ({"instance_type": "m7i.4xlarge", "device": "cpu", "pods": 3}, 4),
+    ],
+)
+def test_routers_scale_over_the_instances_that_the_pods_need_anyway(render, settings, instances):
+    [command] = yaml.safe_load(render(**settings))["head_start_ray_commands"]
+    on_the_head = load_config(None, json.loads(shlex.split(command)[-1]))
+    assert least_instances(on_the_head) == instances
+    assert (on_the_head.least_routers, on_the_head.most_routers) == (2, min(instances, 8))

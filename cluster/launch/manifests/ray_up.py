@@ -9,6 +9,7 @@ from cluster.config import credentials
 from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
+from cluster.launch.aws.fleet_size import least_instances
 from cluster.launch.manifests import aws_machines, common, node_files
 from cluster.launch.serve_file import FLEET_FOLDER
 
@@ -30,7 +31,7 @@ def render(config: Config) -> str:
             )
     if fleet.bundle and not Path(fleet.bundle, "wheels").expanduser().is_dir():
         raise WarmpodError(f"fleet.bundle: {fleet.bundle} has no folder `wheels`")
-    config, secrets = common.for_a_fleet(config, nodes=len(fleet.hosts) or 2)
+    config, secrets = common.for_a_fleet(config, nodes=len(fleet.hosts) or least_instances(config))
     secrets |= {INDEX_URL: fleet.index_url} if fleet.index_url else {}
     if fleet.aws:
         config, machines = aws_machines.machines(config, fleet.aws)
