@@ -24,6 +24,7 @@ from cluster.errors import WarmpodError
 from cluster.launch.doctor import probe
 from cluster.pod import run as pod_run
 from cluster.pod.spec import PodSpec
+from cluster.protocol.pulse import PULSE_VARIABLE
 from cluster.router.tokenize.dry_run import DryRun
 from scripts.list_flags import list_flags
 from tests.support.fake import info
@@ -197,11 +198,11 @@ def test_a_router_does_not_guess_past_a_flag_that_may_change_tokens(flags, reaso
         flags_for_rendering(parser(), flags.split())
 
 
-async def test_a_pod_spawns_its_workers_as_vllm_serve_does(monkeypatch):
+async def test_a_pod_spawns_its_workers_as_vllm_serve_does(monkeypatch, tmp_path):
     def stop(model, flags):
         raise InterruptedError(os.environ.get("VLLM_WORKER_MULTIPROC_METHOD"))
 
-    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os, "environ", {PULSE_VARIABLE: str(tmp_path / "pulse")})
     monkeypatch.setattr(pod_run, "parse_flags", stop)  # the first call that may load a platform
     with pytest.raises(InterruptedError, match=r"^spawn$"):
         await pod_run.run(PodSpec(info=info("a"), cluster="c", flags=[], redis_url="", secret="", pool=None))
