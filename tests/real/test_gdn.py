@@ -270,7 +270,10 @@ def test_the_status_command_prints_each_pods_row(cluster):
     for pod in status["pods"]:
         [row] = [line for line in table.splitlines() if pod["id"] in line]
         assert f"{pod['hbm']['hit_tokens']}/{pod['hbm']['query_tokens']}" in row.split()
-    assert json.loads(subprocess.check_output([WARMPOD, "status", "--url", cluster.url, "--json"])) == status
+    printed = json.loads(subprocess.check_output([WARMPOD, "status", "--url", cluster.url, "--json"]))
+    for router in (*status["routers"], *printed["routers"]):
+        assert router.pop("cpu_share") >= 0  # the one figure that moves in an idle cluster
+    assert printed == status
 
 
 @pytest.mark.long
