@@ -83,6 +83,7 @@ class HeldRestore:
         assert (answer.predicted, answer.cached) == (832, 0) and same_output(self._cold, answer)
 
 
+@pytest.mark.long
 def test_a_source_that_reuses_the_slots_in_mid_read_costs_no_answer(cluster, tmp_path):
     held = HeldRestore(cluster, "reused", tmp_path)
     # Over twice its memory, since an entry that a peer has just asked for is passed over once.
