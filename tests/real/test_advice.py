@@ -121,11 +121,24 @@ def before(start):
 
 
 @pytest.fixture(scope="module")
-def advised(start, before, tmp_path_factory):
-    store = tmp_path_factory.mktemp("store")
-    with start("--prefix-match-unit", "16", "--keep-system-messages", tier=str(store)) as cluster:
-        cluster.store = store
+def advised(start, before):
+    with start("--prefix-match-unit", "16", "--keep-system-messages", tier="host") as cluster:
         yield cluster
+
+
+def test_the_dashboard_names_a_failed_restore(start, tmp_path):
+    """The pods are no peers, or the second would restore from the first and never read the damaged store."""
+    with start("--prefix-match-unit", "16", tier=str(tmp_path), peer_restore=False) as cluster:
+        (a, b), prompts = pod_ids(cluster), [tokens(3009, f"restore {seed}") for seed in range(2)]
+        cluster.complete(prompts[0], pod=a)
+        cluster.settle()
+        for piece in tmp_path.glob("*/*/*of1"):
+            piece.write_bytes(b"damaged")
+        assert cluster.complete(prompts[0], pod=b).cached == 0
+        cluster.settle()
+        reasons, advice = reasons_and_advice(cluster.url)
+        assert reasons["Failed restore"] == 3008 and "Check that the store is up" in advice
+        assert [cluster.complete(prompts[1], pod=pod).cached for pod in (a, b)] == [0, 3008]
 
 
 @pytest.mark.parametrize("workload", ADVICE, ids=lambda workload: workload.__name__)
@@ -135,16 +148,3 @@ def test_the_dashboard_names_the_cause_and_its_advice_raises_the_hit_rate(before
     better_rate, lower_cost = run(advised, workload, True)
     print(f"{workload.__name__}: {cost} tokens at a hit rate of {rate:.0%}, then {lower_cost} at {better_rate:.0%}")
     assert better_rate > rate + 0.2 and lower_cost < cost / 2
-
-
-def test_the_dashboard_names_a_failed_restore(advised):
-    (a, b), prompts = pod_ids(advised), [tokens(3009, f"restore {seed}") for seed in range(2)]
-    advised.complete(prompts[0], pod=a)
-    advised.settle()
-    for piece in advised.store.glob("*/*/*of1"):
-        piece.write_bytes(b"damaged")
-    assert advised.complete(prompts[0], pod=b).cached == 0
-    advised.settle()
-    reasons, advice = reasons_and_advice(advised.url)
-    assert reasons["Failed restore"] == 3008 and "Check that the store is up" in advice
-    assert [advised.complete(prompts[1], pod=pod).cached for pod in (a, b)] == [0, 3008]
