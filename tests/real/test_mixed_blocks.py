@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.checks import send_mixed
 from tests.support.client import Client
+from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import Command, real_cluster
 
@@ -43,7 +44,11 @@ def test_pods_with_different_block_sizes_are_each_predicted_exactly(cluster):
     assert [(pod["block_tokens"], pod["match_tokens"]) for pod in cluster.pods()] == [(384, 384), (512, 16)]
     _, answers = send_mixed(cluster, seed=3, settle=True)
     assert [answer.predicted for answer in answers] == [answer.cached for answer in answers]
-    assert len({answer.pod for answer in answers if answer.cached}) == 2
+    # The router gives cold prompts to whichever idle group it has measured to be faster, so each pod is named too.
+    for pod in pod_ids(cluster):
+        _, answers = send_mixed(cluster, seed=3, settle=True, pod=pod)
+        assert [answer.predicted for answer in answers] == [answer.cached for answer in answers]
+        assert {answer.pod for answer in answers if answer.cached} == {pod}
 
 
 def test_a_prompt_below_one_block_never_hits_without_a_finer_unit(cluster):

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from tests.support.checks import send_mixed
 from tests.support.client import same_output
+from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import ROOT, Command, real_cluster
 
@@ -54,10 +55,18 @@ def cluster(tmp_path_factory, tiny_model):
 def test_pods_on_two_releases_are_each_predicted_exactly_salts_included(cluster):
     assert cluster.status()["problems"] == []
     assert "0.30.0" in next(cluster.folder.glob("old-*.log")).read_text()
-    prompts, answers = send_mixed(cluster, seed=4, settle=True)
+    _, answers = send_mixed(cluster, seed=4, settle=True)
     assert [answer.predicted for answer in answers] == [answer.cached for answer in answers]
-    salted_hits = {answer.pod[:3] for (_, salt), answer in zip(prompts, answers, strict=True) if salt and answer.cached}
-    assert salted_hits == {"new", "old"}
+
+
+@pytest.mark.parametrize("group", ["new", "old"])
+def test_salted_prompts_hit_as_predicted_on_each_release(cluster, group):
+    """The pod is named, since the router gives cold prompts to whichever idle group it has measured to be faster."""
+    [pod] = [pod for pod in pod_ids(cluster) if pod.startswith(group)]
+    prompts, answers = send_mixed(cluster, seed=4, settle=True, pod=pod)
+    assert [answer.predicted for answer in answers] == [answer.cached for answer in answers]
+    salted_hits = {answer.pod for (_, salt), answer in zip(prompts, answers, strict=True) if salt and answer.cached}
+    assert salted_hits == {pod}
 
 
 def test_two_models_and_an_adapter_share_the_endpoint_and_no_cache(cluster):

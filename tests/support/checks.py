@@ -10,12 +10,12 @@ from tests.support.prompts import mixed_prompts, tokens
 REQUESTS = 200
 
 
-def send_mixed(cluster, seed, settle):
+def send_mixed(cluster, seed, settle, pod=None):
     block = max(min(pod["block_tokens"] for pod in cluster.pods()), 128)
     prompts = list(mixed_prompts(seed, REQUESTS, block, longest_blocks=5))
     cluster.reset()
     answers = [
-        cluster.complete(prompt, cache_salt=salt, max_tokens=2, ignore_eos=True, settle=settle)
+        cluster.complete(prompt, cache_salt=salt, max_tokens=2, ignore_eos=True, settle=settle, pod=pod)
         for prompt, salt in prompts
     ]
     return prompts, answers
