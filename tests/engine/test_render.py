@@ -1,10 +1,14 @@
 """The router's dry run through vLLM's API app. test_other_release.py runs this on the other release."""
 
+import asyncio
+import gc
 import json
 import logging
 import socket
+import weakref
 
 import pytest
+import uvloop
 from transformers import AutoTokenizer
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
@@ -16,6 +20,7 @@ from cluster.protocol.pod_info import RenderSettings
 from cluster.router.tokenize.chat import probe_body
 from cluster.router.tokenize.dry_run import DryRun
 from cluster.router.tokenize.renderer import Renderer
+from tests.support.fake import eventually
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
 BODIES = {
@@ -39,6 +44,23 @@ async def test_all_three_chat_apis_give_the_templates_tokens(calls, tiny_model):
         for stream in (False, True):
             [call] = await calls(path, **body, stream=stream, cache_salt="salt")
             assert (list(call.prompt.tokens), call.prompt.salt, call.reads_cache) == (expected, "salt", True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_dry_run_ends_and_frees_its_prompts_without_the_garbage_collector(calls, stream):
+    async def render_and_wait():
+        prompts = []
+        for path, body in (BODIES | {"/v1/completions": {"prompt": ["one", "two"]}}).items():
+            prompts += [weakref.ref(call.prompt) for call in await calls(path, **body, stream=stream)]
+        assert len(prompts) == 5
+        await eventually(lambda: asyncio.all_tasks() == {asyncio.current_task()})
+        await eventually(lambda: all(prompt() is None for prompt in prompts))
+
+    gc.disable()
+    try:
+        uvloop.run(render_and_wait())  # the renderer's loop; asyncio's own keeps a cancelled timer's context
+    finally:
+        gc.enable()
 
 
 async def test_our_warnings_are_still_logged_once_vllms_api_is_loaded(calls):

@@ -55,6 +55,7 @@ from cluster.router.tokenize.text_pieces import TextPieces
 class _Capture:
     calls: list[Call] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    is_answering: bool = False
     refusal: str = ""
     tenant: str | None = None
     tokenized: list[tuple[list[int], "array[int]", str]] = field(
@@ -69,6 +70,8 @@ class _Capture:
 _run: ContextVar[_Capture] = ContextVar("run")
 INLINE_MESSAGES = 200
 UNWIND_AFTER_S = 0.005  # by then the request is on its way, and no longer needs the interpreter
+# Under an older one, Starlette watches a stream's client from a task group, which leaves the request in a cycle.
+ASGI = {"spec_version": "2.4"}
 CHAT_ROUTE = "/v1/chat/completions"
 LONGEST_TOKEN = 16  # characters, on average; vLLM refuses far longer texts without tokenizing them
 SELF_TEST = b'{"prompt": [0], "max_tokens": 1}'
@@ -288,6 +291,7 @@ class DryRun:
             return {"type": "http.disconnect"}  # vLLM then cancels the request, as for any client that leaves
 
         async def send(message: Message) -> None:
+            run.is_answering = True
             run.refusal = message.get("body", b"").decode(errors="replace")
 
         async def serve() -> None:
@@ -295,7 +299,7 @@ class DryRun:
             headers = [(b"content-type", b"application/json")]
             scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
             try:
-                await self._app(scope, receive, send)
+                await self._app(scope | {"asgi": ASGI}, receive, send)
             except Exception as error:  # the pod will raise the same, and answer the client with it
                 run.refusal = f"{type(error).__name__}: {error}"
                 run.calls.clear()
@@ -306,4 +310,6 @@ class DryRun:
         self._unwinding.add(task)
         task.add_done_callback(self._unwinding.discard)
         await run.ended.wait()
+        if run.is_answering:  # a stream that has begun no longer listens for its client
+            asyncio.get_running_loop().call_later(UNWIND_AFTER_S, task.cancel)
         return run
