@@ -50,7 +50,11 @@ class Totals:
         self._unleased_since.clear()
 
     async def read(self) -> None:
+        """Most readings have nothing to write, and take one round trip, since each one waits for a busy loop."""
         async with self._reading:
+            stored = await self._fetch()
+            if self._has_nothing_to_write(stored):
+                return self._keep(stored)
             for attempts_left in reversed(range(ATTEMPTS)):
                 try:
                     async with self._redis.pipeline() as pipe:
@@ -59,12 +63,22 @@ class Totals:
                     if not attempts_left:
                         raise
 
+    def _has_nothing_to_write(self, stored: _Stored) -> bool:
+        """With the same pods as at the last reading, their receipts were read in the same transaction too."""
+        if stored.pods.keys() != self.pods.keys() or stored.receipts or self._due():
+            return False
+        is_behind = any(stored.pods[pod].number < ours.number for pod, ours in self.pods.items())
+        return not is_behind and stored.gone.number >= self._gone.number
+
+    def _due(self) -> set[str]:
+        now = time.monotonic()
+        return {pod for pod, since in self._unleased_since.items() if now - since >= FOLD_AFTER_S}
+
     async def _read_and_fold(self, pipe: Pipeline) -> None:
-        names, now = self._names, time.monotonic()
-        due = {pod for pod, since in self._unleased_since.items() if now - since >= FOLD_AFTER_S}
+        names, due = self._names, self._due()
         # The hash itself changes with every request. A pod that comes back renews its lease with its first write.
         await pipe.watch(names.folds, *(names.key("pods", pod) for pod in due))
-        stored = await self._fetch(pipe)
+        stored = await self._fetch()
         dead = sorted(due & stored.unleased)
         nodes = await pipe.hmget(names.nodes, dead) if dead else []
         pipe.multi()
@@ -89,25 +103,34 @@ class Totals:
             pipe.incr(names.folds)
             pipe.expire(names.folds, RECORDS_KEPT_S)
         await pipe.execute()  # with nothing to write, it still shows that no fold came between the reads
+        self._keep(_Stored(gone, pods, receipts, stored.unleased.difference(dead)))
 
-        self._gone, self.pods = gone, pods
-        self._receipts.update(receipts)
-        for pod in pods:
+    def _keep(self, stored: _Stored) -> None:
+        now = time.monotonic()
+        self._gone, self.pods = stored.gone, stored.pods
+        self._receipts.update(stored.receipts)
+        for pod in self.pods:
             self._receipts.pop(pod, None)
-        self._unleased_since = {pod: self._unleased_since.get(pod, now) for pod in stored.unleased.difference(dead)}
+        self._unleased_since = {pod: self._unleased_since.get(pod, now) for pod in stored.unleased}
         # Seconds that are added up in another order can round lower, and Prometheus would take that for a reset.
-        self.counters |= sum((progress.counters for progress in pods.values()), gone.counters)
+        self.counters |= sum((progress.counters for progress in self.pods.values()), self._gone.counters)
 
-    async def _fetch(self, redis: leases.Client) -> _Stored:
-        names = self._names
-        records = {pod.decode(): record for pod, record in (await redis.hgetall(names.progress)).items()}
+    async def _fetch(self) -> _Stored:
+        redis, names, asked = self._redis, self._names, list(self.pods)
+        pipe = redis.pipeline().hgetall(names.progress).hkeys(names.nodes)
+        pipe.sunion(names.key("pods"), names.key("starting"))
+        for pod in asked:
+            pipe.get(names.receipt(pod))
+        progress, with_node, with_lease, *found = await pipe.execute()
+        records = {pod.decode(): record for pod, record in progress.items()}
         pods = decode_all(records, Progress)
         gone = pods.pop(GONE_PODS, Progress(0, Counters()))
-        asked = list(pods.keys() | self.pods.keys())
-        found = await redis.mget(map(names.receipt, asked)) if asked else []
+        if new_pods := list(pods.keys() - self.pods.keys()):
+            asked += new_pods
+            found += await redis.mget(map(names.receipt, new_pods))
         receipts = {pod: record for pod, record in zip(asked, found, strict=True) if record}
-        recorded = records.keys() | {pod.decode() for pod in await redis.hkeys(names.nodes)}
-        leased = {pod.decode() for pod in await redis.sunion(names.key("pods"), names.key("starting"))}
+        recorded = records.keys() | {pod.decode() for pod in with_node}
+        leased = {pod.decode() for pod in with_lease}
         unleased = recorded - leased - {GONE_PODS}
         if unleased:
             routers = decode_all(await leases.read(redis, names, "routers"), RouterState)

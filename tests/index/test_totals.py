@@ -1,7 +1,9 @@
 import asyncio
+from unittest.mock import patch
 
 import pytest
 from msgspec import msgpack
+from redis.asyncio.connection import AbstractConnection
 
 from cluster.index import leases, totals
 from cluster.index.counters import Counters
@@ -60,6 +62,28 @@ async def test_dead_pods_are_folded_once_by_routers_that_race(redis):
     assert -1 not in [await redis.ttl(key) for key in await redis.keys()]
 
 
+async def test_a_reading_with_nothing_to_write_takes_one_round_trip(redis):
+    router, pod = Totals(redis, NAMES), Publisher(redis, NAMES, info("a"))
+    await report(pod, 5)
+    await router.read()
+    await report(pod, 7)
+    send = AbstractConnection.send_packed_command
+    with patch.object(AbstractConnection, "send_packed_command", autospec=True, side_effect=send) as sending:
+        await router.read()
+    assert (router.counters.requests, sending.call_count) == (7, 1)
+
+
+async def test_a_redis_that_is_behind_does_not_set_a_pods_counters_back(redis):
+    router, pod = Totals(redis, NAMES), Publisher(redis, NAMES, info("a"))
+    await report(pod, 5)
+    earlier = await redis.hget(NAMES.progress, "a")
+    await report(pod, 7)
+    await router.read()
+    await redis.hset(NAMES.progress, "a", earlier)
+    await router.read()
+    assert router.pods["a"].counters.requests == 7
+
+
 async def test_a_pod_is_kept_for_a_while_after_its_lease_ends(redis, monkeypatch):
     monkeypatch.setattr(totals, "FOLD_AFTER_S", 600)
     await dead_pod(redis, "a", 5)
@@ -83,12 +107,16 @@ async def test_a_pod_that_comes_back_in_the_middle_of_its_folding_keeps_its_reco
     await router.read()
     fetch = router._fetch
 
-    async def fetch_and_be_overtaken(pipe):
-        stored, router._fetch = await fetch(pipe), fetch
+    async def fetch_and_be_overtaken():
+        stored, router._fetch = await fetch(), fetch
         await report(pod, 7)
         return stored
 
-    router._fetch = fetch_and_be_overtaken
+    async def fetch_before_the_transaction():
+        router._fetch = fetch_and_be_overtaken
+        return await fetch()
+
+    router._fetch = fetch_before_the_transaction
     await router.read()
     assert router.counters.requests == 7 and await stored_requests(redis) == {"a": 7}
 
