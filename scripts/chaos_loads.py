@@ -1,5 +1,6 @@
 """The loads of the chaos run: work that is merely heavy, beside ordinary clients. Each returns what went wrong."""
 
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -79,6 +80,7 @@ def _body(cluster, routers, make):
 
 
 def _burst(cluster):
+    gc.freeze()  # a full collection would walk all of torch in this client, and count as the router's delay
     seen = uvloop.run(heavy.burst(cluster, BURST_CONNECTIONS, answer_tokens=64))
     print(f"{BURST_CONNECTIONS} connections at once drained in {seen.drain_s:.1f} s: {dict(seen.statuses)}")
     for name, seconds in seen.slowest_s.items():
