@@ -63,6 +63,15 @@ def test_a_dry_run_ends_and_frees_its_prompts_without_the_garbage_collector(call
         gc.enable()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_dry_run_ends_although_its_client_has_left(calls, stream):
+    for path, body in BODIES.items():
+        rendering = asyncio.create_task(calls(path, **body, stream=stream))
+        await asyncio.sleep(0)
+        assert rendering.cancel()
+        await eventually(lambda: asyncio.all_tasks() == {asyncio.current_task()})
+
+
 async def test_our_warnings_are_still_logged_once_vllms_api_is_loaded(calls):
     assert logging.getLogger("cluster.index.publisher").isEnabledFor(logging.WARNING)
 

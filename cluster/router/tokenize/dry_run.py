@@ -151,7 +151,11 @@ class _NoEngine:
 
 async def _no_result() -> AsyncIterator[None]:
     # The app submits all of a request's prompts before it waits for the first result.
-    _run.get().ended.set()
+    run = _run.get()
+    run.ended.set()
+    if run.is_answering:  # a stream that has begun no longer listens for its client
+        await asyncio.sleep(UNWIND_AFTER_S)
+        raise asyncio.CancelledError
     await asyncio.Future()
     yield
 
@@ -310,6 +314,4 @@ class DryRun:
         self._unwinding.add(task)
         task.add_done_callback(self._unwinding.discard)
         await run.ended.wait()
-        if run.is_answering:  # a stream that has begun no longer listens for its client
-            asyncio.get_running_loop().call_later(UNWIND_AFTER_S, task.cancel)
         return run
