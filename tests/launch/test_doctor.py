@@ -19,6 +19,7 @@ from cluster.launch.doctor import network_checks, probe
 from cluster.launch.doctor.diagnose import diagnose
 from cluster.launch.doctor.probe import StepResult, run_steps, torch_device
 from cluster.launch.processes import free_port
+from tests.support.ports import free_cluster_port
 from tests.support.real import ROOT, WARMPOD
 
 BROKEN = StepResult(error="RuntimeError: it is broken")
@@ -359,10 +360,9 @@ def test_the_real_trials_report_a_device_that_is_not_there():
     assert run_steps(["device"], "cpu", environment) == {"device": StepResult({"count": "1"})}
 
 
-def test_a_redis_in_cluster_mode_fails_as_it_does_at_a_launch(redis_server, node):
-    url, process = servers.start_redis(
-        redis_server.args[0], node.root, "cluster-enabled yes", f"cluster-port {free_port()}"
-    )
+def test_a_redis_in_cluster_mode_fails_as_it_does_at_a_launch(redis_server, node, monkeypatch):
+    monkeypatch.setattr(servers, "free_port", free_cluster_port)
+    url, process = servers.start_redis(redis_server.args[0], node.root, "cluster-enabled yes")
     try:
         node.expect("redis", "failure", "is in cluster mode", redis=url)
         node.expect("store", "failure", "is in cluster mode", tier=url)

@@ -3,6 +3,7 @@
 To run these on another release, such as Ubuntu 22.04's 6.0, put its `redis-server` first on the PATH.
 """
 
+import itertools
 import json
 import os
 import socket
@@ -18,6 +19,7 @@ from cluster.index import redis_support
 from cluster.launch import node, redis_server
 from cluster.launch.processes import find_marked, free_port, kill_marked
 from tests.support.fake import FakeCluster, eventually, running
+from tests.support.ports import CLUSTER_BUS_OFFSET, free_cluster_port
 from tests.support.real import ROOT
 
 
@@ -35,13 +37,7 @@ def start(tmp_path):
 
 @pytest.fixture
 def cluster_mode(start, monkeypatch):
-    def low_port():
-        """A cluster's node also listens 10,000 ports higher."""
-        while (port := free_port()) > 55_535:
-            pass
-        return port
-
-    monkeypatch.setattr(redis_server, "free_port", low_port)
+    monkeypatch.setattr(redis_server, "free_port", free_cluster_port)
     return start("cluster-enabled yes")
 
 
@@ -75,6 +71,19 @@ def test_cluster_mode_is_refused_with_a_database_or_without_the_right_to_info(cl
     for url in (cluster_mode, f"{cluster_mode}/1", f"redis://limited:hunter2@{address}"):
         with pytest.raises(WarmpodError, match=rf"^Redis at {address}(/1)? is in cluster mode"):
             redis_server.check_redis(url, print)
+
+
+@pytest.mark.parametrize("holder", ["a server", "a reservation"])
+def test_cluster_mode_gets_a_port_whose_bus_port_is_nobody_elses(monkeypatch, holder):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        taken = server.getsockname()[1] if holder == "a server" else free_port()
+        unusable = [taken - CLUSTER_BUS_OFFSET, 65_535]
+        offered = itertools.chain(unusable, iter(free_port, None))
+        monkeypatch.setattr("tests.support.ports.free_port", lambda: next(offered))
+        port = free_cluster_port()
+    assert port not in unusable
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(("127.0.0.1", port + CLUSTER_BUS_OFFSET))
 
 
 def test_a_sentinel_is_refused(tmp_path):
