@@ -1,3 +1,5 @@
+"""The caches are on this machine's accelerator if it has one."""
+
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,12 +9,14 @@ import torch
 from cluster.pool import pages as pages_module
 from cluster.pool.pages import Pages
 from cluster.pool.slab import Slab
+from scripts.bench_device import find_device
 
 BLOCKS, LAYERS, GAP_BYTES = 24, 4, 33
+DEVICE = find_device()
 
 
 def halves(*shape):
-    return torch.randint(1 << 15, shape, dtype=torch.int16).view(torch.bfloat16)
+    return torch.randint(1 << 15, shape, dtype=torch.int16, device=DEVICE).view(torch.bfloat16)
 
 
 LAYOUTS = {
@@ -24,7 +28,7 @@ LAYOUTS = {
     "keys and values apart": lambda: [(halves(BLOCKS, 4, 8), halves(BLOCKS, 4, 6)) for _ in range(LAYERS)],
     "unevenly spaced": lambda: [layers[place] for layers in [halves(8, BLOCKS, 16)] for place in (0, 1, 5, 3)],
     "shared by layers": lambda: list(halves(2, BLOCKS, 16)) * 2,
-    "odd bytes": lambda: list(torch.randint(256, (LAYERS, BLOCKS, 3, 7), dtype=torch.uint8)),
+    "odd bytes": lambda: list(torch.randint(256, (LAYERS, BLOCKS, 3, 7), dtype=torch.uint8, device=DEVICE)),
 }
 
 
@@ -34,7 +38,8 @@ class Cache:
     def __init__(self, layers):
         self.tensors = {str(place): layer for place, layer in enumerate(layers)}
         self.groups = [list(self.tensors), list(self.tensors)[:1]]
-        self.slab = Slab(1 << 20, "cpu")
+        self.slab = Slab(1 << 20, DEVICE)
+        self.slab.wait_for_pinning()
         self.pages = Pages(self.tensors, self.groups, BLOCKS, self.slab)
 
     def entry(self, blocks):
@@ -44,7 +49,7 @@ class Cache:
             caches = [self.tensors[layer] for layer in self.groups[group]]
             tensors = [tensor for cache in caches for tensor in (cache if isinstance(cache, tuple) else [cache])]
             for tensor in {tensor.data_ptr(): tensor for tensor in tensors}.values():
-                data += tensor.chunk(BLOCKS)[block].contiguous().view(torch.uint8).numpy().tobytes()
+                data += tensor.chunk(BLOCKS)[block].contiguous().view(torch.uint8).cpu().numpy().tobytes()
         return data
 
     def place(self, entries):
@@ -101,7 +106,7 @@ def test_a_long_prompt_of_a_deep_model_takes_few_calls(monkeypatch):
         real = getattr(torch, name)
         monkeypatch.setattr(torch, name, lambda *args, real=real, **more: calls.append(real(*args, **more)))
     tensors = {str(place): layer for place, layer in enumerate(halves(32, 2000, 16))}
-    pages = Pages(tensors, [list(tensors)], 2000, Slab(4 << 20, "cpu"))
+    pages = Pages(tensors, [list(tensors)], 2000, Slab(4 << 20, DEVICE))
     pages.save([([(0, block)], block * 2048) for block in range(2000)], pages.fence())
     assert 0 < len(calls) <= 16
 
