@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+Columns = list[torch.Tensor]  # a batch of blocks outside the cache: each view's part of them, in that view's shape
+
 
 class GroupViews:
     """A block's bytes are those of each view in turn: layer by layer, each page in its tensor's logical order."""
@@ -20,18 +22,18 @@ class GroupViews:
         word = self._widest_word()
         self._words = [view.view(word) for view in self.views]
 
-    def gather(self, block_ids: torch.Tensor, rows: torch.Tensor) -> None:
-        """Fills each of `rows` with one block."""
-        for view, columns in self._with_columns(rows):
-            torch.index_select(view, 0, block_ids, out=columns)
-
-    def scatter(self, block_ids: torch.Tensor, rows: torch.Tensor) -> None:
-        for view, columns in self._with_columns(rows):
-            view.index_copy_(0, block_ids, columns)
-
-    def _with_columns(self, rows: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def columns_of(self, rows: torch.Tensor) -> Columns:
+        """`rows` has the bytes of one block in each row."""
         parts = zip(self._words, rows.split(self.view_bytes, dim=1), strict=True)
-        return [(view, columns.view(view.dtype).unflatten(1, view.shape[1:])) for view, columns in parts]
+        return [part.view(view.dtype).unflatten(1, view.shape[1:]) for view, part in parts]
+
+    def gather(self, block_ids: torch.Tensor, columns: Columns) -> None:
+        for view, part in zip(self._words, columns, strict=True):
+            torch.index_select(view, 0, block_ids, out=part)
+
+    def scatter(self, block_ids: torch.Tensor, columns: Columns) -> None:
+        for view, part in zip(self._words, columns, strict=True):
+            view.index_copy_(0, block_ids, part)
 
     def _widest_word(self) -> torch.dtype:
         """An indexing kernel moves one element for each thread, so single bytes would be several times slower."""

@@ -8,7 +8,7 @@ import torch
 
 from cluster.launch.doctor.diagnose import diagnose
 from cluster.pool import slab as slab_module
-from cluster.pool.pages import STAGING_BYTES, Pages
+from cluster.pool.pages import STAGING_BYTES
 from cluster.pool.slab import REGION_BYTES, Slab
 from scripts.bench_device import GAP_BYTES, SHAPES, Cache
 
@@ -155,7 +155,6 @@ def test_threads_that_share_the_lanes_do_not_mix_their_batches():
 
 def test_the_doctor_finds_the_driver_the_device_and_pinned_memory_in_order():
     diagnosis = diagnose(None)
-    print(diagnosis)
     statuses = {finding.name: finding.status for finding in diagnosis.checks}
     assert diagnosis.device == "cuda"
     assert [statuses[name] for name in ("driver", "device", "pinned memory")] == ["ok"] * 3

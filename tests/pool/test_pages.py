@@ -1,11 +1,13 @@
 """The caches are on this machine's accelerator if it has one."""
 
+import ctypes
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from cluster.pool import dma
 from cluster.pool import pages as pages_module
 from cluster.pool.pages import Pages
 from cluster.pool.slab import Slab
@@ -52,26 +54,42 @@ class Cache:
                 data += tensor.chunk(BLOCKS)[block].contiguous().view(torch.uint8).cpu().numpy().tobytes()
         return data
 
-    def place(self, entries):
-        copies, offset = [], GAP_BYTES
+    def place(self, entries, gap_bytes):
+        copies, offset = [], gap_bytes
         for blocks in entries:
             copies.append((blocks, offset))
-            offset += self.pages.size_bytes(blocks) + GAP_BYTES
+            offset += self.pages.size_bytes(blocks) + gap_bytes
         return random.Random(0).sample(copies, len(copies))
 
 
-@pytest.fixture(params=["staged", "direct"])
+def through_driver(monkeypatch, memcpy):
+    monkeypatch.setattr(dma, "_driver_memcpy", lambda: memcpy)
+    monkeypatch.setattr(pages_module, "open_dma", lambda staging, slab, stream: dma.CudaDma(staging, slab, 0))
+
+
+def copy_on_cpu(target, source, size_bytes, stream):
+    ctypes.memmove(target, source, size_bytes)
+    return 0
+
+
+@pytest.fixture(params=["staged by torch", "staged by the driver", "direct"])
 def path(request, monkeypatch):
+    """Without a GPU, the driver is a stand-in."""
+    if request.param == "staged by torch":
+        monkeypatch.setattr(pages_module, "open_dma", lambda staging, slab, stream: dma.TorchDma(staging, slab))
+    elif DEVICE.type == "cpu":
+        through_driver(monkeypatch, copy_on_cpu)
     monkeypatch.setattr(pages_module, "STAGING_BYTES", 1500)
-    monkeypatch.setattr(pages_module, "REGION_BYTES", 200)
+    monkeypatch.setattr(dma, "REGION_BYTES", 200)
     monkeypatch.setattr(pages_module, "DIRECT_FROM_BYTES", 0 if request.param == "direct" else 1 << 20)
 
 
+@pytest.mark.parametrize("gap_bytes", [0, GAP_BYTES])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_entries_keep_their_format_and_nothing_else_is_touched(path, layout):
+def test_entries_keep_their_format_and_nothing_else_is_touched(path, layout, gap_bytes):
     cache = Cache(LAYOUTS[layout]())
     entries = [((0, 7), (1, 2)), ((1, 11),), *(((0, block),) for block in (5, 0, 9, 3, 10))]
-    copies, expected = cache.place(entries), bytearray(cache.slab.size_bytes)
+    copies, expected = cache.place(entries, gap_bytes), bytearray(cache.slab.size_bytes)
     for blocks, offset in copies:
         expected[offset : offset + cache.pages.size_bytes(blocks)] = cache.entry(blocks)
     cache.pages.save(copies, cache.pages.fence())
@@ -109,6 +127,29 @@ def test_a_long_prompt_of_a_deep_model_takes_few_calls(monkeypatch):
     pages = Pages(tensors, [list(tensors)], 2000, Slab(4 << 20, DEVICE))
     pages.save([([(0, block)], block * 2048) for block in range(2000)], pages.fence())
     assert 0 < len(calls) <= 16
+
+
+def test_neighbours_in_the_slab_share_a_dma_up_to_the_end_of_a_region(monkeypatch):
+    monkeypatch.setattr(dma, "REGION_BYTES", 100)
+    assert dma.stretches_of([0, 30, 70, 100, 130], 30) == [(0, 0, 60), (60, 70, 30), (90, 100, 60)]
+    assert dma.stretches_of([90], 220) == [(0, 90, 10), (10, 100, 100), (110, 200, 100), (210, 300, 10)]
+
+
+def test_neighbours_share_a_dma_in_whatever_order_they_are_given(monkeypatch):
+    sizes = []
+    through_driver(monkeypatch, lambda target, source, size_bytes, stream: sizes.append(size_bytes))
+    cache = Cache(LAYOUTS["layer by layer"]())
+    blocks = [(0, block) for block in range(12)]
+    cache.pages.save(cache.place([[block] for block in blocks], 0), cache.pages.fence())
+    assert sizes == [cache.pages.size_bytes(blocks)]
+
+
+@pytest.mark.parametrize("direction", ["save", "restore"])
+def test_a_dma_that_the_driver_refuses_fails_the_copy(monkeypatch, direction):
+    through_driver(monkeypatch, lambda *copy: 1)
+    pages = Cache(LAYOUTS["layer by layer"]()).pages
+    with pytest.raises(OSError, match="cuMemcpyAsync returned 1"):
+        getattr(pages, direction)([([(0, 0)], 0)], pages.fence())
 
 
 @pytest.mark.parametrize(("block", "offset", "cause"), [(BLOCKS, 0, "Block 24"), (-1, 0, "Block -1"), (1, -8, "slab")])
