@@ -8,16 +8,12 @@ import argparse
 import importlib.util
 import json
 import multiprocessing
-import os
 import random
 import socket
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -25,13 +21,12 @@ import torch
 
 from cluster.pool.pages import Pages
 from cluster.pool.slab import Slab
+from scripts.model_steps import GraphStep, Work, eager_step, slowdown
 
 Row = dict[str, Any]
-Work = Callable[[], object]
 
 GAP_BYTES = 4096  # between slots, so that no two can be copied as one
 PEER_BATCH_BYTES = 32 << 20  # as a restore reads
-STEP_WINDOW_S = 0.1
 LOOPBACK = "127.0.0.1"
 
 
@@ -52,6 +47,9 @@ SHAPES = [
     # Qwen3-Next-80B: 12 layers of attention and 36 of Gated DeltaNet, whose state sets the size of every page.
     Shape("hybrid-80b", groups=4, layers=12, heads=2, block_tokens=544, head_bytes=1024),
     Shape("dense-8b", groups=1, layers=32, heads=8, block_tokens=16, head_bytes=512),  # Llama 3.1 8B
+    Shape(
+        "dense-70b", groups=1, layers=80, heads=1, block_tokens=16, head_bytes=512
+    ),  # Llama 3.1 70B, one of 8 ranks
 ]
 
 
@@ -112,61 +110,6 @@ def compare(ours: Work, limit: Work, size_bytes: int, rounds: int) -> Row:
     }
 
 
-@contextmanager
-def repeating(work: Work, cores: list[int]) -> Iterator[None]:
-    stop = threading.Event()
-
-    def repeat() -> None:
-        os.sched_setaffinity(0, cores)
-        while not stop.is_set():
-            work()
-
-    thread = threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-
-
-def waited_for_a_core_s() -> float:
-    with suppress(OSError):
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    return 0.0
-
-
-def step_slowdown(work: Work, device: torch.device, rounds: int) -> float:
-    """How much longer a small step takes while `work` never rests. Like a decode step, it is many short kernels.
-
-    The steps have a core that `work` does not use, so their waits for it are other programs' doing, and are left out.
-    """
-    own_core, *other_cores = cores = sorted(os.sched_getaffinity(0))
-    weights, state = torch.randn(256, 256, device=device), torch.randn(8, 256, device=device)
-
-    def clock() -> float:
-        return time.perf_counter() - (waited_for_a_core_s() if other_cores else 0)
-
-    def step_s() -> float:
-        started, window_started, steps = clock(), time.perf_counter(), 0
-        while time.perf_counter() - window_started < STEP_WINDOW_S:
-            hidden = state
-            for _ in range(16):
-                hidden = torch.tanh(hidden @ weights)
-            hidden.sum().item()
-            steps += 1
-        return (clock() - started) / steps
-
-    ratios = []
-    os.sched_setaffinity(0, [own_core])
-    for _ in range(rounds):
-        alone_s = step_s()
-        with repeating(work, other_cores or cores):
-            ratios.append(step_s() / alone_s)
-    os.sched_setaffinity(0, cores)
-    return round(median(ratios) - 1, 3)
-
-
 def contiguous_copy(target: torch.Tensor, source: torch.Tensor, device: torch.device) -> Work:
     runtime = torch.get_device_module(device)
     stream = runtime.Stream()
@@ -182,6 +125,9 @@ def device_rows(cache: Cache, slab: Slab, rounds: int, always_stage: bool) -> It
     device, pages = cache.device, cache.pages(slab, always_stage)
     on_device = cache.flat[: cache.moved_bytes].clone()
     on_host = torch.empty_like(on_device, device="cpu", pin_memory=True) if device.type != "cpu" else on_device.clone()
+    steps = {"step": eager_step(device)}
+    if device.type == "cuda":
+        steps["graph_step"] = GraphStep(device)
     slab.tensor.zero_()
     cache.layers[:, cache.restored_ids] = 0
     fence = pages.fence()
@@ -197,8 +143,9 @@ def device_rows(cache: Cache, slab: Slab, rounds: int, always_stage: bool) -> It
     ]
     for path, ours, limit, block_ids in paths:
         row = {"path": f"{path}-staged" if always_stage else path} | compare(ours, limit, cache.moved_bytes, rounds)
-        row["step_slowdown"] = step_slowdown(ours, device, rounds)
-        row["limit_step_slowdown"] = step_slowdown(limit, device, rounds)
+        for name, step in steps.items():
+            row[f"{name}_slowdown"] = slowdown(step, ours, rounds)
+            row[f"limit_{name}_slowdown"] = slowdown(step, limit, rounds)
         cache.check(slab, block_ids, path)
         yield row
 
@@ -303,8 +250,9 @@ def measure(device: torch.device, moved_bytes: int, rounds: int) -> Iterator[Row
 def describe(row: Row) -> str:
     text = f"{row['device']}  {row['shape']:<11}{row['path']:<15}{row['gb_per_s']:6.2f} GB/s"
     text += f"  {row['of_limit']:.2f}x of {row['limit_gb_per_s']:5.2f} GB/s"
-    if "step_slowdown" in row:
-        text += f"  steps {row['step_slowdown']:+.0%} (beside the plain copy {row['limit_step_slowdown']:+.0%})"
+    for label, key in (("eager steps", "step_slowdown"), ("graph steps", "graph_step_slowdown")):
+        if key in row:
+            text += f"  {label} {row[key]:+.0%} (beside the plain copy {row[f'limit_{key}']:+.0%})"
     return text
 
 
