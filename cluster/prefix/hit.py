@@ -35,18 +35,24 @@ def longest_hits(
     # The last token is always computed, since its logits are needed.
     cap = min(prompt_tokens - 1, len(keys) * layout.scheme.unit_tokens)
     hits = []
-    first_round = True
+    first_round, only_round = True, _one_round_settles(layout.groups)
     open_branches: list[tuple[int, int, frozenset[int]]] = [(cap, pods, frozenset())]
     while open_branches:
         lowered = []
         for bound, branch_pods, dropped in open_branches:
-            for branch in _round(lookups, bound, branch_pods, dropped, first_round):
-                if branch[0] < bound:
-                    lowered.append(branch)
+            for hit, reached, now_dropped in _round(lookups, bound, branch_pods, dropped, first_round):
+                if hit < bound and not only_round:
+                    lowered.append((hit, reached, now_dropped))
                 else:
-                    hits.append((bound if bound > layout.replay_tokens else 0, branch[1]))
+                    hit = min(hit, bound)
+                    hits.append((hit if hit > layout.replay_tokens else 0, reached))
         open_branches, first_round = lowered, False
     return hits
+
+
+def _one_round_settles(groups: Sequence[CacheGroup]) -> bool:
+    """A second round would only ask the Mamba group for the checkpoint that it has just found."""
+    return len(groups) == 2 and groups[0].kind == "full" and groups[1].kind == "mamba" and not groups[1].draft
 
 
 def _round(
