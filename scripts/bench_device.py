@@ -47,9 +47,7 @@ SHAPES = [
     # Qwen3-Next-80B: 12 layers of attention and 36 of Gated DeltaNet, whose state sets the size of every page.
     Shape("hybrid-80b", groups=4, layers=12, heads=2, block_tokens=544, head_bytes=1024),
     Shape("dense-8b", groups=1, layers=32, heads=8, block_tokens=16, head_bytes=512),  # Llama 3.1 8B
-    Shape(
-        "dense-70b", groups=1, layers=80, heads=1, block_tokens=16, head_bytes=512
-    ),  # Llama 3.1 70B, one of 8 ranks
+    Shape("dense-70b", groups=1, layers=80, heads=1, block_tokens=16, head_bytes=512),  # Llama 3.1 70B, one of 8 ranks
 ]
 
 

@@ -1,19 +1,19 @@
 """Who holds which key, among the pods of one layout."""
 
-from array import array
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, repeat
+from itertools import count
 from random import Random
 
 from msgspec.structs import replace
 
 from cluster.prefix.hit import ALL_PODS, Masks, longest_hits
 from cluster.prefix.holdings import DEVICE, HOST, TIERS, Change
-from cluster.prefix.key_log import STEP_KEYS, KeyLog, Steps
+from cluster.prefix.key_log import STEP_KEYS, KeyLog, Steps, in_steps
 from cluster.prefix.layout import Layout, floor_to, whole_blocks_only
 from cluster.prefix.recent import Recent
+from cluster.prefix.tables import Table, WholeTable
 
 MOST_EVICTED_KEYS = 500_000
 FEW_PODS = 32
@@ -31,7 +31,7 @@ def draw_pod(pods: int, rng: Random) -> int:
 
 @dataclass(slots=True)
 class _HostOrPeers:
-    host: dict[int, int]
+    host: Table
     peers: int
 
     def get(self, key: int, default: int, /) -> int:
@@ -51,7 +51,7 @@ class _HostOrStore:
 
 @dataclass(slots=True)
 class _AnyTier:
-    device: dict[int, int]
+    device: Table
     behind: Masks
 
     def get(self, key: int, default: int, /) -> int:
@@ -62,7 +62,7 @@ class _AnyTier:
 class _HeldOrEvicted:
     """The whole fleet as one pod that never evicts."""
 
-    device: dict[int, int]
+    device: Table
     behind: Masks
     evicted: Container[int]
     group: int
@@ -73,7 +73,7 @@ class _HeldOrEvicted:
 
 @dataclass(slots=True)
 class _HeldByAny:
-    masks: dict[int, int]
+    masks: Table
     pods: int
 
     def __contains__(self, key: object) -> bool:
@@ -93,16 +93,14 @@ class Holders:
         self.everyone = 0
         self.members: dict[str, int] = {}  # like `bit_of`, with the hidden pods
         self.version = 0  # grows whenever a pod is shown or hidden
-        self.masks: list[list[dict[int, int]]] = [[{} for _ in layout.groups] for _ in TIERS]
+        self.masks: list[list[Table]] = [[WholeTable() for _ in layout.groups] for _ in TIERS]
         self.evicted = Recent(MOST_EVICTED_KEYS)  # each key XOR its group's index
         # By bit, then by tier and group. A removed pod's bit stays here, and so taken, until its keys are cleared.
         self._logs: dict[int, dict[tuple[int, int], KeyLog]] = {}
 
     def add_pod(self, pod: str) -> None:
         bit = self.members[pod] = next(1 << place for place in count() if 1 << place not in self._logs)
-        self._logs[bit] = {
-            (tier, group): KeyLog(masks, bit) for tier in TIERS for group, masks in enumerate(self.masks[tier])
-        }
+        self._logs[bit] = {(tier, group): KeyLog() for tier in TIERS for group in range(len(self.layout.groups))}
         self._show(pod)
 
     def remove_pod(self, pod: str) -> Steps[None]:
@@ -117,9 +115,12 @@ class Holders:
     def apply(self, pod: str, changes: Iterable[Change]) -> None:
         bit = self.members[pod]
         for change in changes:
+            log = self._logs[bit][change.tier, change.group]
             if change.added:
+                log.add(change.added)
                 self._add_keys(bit, change.tier, change.group, change.added)
             if change.removed:
+                log.remove(change.removed)
                 self._remove_keys(bit, change.tier, change.group, change.removed)
 
     def apply_in_steps(self, pod: str, changes: list[Change]) -> Steps[None]:
@@ -173,34 +174,33 @@ class Holders:
             self.version += 1
 
     def _add_keys(self, bit: int, tier: int, group: int, keys: list[int]) -> None:
-        masks = self.masks[tier][group]
-        self._logs[bit][tier, group].keys.fromlist(keys)
+        masks = self.masks[tier][group] = self.masks[tier][group].with_room(len(keys))
         # In bulk, and then one by one for the few keys that other pods hold too.
-        before = list(map(masks.setdefault, keys, repeat(bit)))
+        before = masks.setdefault_each(keys, bit)
         if before.count(bit) < len(before):
             masks.update((key, mask | bit) for key, mask in zip(keys, before, strict=True) if mask != bit)
 
     def _remove_keys(self, bit: int, tier: int, group: int, keys: list[int]) -> None:
         masks = self.masks[tier][group]
-        # These run for every evicted block of the fleet, so `map` leaves the loops to C.
+        # This runs for every evicted block of the fleet, so `map` leaves the loop to C.
         self.evicted.add(map(group.__xor__, keys) if group else keys)
-        before = list(map(masks.pop, keys, repeat(bit)))
+        before = masks.pop_each(keys, bit)
         if before.count(bit) < len(before):
             masks.update((key, mask & ~bit) for key, mask in zip(keys, before, strict=True) if mask != bit)
 
     def _clear(self, bit: int) -> Steps[None]:
         for (tier, group), log in self._logs[bit].items():
-            while log.keys:
-                self._remove_keys(bit, tier, group, list(log.take_step()))
+            for keys in in_steps((yield from log.held())):
+                self._remove_keys(bit, tier, group, keys)
                 yield
         del self._logs[bit]
 
     def _changes_to(self, pod: str, snapshot: list[Change]) -> Steps[list[Change]]:
         logs, changes = self._logs[self.members[pod]], []
-        wanted = {place: array("Q") for place in logs}
+        wanted = {place: KeyLog() for place in logs}
         while snapshot:
             change = snapshot.pop()
-            wanted[change.tier, change.group].fromlist(change.added)
+            wanted[change.tier, change.group].add(change.added)
             yield
         for (tier, group), log in logs.items():
             for added, removed in (yield from log.compare(wanted[tier, group])):
@@ -267,7 +267,7 @@ class Holders:
 
     def held_among(self, keys: Sequence[int], group: int, store: Container[int], namespaces: Sequence[int]) -> set[int]:
         """The keys that any pod holds in any tier, or the store does."""
-        held = self.masks[DEVICE][group].keys() & keys | self.masks[HOST][group].keys() & keys
+        held = self.masks[DEVICE][group].present(keys) | self.masks[HOST][group].present(keys)
         if namespaces:
             held.update(key for key in keys if key ^ namespaces[group] in store)
         return held

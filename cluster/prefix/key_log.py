@@ -1,8 +1,9 @@
 """The keys that one pod holds, kept so that its removal or reload need not search the whole fleet's."""
 
 from array import array
-from collections.abc import Generator
-from typing import TypeAlias, TypeVar
+from collections.abc import Generator, Iterator, Sequence
+from itertools import compress
+from typing import NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
 # Long work is a generator that yields after each step, so that its caller can let other work run.
@@ -10,80 +11,97 @@ Steps: TypeAlias = Generator[None, None, T]
 Keys: TypeAlias = "array[int]"
 
 STEP_KEYS = 8192  # a few milliseconds of work
+BUCKET_STEPS = 6  # a bucket may have this many times a step's keys, since its work stays in the CPU's cache
 MOST_GROWTH = 4  # of a log, between two compactions
+ADDED, REMOVED = b"\1", b"\0"
+
+
+class _Bucket(NamedTuple):
+    keys: Keys
+    added: bytearray  # for each of them, whether it was added or removed
+
+    def held(self) -> set[int]:
+        """A key's last entry counts."""
+        if REMOVED not in self.added:
+            return set(self.keys)
+        latest = dict(zip(self.keys, self.added, strict=True))
+        return set(compress(latest, latest.values()))
 
 
 class KeyLog:
-    """Every key that a pod was given in one group of one tier. `masks` says which of them it still holds.
+    """Every key that a pod gained or lost in one group of one tier, in order.
 
-    A set would be exact, but it takes 50 bytes for a key where this takes 8, and it would slow every event.
+    A set would need no compaction, but it takes 50 bytes for a key where this takes 9, and it would slow every event.
     """
 
-    def __init__(self, masks: dict[int, int], bit: int) -> None:
-        self.keys = array("Q")
-        self._masks, self._bit = masks, bit
+    def __init__(self) -> None:
+        self._keys, self._added = array("Q"), bytearray()
         self._compacted_keys = 0
+
+    def add(self, keys: list[int]) -> None:
+        self._keys.fromlist(keys)
+        self._added += ADDED * len(keys)
+
+    def remove(self, keys: list[int]) -> None:
+        self._keys.fromlist(keys)
+        self._added += REMOVED * len(keys)
 
     @property
     def overgrown(self) -> bool:
-        return len(self.keys) > MOST_GROWTH * self._compacted_keys + STEP_KEYS
+        return len(self._keys) > MOST_GROWTH * self._compacted_keys + STEP_KEYS
 
     def mark_compact(self) -> None:
-        self._compacted_keys = len(self.keys)
+        self._compacted_keys = len(self._keys)
 
-    def compact(self) -> Steps[None]:
-        """Drops repeats, and keys that the pod has lost. Keys may be added between steps."""
-        end, distinct = len(self.keys), array("Q")
-        held = yield from self._all_held()
-        for bucket in (yield from _spread(held, _count_buckets(held))):
-            distinct.fromlist(list(set(bucket)))
-            yield
-        self.keys[:end] = distinct
-        self.mark_compact()
-
-    def compare(self, wanted: Keys) -> Steps[list[tuple[list[int], list[int]]]]:
-        """The keys to add and to remove for the pod to hold `wanted`, in parts that each take about a step."""
-        logged, parts = self.keys[:], []
-        buckets = max(_count_buckets(logged), _count_buckets(wanted))
-        logged_buckets = yield from _spread(logged, buckets)
-        wanted_buckets = yield from _spread(wanted, buckets)
-        for logged_bucket, wanted_bucket in zip(logged_buckets, wanted_buckets, strict=True):
-            old, new = set(self._held(logged_bucket)), set(wanted_bucket)
-            if old != new:
-                parts.append((list(new - old), list(old - new)))
-            yield
-        return parts
-
-    def take_step(self) -> set[int]:
-        """Takes a step's worth of keys off the log, and returns those that the pod holds."""
-        taken = self.keys[-STEP_KEYS:]
-        del self.keys[-STEP_KEYS:]
-        return set(self._held(taken))
-
-    def _all_held(self) -> Steps[Keys]:
+    def held(self) -> Steps[Keys]:
+        """The keys that the pod held at the first step."""
         held = array("Q")
-        for start in range(0, len(self.keys), STEP_KEYS):
-            held.fromlist(self._held(self.keys[start : start + STEP_KEYS]))
+        for bucket in (yield from self._spread(_count_buckets(self._keys))):
+            held.fromlist(list(bucket.held()))
             yield
         return held
 
-    def _held(self, keys: Keys) -> list[int]:
-        masks, bit = self._masks, self._bit
-        # Most of a log is keys that no pod holds any more, and `filter` drops those in C.
-        return [key for key in filter(masks.__contains__, keys) if masks[key] & bit]
+    def compact(self) -> Steps[None]:
+        """Drops repeats, and keys that the pod has lost. Keys may be added and removed between steps."""
+        end = len(self._keys)
+        held = yield from self.held()
+        self._added = bytearray(ADDED) * len(held) + self._added[end:]
+        held.extend(self._keys[end:])
+        self._keys = held
+        self.mark_compact()
+
+    def compare(self, wanted: "KeyLog") -> Steps[list[tuple[list[int], list[int]]]]:
+        """The keys to add and to remove for the pod to hold `wanted`, in parts that each take about a step."""
+        buckets = max(_count_buckets(self._keys), _count_buckets(wanted._keys))
+        logged_buckets = yield from self._spread(buckets)
+        wanted_buckets = yield from wanted._spread(buckets)
+        parts: list[tuple[list[int], list[int]]] = []
+        for logged_bucket, wanted_bucket in zip(logged_buckets, wanted_buckets, strict=True):
+            old, new = logged_bucket.held(), wanted_bucket.held()
+            parts += [([], removed) for removed in in_steps(list(old - new))]
+            parts += [(added, []) for added in in_steps(list(new - old))]
+            yield
+        return parts
+
+    def _spread(self, count: int) -> Steps[list[_Bucket]]:
+        """Equal keys land in the same bucket, so small sets can stand in for one that is slow to grow and to free."""
+        if count == 1:
+            return [_Bucket(self._keys[:], self._added[:])]
+        keys, added, end = self._keys, self._added, len(self._keys)  # a compaction leaves these as they are
+        buckets = [_Bucket(array("Q"), bytearray()) for _ in range(count)]
+        for start in range(0, end, STEP_KEYS):
+            part = slice(start, min(start + STEP_KEYS, end))
+            for key, was_added in zip(keys[part], added[part], strict=True):
+                bucket = buckets[key % count]
+                bucket.keys.append(key)
+                bucket.added.append(was_added)
+            yield
+        return buckets
+
+
+def in_steps(keys: Sequence[int]) -> Iterator[list[int]]:
+    return (list(keys[start : start + STEP_KEYS]) for start in range(0, len(keys), STEP_KEYS))
 
 
 def _count_buckets(keys: Keys) -> int:
-    return 1 + len(keys) // (2 * STEP_KEYS)
-
-
-def _spread(keys: Keys, count: int) -> Steps[list[Keys]]:
-    """Equal keys land in the same bucket, so small sets can stand in for one that would be slow to grow and to free."""
-    if count == 1:
-        return [keys]
-    buckets = [array("Q") for _ in range(count)]
-    for start in range(0, len(keys), STEP_KEYS):
-        for key in keys[start : start + STEP_KEYS]:
-            buckets[key % count].append(key)
-        yield
-    return buckets
+    return 1 + len(keys) // (BUCKET_STEPS * STEP_KEYS)

@@ -84,7 +84,7 @@ class _Asked:
     """One group's entries along a prompt, by their places. It notes those that come from a peer."""
 
     keys: Sequence[int]
-    host: dict[int, int]
+    host: Masks
     own_and_store: Masks
     bit: int
     peers: int

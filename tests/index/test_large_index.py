@@ -10,17 +10,18 @@ from cluster.index import leases
 from cluster.index.mirror import Mirror
 from cluster.index.schema import Update
 from cluster.prefix import holders as holders_module
-from cluster.prefix import key_log
+from cluster.prefix import key_log, tables
 from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import DEVICE, TIERS, Change
 from cluster.prefix.key_log import STEP_KEYS
+from cluster.prefix.tables import MOST_WHOLE_KEYS, ShardedTable, SplittingTable, WholeTable
 from tests.support.fake import LAYOUT, NAMES, eventually, info, running
 from tests.support.steps import finish
 
 MANY = 12 * STEP_KEYS
 
 
-class CountedMasks(dict):
+class CountedMasks(WholeTable):
     """Counts the keys that are looked at or changed."""
 
     touched = 0
@@ -105,9 +106,9 @@ def test_reloading_or_removing_a_pod_costs_what_it_holds_however_large_the_fleet
         finish(holders.load(str(pod), [Change(0, random_keys(100, pod), [])]))
     masks.touched = 0
     finish(holders.load("0", [Change(0, random_keys(110), [])]))
-    assert masks.touched == 110
+    assert masks.touched == 10
     finish(holders.remove_pod("0"))
-    assert masks.touched == 3 * 110 and len(masks) == 100 * others
+    assert masks.touched == 10 + 110 and len(masks) == 100 * others
 
 
 async def test_a_huge_pod_is_loaded_changed_and_removed_in_short_steps_and_never_seen_half_done(index):
@@ -209,3 +210,87 @@ def test_the_masks_equal_plain_sets_however_the_steps_interleave(seed, monkeypat
     for steps in [*chores, *map(holders.remove_pod, truth)]:
         finish(steps)
     assert holders.masks == [[{}], [{}]]
+
+
+def test_no_dict_of_a_large_fleet_is_slow_to_rebuild():
+    holders, keys = Holders(LAYOUT), random_keys(MOST_WHOLE_KEYS * 8 // 5)
+    for pod in range(4):
+        finish(holders.load(str(pod), [Change(0, step, []) for step in key_log.in_steps(keys[pod::4])]))
+    shards = holders.masks[DEVICE][0].shards
+    assert sum(map(len, shards)) == len(keys) and max(map(len, shards)) < len(keys) / 100
+    finish(holders.remove_pod("0"))  # it was loaded before the table was split
+    assert [key in holders.held_keys(DEVICE, 0) for key in keys[:8]] == [False, True, True, True] * 2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_table_that_is_split_in_the_middle_of_any_work_holds_what_plain_sets_do(seed, monkeypatch):
+    for module in (key_log, holders_module):
+        monkeypatch.setattr(module, "STEP_KEYS", 4)
+    monkeypatch.setattr(tables, "MOST_WHOLE_KEYS", 30 + 10 * seed)
+    rng, holders, truth, chores = Random(seed), Holders(LAYOUT), {}, []
+    known, kinds = random_keys(300, seed), set()
+    for _ in range(200):
+        pod, keys = rng.choice("abcd"), rng.sample(known, rng.randrange(40))
+        if pod not in truth or rng.random() < 0.05:
+            finish(holders.load(pod, [Change(0, keys, [])]))
+            truth[pod] = set(keys)
+        elif rng.random() < 0.1:
+            chores.append(holders.remove_pod(pod))
+            del truth[pod]
+        else:
+            holders.apply(pod, [Change(0, keys[::2], keys[1::2])])
+            truth[pod] = (truth[pod] | set(keys[::2])) - set(keys[1::2])
+            chores += holders.compactions(pod)
+        for _ in range(3):
+            if chores and next(chores[0], "end") == "end":
+                chores.pop(0)
+        table = holders.masks[DEVICE][0]
+        kinds.add(type(table))
+        assert table.present(known) == {key for key in known if key in table} >= set().union(*truth.values())
+        assert len(table) == len(table.present(known))
+        for key in keys:
+            assert {pod for pod, hit in holders.hits([key], 5).items() if hit} == {p for p in truth if key in truth[p]}
+    for steps in chores:
+        finish(steps)
+    assert kinds >= {SplittingTable, ShardedTable}
+    assert holders.held_among(known, 0, (), ()) == set().union(*truth.values())
+    for pod in truth:
+        finish(holders.remove_pod(pod))
+    assert len(holders.masks[DEVICE][0]) == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_log_is_compacted_while_it_changes_and_while_it_is_compared(seed, monkeypatch):
+    monkeypatch.setattr(key_log, "STEP_KEYS", 2)
+    rng, log, truth = Random(seed), key_log.KeyLog(), set()
+
+    def change():
+        keys = rng.sample(range(100), 10)
+        log.add(keys[:5])
+        log.remove(keys[5:])
+        truth.update(keys[:5])
+        truth.difference_update(keys[5:])
+
+    for _ in range(20):
+        change()
+    for _ in log.compact():
+        change()
+    wanted = key_log.KeyLog()
+    wanted.add(list(range(50, 150)))
+    comparing = log.compare(wanted)
+    next(comparing)
+    finish(log.compact())
+    parts = finish(comparing)
+    assert sorted(key for added, _ in parts for key in added) == sorted(set(range(50, 150)) - truth)
+    assert sorted(key for _, removed in parts for key in removed) == sorted(truth - set(range(50, 150)))
+    assert sorted(finish(log.held())) == sorted(truth)
+
+
+def test_a_table_is_split_a_few_keys_at_a_time(monkeypatch):
+    monkeypatch.setattr(tables, "MOST_WHOLE_KEYS", 100)
+    table = whole = WholeTable.fromkeys(range(100), 1)
+    left = []
+    while not isinstance(table, ShardedTable):
+        table = table.with_room(10)
+        left.append(len(whole))
+    assert left == [100, 80, 60, 40, 20, 0] and table.present(range(200)) == set(range(100))

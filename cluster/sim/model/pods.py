@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from heapq import heapify, heappop, heapreplace
-from typing import Literal
+from typing import Literal, cast
 
 from cluster.config.settings import Role
 from cluster.prefix.holders import Holders
@@ -35,9 +35,11 @@ class SimulatedFleet:
         self.pools: dict[str, PodMemory] = {}
         self.gaps = TokenGaps()
         prefill_setup = replace(setup, step_tokens=setup.prefill_pods_step_tokens)
+        # The pods write to the tables themselves. Only `Holders.apply` would shard one.
+        masks = cast(list[list[dict[int, int]]], self.holders.masks)
         for pod in map(str, range(setup.pods)):
             self.holders.add_pod(pod)
-            masks, bit = self.holders.masks, self.holders.bit_of[pod]
+            bit = self.holders.bit_of[pod]
             if behind_pages:
                 host = Tier((1 - store_share) * behind_pages, setup.entry_pages, masks[HOST], bit)
                 self.pools[pod] = PodMemory(setup, self.holders, host, self._store, self.pools)
