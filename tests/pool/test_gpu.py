@@ -23,6 +23,12 @@ def slab_for(cache):
     return Slab(len(cache.offsets) * (cache.shape.block_bytes + GAP_BYTES), GPU)
 
 
+def pinned_pages(cache):
+    slab = slab_for(cache)
+    slab.wait_for_pinning()
+    return slab, cache.pages(slab, always_stage=False)
+
+
 def round_trip(cache, pages, fence):
     pages.save(cache.copies(cache.saved_ids), fence)
     pages.restore(cache.copies(cache.restored_ids), fence)
@@ -93,9 +99,7 @@ def test_pinning_does_not_spoil_the_capture_of_a_graph(monkeypatch):
 @each_shape
 def test_a_save_waits_for_the_step_that_writes_its_blocks(shape):
     cache = Cache(shape, GPU, 4 * STAGING_BYTES)
-    slab = slab_for(cache)
-    slab.wait_for_pinning()
-    pages = cache.pages(slab, always_stage=False)
+    slab, pages = pinned_pages(cache)
     round_trip(cache, pages, pages.fence())  # loading a kernel would wait for the step too
     cache.flat.random_()
     torch.cuda._sleep(SPIN_CYCLES)
@@ -107,9 +111,7 @@ def test_a_save_waits_for_the_step_that_writes_its_blocks(shape):
 @each_shape
 def test_copies_do_not_wait_for_a_later_step(shape):
     cache = Cache(shape, GPU, 4 * STAGING_BYTES)
-    slab = slab_for(cache)
-    slab.wait_for_pinning()
-    pages = cache.pages(slab, always_stage=False)
+    _, pages = pinned_pages(cache)
     fence = pages.fence()
     round_trip(cache, pages, fence)
     torch.cuda._sleep(4 * SPIN_CYCLES)
@@ -139,9 +141,7 @@ def test_a_cache_of_many_gigabytes_needs_no_more_device_memory_than_the_staging_
 
 def test_threads_that_share_the_lanes_do_not_mix_their_batches():
     cache = Cache(SHAPES[1], GPU, 32 * STAGING_BYTES)
-    slab = slab_for(cache)
-    slab.wait_for_pinning()
-    pages = cache.pages(slab, always_stage=False)
+    _, pages = pinned_pages(cache)
     saved, restored, fence = cache.copies(cache.saved_ids), cache.copies(cache.restored_ids), pages.fence()
 
     def move(part):
