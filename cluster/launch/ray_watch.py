@@ -22,7 +22,8 @@ class RayWatch:
         self.cause: str | None = None
         host, _, port = head_address.rpartition(":")
         self._head = host.strip("[]"), int(port)
-        self._own = {child: child.name() for child in psutil.Process().children() if child.name() in CORE_PROGRAMS}
+        children = {child: _name_of(child) for child in psutil.Process().children()}
+        self._own = {child: name for child, name in children.items() if name in CORE_PROGRAMS}
         self._answered_at = time.monotonic()
 
     @contextmanager
@@ -63,3 +64,11 @@ class RayWatch:
         if time.monotonic() - self._answered_at < HEAD_AWAY_S:
             return None
         return f"its head at {self._head[0]}:{self._head[1]} has not answered for {HEAD_AWAY_S} s"
+
+
+def _name_of(process: psutil.Process) -> str:
+    """A child may end just after it was listed."""
+    try:
+        return str(process.name())
+    except psutil.NoSuchProcess:
+        return ""

@@ -24,6 +24,7 @@ from scripts.peers import peer
 from scripts.speed.common import chat, message, next_turn, show
 from scripts.speed.streaming import stream_for_a_while
 from tests.support.fake import NAMES, eventually, running
+from tests.support.passing import cmdline_of, name_of
 from tests.support.real import real_cluster
 
 SECRET = "benchmark"
@@ -34,7 +35,9 @@ class Bench:
     def __init__(self, cluster, redis, real_info, http):
         self.cluster, self.redis, self.real_info, self.http = cluster, redis, real_info, http
         ours = (
-            each for each in cluster.command.processes() if each.name() == "haproxy" or ":router" in each.cmdline()[0]
+            each
+            for each in cluster.command.processes()
+            if name_of(each) == "haproxy" or ":router" in cmdline_of(each)[0]
         )
         self.ours, self.routing_s = list(ours), 0  # of the last request through a router
         real_pod = family(psutil.Process(real_info.pid).parent())  # it is idle while a fake engine streams

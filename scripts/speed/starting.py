@@ -10,6 +10,7 @@ import httpx
 from cluster.launch.processes import free_port
 from scripts.speed.common import show
 from tests.support.client import wait_for
+from tests.support.passing import cmdline_of
 from tests.support.real import ROOT, START_S, Command, install_first_release
 
 CHAT = {"model": "demo", "messages": [{"role": "user", "content": "cache prefix " * 100}], "max_tokens": 1}
@@ -31,7 +32,7 @@ def time_demo(folder, environment):
         start_s = time.perf_counter() - started
         used_s = {process: sum(process.cpu_times()[:2]) for process in demo.processes()}
         wait_for(lambda: "Ready:" in demo.output, START_S, 0.2)
-        [router] = [process for process in demo.processes() if ":router" in process.cmdline()[0]]
+        [router] = [process for process in demo.processes() if ":router" in cmdline_of(process)[0]]
         print(f"  {sum(used_s.values()):.0f} s of CPU: {cpu_by_part(used_s)}.")
         print(f"  The router holds {router.memory_info().rss >> 20} MiB.")
         router.kill()
@@ -48,7 +49,7 @@ def cpu_by_part(used_s):
     words = {"the command": " demo ", "pods' servers": " -m cluster.", "engines": "VLLM::", "the router": ":router"}
     parts = dict.fromkeys([*words, "Ray and Redis"], 0)
     for process, seconds in used_s.items():
-        command = " ".join(process.cmdline()) if process.is_running() else ""
+        command = " ".join(cmdline_of(process)) if process.is_running() else ""
         parts[next((part for part, word in words.items() if word in command), "Ray and Redis")] += seconds
     return ", ".join(f"{part} {seconds:.0f}" for part, seconds in parts.items())
 

@@ -2,9 +2,11 @@
 
 import signal
 import socket
+import subprocess
 import time
 from unittest import mock
 
+import psutil
 import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve._private.common import ReplicaState
@@ -82,3 +84,10 @@ def test_a_head_that_stops_answering_ends_the_command_with_a_message(monkeypatch
         head.close()
         time.sleep(30)
     signal.signal(signal.SIGINT, usual)
+
+
+def test_a_child_that_ends_just_after_it_is_listed_is_not_watched(monkeypatch):
+    with subprocess.Popen(["true"]) as child:
+        listed = psutil.Process(child.pid)
+    monkeypatch.setattr(psutil.Process, "children", lambda process: [listed])
+    assert ray_watch.RayWatch("127.0.0.1:1")._own == {}

@@ -21,6 +21,7 @@ from tests.support.checks import decisive_prompts
 from tests.support.client import Client, same_output, wait_for
 from tests.support.collector import collecting
 from tests.support.observed import routers
+from tests.support.passing import name_of
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import START_S, WARMPOD, real_cluster
@@ -348,7 +349,7 @@ def test_a_purge_holds_after_a_restart_on_the_same_store_and_serve_says_when_ray
         start(pods=1) as restarted,
     ):
         hits = [restarted.complete(PURGED, headers=key_of(tenant)).cached for tenant in ("two", "three")]
-        [raylet] = [each for each in restarted.command.processes() if each.name() == "raylet"]
+        [raylet] = [each for each in restarted.command.processes() if name_of(each) == "raylet"]
         own_folder = Path(raylet.environ()["VLLM_RPC_BASE_PATH"])
         raylet.send_signal(signal.SIGKILL)
         code = restarted.command.process.wait(START_S)

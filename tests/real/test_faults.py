@@ -18,6 +18,7 @@ from redis import Redis
 from cluster.launch import redis_server
 from tests.support import strain
 from tests.support.client import Client, wait_for
+from tests.support.passing import cmdline_of
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import START_S, real_cluster
@@ -53,7 +54,7 @@ def tenant(cluster, name):
 
 
 def processes(cluster, name):
-    return [process for process in cluster.command.processes() if name in " ".join(process.cmdline())]
+    return [process for process in cluster.command.processes() if name in " ".join(cmdline_of(process))]
 
 
 def test_requests_succeed_while_redis_is_late_or_frozen(cluster):

@@ -11,6 +11,7 @@ from redis import Redis
 
 from tests.support.checks import decisive_prompts
 from tests.support.client import same_output, wait_for
+from tests.support.passing import name_of
 from tests.support.pooled import Pooled, pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import SMALL_POOL, TAMPERING, Command, real_cluster
@@ -31,7 +32,7 @@ def cluster(tmp_path_factory, tiny_model):
 def store(cluster):
     """The store's server is the one with a limit on its memory."""
     for process in cluster.command.processes():
-        for config in Path(process.cwd()).glob("redis-*.conf") if process.name() == "redis-server" else ():
+        for config in Path(process.cwd()).glob("redis-*.conf") if name_of(process) == "redis-server" else ():
             settings = dict(line.split(" ", 1) for line in config.read_text().splitlines())
             if "maxmemory" in settings:
                 client = Redis(host="127.0.0.1", port=int(settings["port"]), password=settings["requirepass"])

@@ -12,6 +12,7 @@ import transformers
 
 from tests.support.checks import REQUESTS, decisive_prompts, send_mixed
 from tests.support.client import same_output, wait_for
+from tests.support.passing import cmdline_of
 from tests.support.peered import HOST_ONLY, Peered
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
@@ -131,7 +132,7 @@ def is_alive(process):
 def test_the_death_of_one_rank_replaces_the_whole_pod(cluster):
     old, server = pod_ids(cluster), psutil.Process(cluster.pods()[0]["pid"])
     processes = [server, *server.children(recursive=True)]
-    [core] = [process for process in processes if "EngineCore_DP1" in "".join(process.cmdline())]
+    [core] = [process for process in processes if "EngineCore_DP1" in "".join(cmdline_of(process))]
     core.kill()
     wait_for(lambda: not set(old) & set(pod_ids(cluster)), 60)
     wait_for(lambda: not any(map(is_alive, processes)))

@@ -12,6 +12,7 @@ from tests.support.checks import decisive_prompts
 from tests.support.client import Client, same_output, wait_for
 from tests.support.fleet import fleet_on_hosts
 from tests.support.hosts import HEAD, WORKER
+from tests.support.passing import name_of
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import START_S
@@ -54,7 +55,9 @@ def test_ray_up_routes_a_hit_and_restores_across_hosts(hosts):
 def test_a_second_ray_up_changes_nothing(hosts):
     def running():
         names = ("raylet", "gcs_server", "redis-server", "ray::ServeReplica", "VLLM")
-        return {each.pid for host in (HEAD, WORKER) for each in hosts.processes(host) if each.name().startswith(names)}
+        return {
+            each.pid for host in (HEAD, WORKER) for each in hosts.processes(host) if name_of(each).startswith(names)
+        }
 
     pods, processes = pod_ids(hosts.client(HEAD)), running()
     hosts.ray_up(tier=None)

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.support.client import wait_for
+from tests.support.passing import cmdline_of
 from tests.support.prompts import tokens
 from tests.support.real import START_S, real_cluster
 
@@ -26,7 +27,7 @@ def cluster(tmp_path_factory, tiny_model):
 
 
 def router_processes(cluster):
-    return [process for process in cluster.command.processes() if ":router" in process.cmdline()[0]]
+    return [process for process in cluster.command.processes() if ":router" in cmdline_of(process)[0]]
 
 
 def wait_until_ready(cluster):
@@ -74,7 +75,7 @@ def test_a_begun_stream_flows_while_its_router_is_frozen_and_outlives_it(cluster
 @pytest.mark.parametrize(("part", "number"), [("engine", signal.SIGKILL), ("server", signal.SIGSTOP)])
 def test_a_carried_stream_whose_pod_fails_ends_in_an_error_event(cluster, part, number):
     [pod] = cluster.pods()
-    [engine] = [each for each in psutil.Process(pod["pid"]).children() if "EngineCore" in each.cmdline()[0]]
+    [engine] = [each for each in psutil.Process(pod["pid"]).children() if "EngineCore" in cmdline_of(each)[0]]
     carried = sum(router["carried_streams"] for router in cluster.status()["routers"])
     with begun_stream(cluster) as events:
         os.kill(engine.pid if part == "engine" else pod["pid"], number)

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.client import wait_for
+from tests.support.passing import cmdline_of, name_of
 from tests.support.programs import program
 
 HEAD, WORKER = "10.77.0.10", "10.77.0.11"
@@ -52,7 +53,7 @@ class Hosts:
             )
 
     def is_up(self, address):
-        return any(process.name() == "sshd" for process in self._shell(address).children())
+        return any(name_of(process) == "sshd" for process in self._shell(address).children())
 
     def processes(self, address):
         """Those of a host, but for its shell and sshd."""
@@ -68,7 +69,7 @@ class Hosts:
             process
             for unshare in psutil.Process(self._first_pid).children()
             for process in unshare.children()
-            if process.cmdline()[-1:] == [address[-2:]]
+            if cmdline_of(process)[-1:] == [address[-2:]]
         ]
         return shell
 

@@ -8,6 +8,7 @@ import pytest
 
 from cluster.index.schema import LEASE_S
 from tests.support import heavy
+from tests.support.passing import cmdline_of
 from tests.support.prompts import tokens
 
 
@@ -42,7 +43,7 @@ class Isolated:
     def test_a_body_of_invalid_items_costs_neither_router_nor_pod_its_memory(self, cluster):
         """With an error for each item and type, these would take 0.8 GB."""
         words = (":router", "cluster.pod")
-        servers = [each for each in cluster.command.processes() if any(map(" ".join(each.cmdline()).count, words))]
+        servers = [each for each in cluster.command.processes() if any(map(" ".join(cmdline_of(each)).count, words))]
         assert len(servers) >= 4
         for server in servers:
             Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # the peak starts again

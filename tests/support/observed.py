@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.browser import dashboard, rows
 from tests.support.client import wait_for
+from tests.support.passing import cmdline_of
 from tests.support.prometheus import prometheus, shipped_queries
 from tests.support.prompts import mixed_prompts, tokens
 from tests.support.real import START_S, WARMPOD, Command
@@ -37,7 +38,7 @@ def routers(cluster):
     return [
         each
         for each in cluster.command.processes()
-        if each.cmdline()[0].startswith("ray::ServeReplica") and "router" in each.cmdline()[0]
+        if cmdline_of(each)[0].startswith("ray::ServeReplica") and "router" in cmdline_of(each)[0]
     ]
 
 
@@ -84,7 +85,7 @@ class Observed:
                 wait_for(lambda query=query: values(query), 60, 0.5)
 
     def test_hit_rates_reach_rays_own_metrics(self, cluster):
-        [agent] = [each for each in cluster.command.processes() if "DashboardAgent" in each.cmdline()[0]]
+        [agent] = [each for each in cluster.command.processes() if "DashboardAgent" in cmdline_of(each)[0]]
         ports = [each.laddr.port for each in agent.net_connections() if each.status == "LISTEN"]
         pod = cluster.settle()["pods"][0]
         token = {"authorization": f"Bearer {agent.environ()['RAY_AUTH_TOKEN']}"}
