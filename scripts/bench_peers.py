@@ -25,7 +25,7 @@ from cluster.cli.tiny_model import write_tiny_model
 from cluster.index.schema import Names
 from cluster.launch.processes import free_port
 from cluster.launch.redis_server import ensure_redis, start_redis
-from cluster.protocol.pod_api import SECRET_HEADER
+from cluster.protocol.pod_api import TOKEN_HEADER, token_for
 from cluster.protocol.pod_info import PodInfo
 from scripts.peers import peer
 from tests.support.prompts import tokens
@@ -36,7 +36,8 @@ SECRET, TOKENIZER = "benchmark", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def relay(url):
     async def forward(request):
-        headers, body = {SECRET_HEADER: SECRET, "content-type": "application/json"}, await request.read()
+        headers = {TOKEN_HEADER: token_for(SECRET, url), "content-type": "application/json"}
+        body = await request.read()
         async with aiohttp.request(request.method, url + request.path, data=body, headers=headers) as reply:
             return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
 

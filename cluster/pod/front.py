@@ -1,6 +1,5 @@
 """What stands in front of vLLM's API app: it admits only routers, and applies their hints."""
 
-import hmac
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
@@ -35,9 +34,11 @@ from cluster.protocol.pod_api import (
     FAILED_HEADER,
     HINTS_HEADER,
     INTERNAL_FIELDS,
-    SECRET_HEADER,
+    SIGNATURE_HEADER,
     SUSPECT,
+    TOKEN_HEADER,
 )
+from cluster.protocol.pod_client import pod_client
 from cluster.protocol.pulse import Pulse
 from cluster.protocol.ranks import split_path
 from cluster.protocol.versions import decode_hints
@@ -49,7 +50,7 @@ _current_rank: ContextVar[Rank] = ContextVar("rank")
 class Front:
     def __init__(self, engine: Any, secret: str, pulse: Pulse, off: Collection[str], local_ranks: int = 1) -> None:
         """Call `attach` before the first request."""
-        self._engine, self._secret, self._resumes = engine, secret.encode(), "resume" not in off
+        self._engine, self._secret, self._resumes = engine, secret, "resume" not in off
         self._flow = None if "flow" in off else Flow(engine, 1, pulse, local_ranks)
         self._crashes = None if "suspects" in off else Crashes(engine)
         self._meter = None if "metering" in off else Meter(engine)
@@ -61,6 +62,7 @@ class Front:
     def attach(self, app: ASGIApp, ranks: Sequence[Rank]) -> None:
         """The self-test attaches its own first, so that its requests are in no count of the pod's."""
         self._app, self._ranks = app, {rank.core.rank: rank for rank in ranks}
+        self._token = pod_api.token_for(self._secret, ranks[0].publisher.info.url)
         if self._flow:
             self._flow.slots = ranks[0].publisher.info.slots
 
@@ -70,13 +72,14 @@ class Front:
         if scope["path"].startswith(REST_PATH):
             return await self._held_streams.collect(scope["path"].removeprefix(REST_PATH), scope, receive, send)
         headers = Headers(scope=scope)
-        if not hmac.compare_digest(headers.get(SECRET_HEADER, "").encode(), self._secret):
+        if not pod_api.is_same_proof(headers.get(TOKEN_HEADER, ""), self._token):
             return await JSONResponse({"error": "This port is for warmpod's routers."}, 401)(scope, receive, send)
         number, path = split_path(scope["path"])
         if number not in self._ranks:
             return await JSONResponse({"error": f"This pod has no rank {number}."}, 404)(scope, receive, send)
         rank, scope = self._ranks[number], {**scope, "path": path}
-        if response := await self._own_answer(rank, Request(scope, receive)):
+        if path.startswith(pod_api.CONTROL_PREFIX):
+            response = await self._control(rank, Request(scope, receive))
             return await response(scope, receive, send)
         if HINTS_HEADER not in headers:
             return await self._app(scope, receive, send)
@@ -112,8 +115,7 @@ class Front:
 
     @cached_property
     def _to_pods(self) -> aiohttp.ClientSession:
-        connector = aiohttp.TCPConnector(limit=0)
-        return aiohttp.ClientSession(connector=connector, headers={SECRET_HEADER: self._secret.decode()})
+        return pod_client(self._secret)
 
     def drain(self) -> bool:
         for rank in self._ranks.values():
@@ -121,24 +123,25 @@ class Front:
             rank.publisher.wake()
         return True
 
-    async def _own_answer(self, rank: Rank, request: Request) -> Response | None:
+    async def _control(self, rank: Rank, request: Request) -> Response:
+        if HINTS_HEADER in request.headers:
+            return JSONResponse({"error": "A client's request cannot control a pod."}, 403)
         path = request.scope["path"]
-        match path:
-            case pod_api.RESET_PATH | pod_api.DRAIN_PATH:
+        match request.method, path:
+            case "POST", (pod_api.RESET_PATH | pod_api.DRAIN_PATH):
                 done = await rank.core.reset_cache() if path == pod_api.RESET_PATH else self.drain()
                 rank.read_reports()
                 return JSONResponse({"done": done, "update": rank.publisher.wake()})
-            case pod_api.TAKE_OVER_PATH:
+            case "POST", pod_api.TAKE_OVER_PATH:
                 return await take_over(rank.core, rank.publisher, await request.body())
-            case pod_api.GAUGES_PATH:
+            case "GET", pod_api.GAUGES_PATH:
                 return JSONResponse(pod_gauges([each.tracker for each in self._ranks.values()]))
-            case pod_api.INFO_PATH:
-                return Response(msgpack.encode(rank.publisher.info))
-            case pod_api.ALIVE_PATH:
+            case "GET", pod_api.INFO_PATH:
+                record = msgpack.encode(rank.publisher.info)
+                return Response(record, headers={SIGNATURE_HEADER: pod_api.info_signature(self._secret, record)})
+            case "GET", pod_api.ALIVE_PATH:
                 return Response(status_code=503 if self._engine.errored else 200)
-            case "/metrics" if rank.core.rank:  # a router of an earlier release asks each rank
-                return Response("# The first rank gives the metrics of all.\n", media_type="text/plain")
-        return None
+        return JSONResponse({"error": f"A pod has no route {request.method} {path}."}, 404)
 
     def _unless_dead(self, send: Send, tracked: TrackedRequest) -> Send:
         """vLLM would tell the client that its engine has died. The router has other pods to try."""

@@ -20,7 +20,8 @@ from cluster.pod.per_rank.core import RankCore
 from cluster.pod.spec import PodSpec
 from cluster.pool.peers import Offer
 from cluster.pool.store.names import space_in
-from cluster.protocol.pod_api import SECRET_HEADER, TAKE_OVER_PATH
+from cluster.protocol.pod_api import TAKE_OVER_PATH
+from cluster.protocol.pod_client import pod_client
 from cluster.protocol.pod_info import PodInfo
 
 HAND_OVER_S = 60.0
@@ -99,8 +100,7 @@ async def _hand_to_peers(core: RankCore, publisher: Publisher, spec: PodSpec) ->
         return 0
 
     peers = await _ready_peers(publisher.info, spec)
-    timeout = aiohttp.ClientTimeout(total=OFFER_S)
-    async with aiohttp.ClientSession(headers={SECRET_HEADER: spec.secret}, timeout=timeout) as http:
+    async with pod_client(spec.secret, OFFER_S) as http:
         placed = await spread(offer, part_entries, [partial(send, peer.url) for peer in peers])
     if placed < len(offer.entries):
         log.warning("Other pods had room for %d of this pod's %d entries.", placed, len(offer.entries))

@@ -45,7 +45,7 @@ from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.fallback import choose_features
 from cluster.pod.tracker import RequestTracker
 from cluster.pod.trial import Trial
-from cluster.protocol.pod_info import PodInfo, TraceExport
+from cluster.protocol.pod_info import Cors, PodInfo, TraceExport
 from cluster.protocol.pulse import CONFIGURING, LOADING, PULSE_VARIABLE, TESTING, Pulse, open_pulse
 from cluster.protocol.ranks import as_rank, ranks_per_node
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, Hello, Report
@@ -162,7 +162,12 @@ def _ready_info(info: PodInfo, args: Namespace, engine: Any, tasks: tuple[str, .
         pid=os.getpid(),
         names=(*(args.served_model_name or [info.model]), *(adapter.name for adapter in args.lora_modules or ())),
         tasks=tuple(tasks),
-        origins=tuple(args.allowed_origins),
+        cors=Cors(
+            tuple(args.allowed_origins),
+            tuple(args.allowed_methods),
+            tuple(args.allowed_headers),
+            args.allow_credentials,
+        ),
         traces=TraceExport(args.otlp_traces_endpoint, protocol) if args.otlp_traces_endpoint else None,
         context_tokens=engine.model_config.max_model_len,
         slots=engine.vllm_config.scheduler_config.max_num_seqs,

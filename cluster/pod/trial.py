@@ -25,7 +25,7 @@ from cluster.pod.per_rank.rank import Rank
 from cluster.pod.spec import PodSpec
 from cluster.pod.tracker import RequestTracker
 from cluster.protocol.hints import Hints, SchedulerHints
-from cluster.protocol.pod_api import HINTS_HEADER, SECRET_HEADER
+from cluster.protocol.pod_api import HINTS_HEADER, TOKEN_HEADER, token_for
 from cluster.protocol.pulse import Pulse
 from cluster.protocol.ranks import rank_path
 from cluster.protocol.reports import EndedPrefill, Hello, Report
@@ -177,7 +177,7 @@ class Trial:
 
         headers = [
             (b"content-type", b"application/json"),
-            (SECRET_HEADER.encode(), self._secret.encode()),
+            (TOKEN_HEADER.encode(), token_for(self._secret, self.info.url).encode()),
             (HINTS_HEADER.encode(), json.encode(hints)),
         ]
         path = rank_path(self.core.rank) + path

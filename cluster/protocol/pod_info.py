@@ -44,6 +44,15 @@ class TraceExport(Struct, frozen=True):
     protocol: str
 
 
+class Cors(Struct, frozen=True):
+    """What a browser may do, by vLLM's `--allowed-origins` and the flags beside it."""
+
+    origins: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ("*",)
+    headers: tuple[str, ...] = ("*",)
+    credentials: bool = False
+
+
 class PodInfo(Struct, kw_only=True):
     """A pod's lease: what it is and where."""
 
@@ -76,7 +85,7 @@ class PodInfo(Struct, kw_only=True):
     probes: tuple[int, ...] = ()  # the engine's keys for a few fixed prompts
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault
-    origins: tuple[str, ...] = ("*",)  # those that browsers may call it from
+    cors: Cors = Cors()
     traces: TraceExport | None = None
     directives: int | None = None  # the number of the last that it has applied; an earlier release follows none
     adapters: dict[str, LoadedAdapter] = field(default_factory=dict)

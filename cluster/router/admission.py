@@ -19,6 +19,7 @@ HEADROOM = 1.25  # so that a slot never stands empty while the next request is o
 TENANTS_SHARE = 0.9  # no tenant takes the last slots
 REQUESTS_SHARE = 0.75  # nor does one request, as on a pod
 WAITING_BYTES = 512 << 20
+ADMITTED_BYTES = 1 << 30  # of the bodies that are kept, since their requests may yet move to another pod
 
 
 @dataclass(eq=False)
@@ -40,13 +41,15 @@ class AdmissionQueue:
         self._queues: dict[str | None, deque[_QueuedRequest]] = {}
         self._waiting_weight: Counter[str | None] = Counter()
         self._waiting_bytes = 0
+        self._admitted_bytes = 0
 
     @property
     def waiting(self) -> int:
         return sum(map(len, self._queues.values()))
 
     @asynccontextmanager
-    async def admission(self, tenant: str | None, weight: int, body_bytes: int) -> AsyncIterator[None]:
+    async def admission(self, tenant: str | None, weight: int, body_bytes: int) -> AsyncIterator[Callable[[], None]]:
+        """Yields a function to call once the request's body has been freed."""
         request = _QueuedRequest(tenant, weight, body_bytes, asyncio.get_running_loop().create_future())
         try:
             self._enqueue(request)
@@ -54,21 +57,28 @@ class AdmissionQueue:
                 await asyncio.wait([request.admitted], timeout=self._config.limits.queue_s)
             if not request.places:
                 raise Refusal(429, "The cluster is at its capacity. Try again shortly.")
-            yield
+            yield partial(self._uncount_body, request)
         finally:
             if not request.admitted.done():
                 self._answer(request, False)
             if request.places:
                 self._count(request, -request.places)
-                self.admit_waiting()
+                self._uncount_body(request)
+
+    def _uncount_body(self, request: _QueuedRequest) -> None:
+        self._admitted_bytes -= request.body_bytes
+        request.body_bytes = 0
+        if self._queues:
+            self.admit_waiting()
 
     def admit_waiting(self) -> None:
         """Free places go to the tenant that has the fewest. With no pod, all go on to be told so."""
         share = self._slots()
         while self._queues and not (share and self._inside.total() >= ceil(share * HEADROOM)):
             request = self._next(share)
-            if request is None:
+            if request is None or self._admitted_bytes >= ADMITTED_BYTES:
                 return
+            self._admitted_bytes += request.body_bytes
             request.places = _places(request, share)
             self._count(request, request.places)
             self._answer(request, True)

@@ -10,8 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.tenancy import tenant_name
 from cluster.router.admin.models import find_model, list_models
+from cluster.router.browsers import ALLOW_ORIGIN, answer_preflight, origin_headers
 from cluster.router.checks.access import Access
 from cluster.router.checks.routes import INPUT_TOKENS_ROUTE, MODEL_PREFIX, OTHER_ROUTES, RENDERED_ROUTES
 from cluster.router.handler import Handler
@@ -19,8 +21,6 @@ from cluster.router.records.journal import Journal, JournalEntry
 from cluster.router.refusal import Refusal
 from cluster.router.response_ids import STORED_PATH
 from cluster.router.router_lease import RouterLease
-
-ALLOW_ORIGIN = "access-control-allow-origin"
 
 
 def is_inference_route(path: str) -> bool:
@@ -56,14 +56,14 @@ class Gate:
         finally:
             if entry.request and entry.request.carried:
                 self.lease.carried_streams += 1
-            if client.method != "OPTIONS":
+            is_allowed_preflight = client.method == "OPTIONS" and entry.status == 200
+            if not is_allowed_preflight:
                 self.journal.end(entry)
 
     async def _answer(self, client: Request, entry: JournalEntry, send: Send) -> None:
-        if client.method == "OPTIONS":  # a browser's preflight carries no key
-            if "access-control-request-method" not in client.headers or "origin" not in client.headers:
-                raise Refusal(405, "OPTIONS is only for a browser's preflight.")
-            return await self.handler.handle(client, None, entry, send)
+        if client.method == "OPTIONS":
+            pods = self.handler.fleet.ready_for(None).infos or self._ready_pods()
+            return await answer_preflight(client.headers, pods)(client.scope, client.receive, send)
         is_pinned = bool(client.headers.get("x-warmpod-pod"))
         tenant = self.access.require_admin(client.headers) if is_pinned else self.access.require_client(client.headers)
         entry.tenant = tenant_name(tenant)
@@ -81,31 +81,25 @@ class Gate:
             return {"object": "response.input_tokens", "input_tokens": tokens}
         if not path.startswith("/v1/models"):
             return None
-        infos = [pod.info for pod in self.handler.fleet.ready_pods()]
-        if path.startswith(MODEL_PREFIX):
+        infos = self._ready_pods()
+        if path.startswith(MODEL_PREFIX):  # its rest is the client's own text, so it must never go on to a pod
             _require_method(client, "GET")
             return await find_model(self.http, infos, path.removeprefix(MODEL_PREFIX))
         if client.method == "GET" and not is_pinned and len({info.names for info in infos}) > 1:
             return await list_models(self.http, infos)
         return None
 
+    def _ready_pods(self) -> list[PodInfo]:
+        return [pod.info for pod in self.handler.fleet.ready_pods()]
+
     async def _send(self, send: Send, entry: JournalEntry, origin: str | None, message: Message) -> None:
         if message["type"] == "http.response.start":
             entry.status = message["status"]
             if origin and ALLOW_ORIGIN not in (headers := MutableHeaders(scope=message)):
-                headers.update(self._for_browser(origin))
+                headers.update(origin_headers(origin, self._ready_pods()))
         elif not message.get("more_body"):
             entry.whole = True
         await send(message)
-
-    def _for_browser(self, origin: str) -> dict[str, str]:
-        """The engines' `--allowed-origins` hold for the router's own answers too."""
-        lists = [pod.info.origins for pod in self.handler.fleet.ready_pods()]
-        if all("*" in origins for origins in lists):
-            return {ALLOW_ORIGIN: "*"}
-        if all("*" in origins or origin in origins for origins in lists):
-            return {ALLOW_ORIGIN: origin, "vary": "Origin"}
-        return {}
 
 
 def _require_method(client: Request, method: str) -> None:

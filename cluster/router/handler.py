@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from cluster.router.checks.routes import pods_with_route
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.records.journal import JournalEntry
 from cluster.router.records.recorder import Recorder
-from cluster.router.refusal import Refusal
+from cluster.router.refusal import NO_POD, Refusal
 from cluster.router.relay import PrefillReceipt, Relay
 from cluster.router.response_ids import not_stored
 from cluster.router.retries import Failures, Retries
@@ -56,16 +57,24 @@ class Handler:
 
     async def answer(self, scope: Scope, request: RoutedRequest, send: Send) -> None:
         needs_no_engine = scope["method"] != "POST" or request.path.endswith("/cancel")
-        if needs_no_engine:
-            return await self._forward(scope, request, send)
+        if needs_no_engine and not request.body_bytes:
+            return await self._forward(scope, request, send, on_committed=request.drop_body)
         queue = self.queues.of(request.model)
-        async with queue.admission(request.tenant, request.weight, len(request.raw)):
-            await self.reader.tokenize(request)
-            await self._forward(scope, request, send)
+        async with queue.admission(request.tenant, request.weight, request.body_bytes) as uncount_body:
 
-    async def _forward(self, scope: Scope, request: RoutedRequest, send: Send) -> None:
+            def free_body() -> None:
+                request.drop_body()
+                uncount_body()
+
+            if not needs_no_engine:
+                await self.reader.tokenize(request)
+            await self._forward(scope, request, send, on_committed=free_body)
+
+    async def _forward(
+        self, scope: Scope, request: RoutedRequest, send: Send, on_committed: Callable[[], None]
+    ) -> None:
         proxy_can_collect = self.behind_our_proxy and Headers(scope=scope).get(PROXY_HEADER) == PROXY_VERSION
-        relay = Relay(send, request, self.resume_streams, proxy_can_collect)
+        relay = Relay(send, request, self.resume_streams, proxy_can_collect, on_committed)
         try:
             await self._send_until_answered(scope, request, relay)
         except Refusal as refusal:
@@ -112,7 +121,7 @@ class Handler:
             ready = pods_with_route(request.path, self.fleet.ready_for(request.model), self.fleet.load)
             plan = self.planner.plan(request, ready, failures.pods)
         if plan is None:
-            raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
+            raise Refusal(503, NO_POD)
         self.planner.remember(request, plan)
         if self.recorder and not failures.pods:
             self.recorder.add(request, plan)
@@ -133,4 +142,4 @@ class Handler:
 
 async def _until_disconnected(client: Request) -> None:
     while (await client.receive())["type"] != "http.disconnect":
-        pass  # a preflight's body was not read
+        pass

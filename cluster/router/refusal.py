@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 RETRY_AFTER_S = 2
+NO_POD = "No pod can take the request now. `warmpod status` says why."
 _TYPES = {
     **dict.fromkeys([400, 405, 409, 415], "invalid_request_error"),
     401: "authentication_error",

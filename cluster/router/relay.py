@@ -3,6 +3,8 @@
 Behind our proxy, only a stream's first events come this way (protocol/held_streams.py).
 """
 
+from collections.abc import Callable
+
 import aiohttp
 from msgspec import json
 from starlette.requests import ClientDisconnect
@@ -36,7 +38,15 @@ class PrefillReceipt:
 
 
 class Relay:
-    def __init__(self, send: Send, request: RoutedRequest, resume_streams: bool, proxy_can_collect: bool) -> None:
+    def __init__(
+        self,
+        send: Send,
+        request: RoutedRequest,
+        resume_streams: bool,
+        proxy_can_collect: bool,
+        on_committed: Callable[[], None],
+    ) -> None:
+        """`on_committed` is called when the answer has begun, and can no longer move to another pod."""
         self.started = False  # the client has the status and headers
         self.succeeded = False  # and that status is no error
         self.resumer: Resumer | None = None
@@ -45,6 +55,7 @@ class Relay:
         is_stream = bool(request.body and request.body.get("stream"))
         self.proxy_collects = proxy_can_collect and is_stream and self.resumer is None  # a resumer must see each token
         self._send, self._request, self._events = send, request, False
+        self._on_committed = on_committed
 
     @property
     def can_move(self) -> bool:
@@ -120,6 +131,8 @@ class Relay:
             self._request.carried = True
         self.started, self.succeeded = True, reply.ok
         self._events = reply.content_type == "text/event-stream"
+        if not self.can_move:
+            self._on_committed()
         await self._send({"type": "http.response.start", "status": reply.status, "headers": headers})
 
     def _directions_to_rest(self, reply: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:

@@ -30,6 +30,7 @@ class Failures:
     pods: set[str] = field(default_factory=set)  # with all their ranks
     pods_tried: int = 0
     pods_reached: int = 0
+    identity: int | None = None  # a heavy request's is taken at the start, since a stream's body is soon freed
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Retries:
     def begin(self, request: RoutedRequest) -> Failures:
         """Raises if the same request has just harmed a pod, and the fleet has not recovered."""
         self._budget = min(self._budget + RETRY_PER_REQUEST, MOST_RETRIES)
-        failures = Failures()
+        failures = Failures(identity=_identity(request) if _heaviness(request) else None)
         if self._suspects:
             self._spare_last_pods(request, failures)
         return failures
@@ -60,9 +61,10 @@ class Retries:
         if outcome == "unreached":
             return
         failures.pods_reached += 1
-        if cause := _cause(request, outcome):
+        cause = "whose prompt its engine had just been given" if outcome == "blamed" else _heaviness(request)
+        if cause:
             healthy_pods = self._count_healthy(request.model, failures.pods) + 1
-            self._suspects[_identity(request)] = _Suspicion(whole_id(pod), cause, healthy_pods)
+            self._suspects[failures.identity or _identity(request)] = _Suspicion(whole_id(pod), cause, healthy_pods)
 
     def allow_another(self, request: RoutedRequest, failures: Failures, can_move: bool) -> None:
         """Raises unless the request may go to one more pod."""
@@ -82,13 +84,11 @@ class Retries:
             raise _refusal(f"Pod {suspicion.pod} failed while it had this request, {suspicion.cause}")
 
 
-def _cause(request: RoutedRequest, outcome: Outcome) -> str | None:
-    if outcome == "blamed":
-        return "whose prompt its engine had just been given"
+def _heaviness(request: RoutedRequest) -> str | None:
     if request.weight >= HEAVY_WEIGHT:
         return f"which weighs as much as {request.weight} plain ones"
-    if len(request.raw) >= HEAVY_BYTES:
-        return f"whose body has {len(request.raw) >> 20} MiB"
+    if request.body_bytes >= HEAVY_BYTES:
+        return f"whose body has {request.body_bytes >> 20} MiB"
     return None
 
 

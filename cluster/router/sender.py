@@ -67,15 +67,20 @@ class Sender:
     async def _exchange(
         self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt
     ) -> Outcome:
-        body = self._body(request, plan, relay)
         query = scope["query_string"].decode("latin-1")
         url = plan.pod.url + request.path + (f"?{query}" if query else "")
         async with asyncio.timeout(None) as deadline:
             with self._watch.waiting_on(plan.pod, abort=lambda: deadline.reschedule(0)):
                 reply = await self._http.request(
-                    scope["method"], url, data=body or None, headers=_headers(scope, plan), allow_redirects=False
+                    scope["method"],
+                    url,
+                    data=self._body(request, plan, relay) or None,  # a variable would keep it for the whole stream
+                    headers=_headers(scope, plan),
+                    allow_redirects=False,
                 )
         async with reply:
+            if reply.status == 401:  # the address is no longer this pod's
+                return "unreached"
             self._watch.note_status(plan.pod.id, reply.status)
             if reply.headers.get(FAILED_HEADER) == SUSPECT:
                 return "blamed"

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from random import Random
 
-import aiohttp
 from redis import RedisError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -21,7 +20,7 @@ from cluster.index.directives import DirectiveCopy
 from cluster.index.mirror import Mirror
 from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import REDIS_AWAY, Names
-from cluster.protocol.pod_api import SECRET_HEADER
+from cluster.protocol.pod_client import pod_client
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import whole_id
 from cluster.router.admin.endpoints import AdminEndpoints, catch_up
@@ -122,7 +121,7 @@ class RouterApp:
         config = self._config
         assert config.redis
         self.redis, self.names = leases.connect(config.redis), Names(config.name)
-        self._http = _session_to_pods(self._secret)
+        self._http = pod_client(self._secret)
         self._directives = DirectiveCopy(self.redis, self.names, self._secret)
         self._access = Access(config, self._secret, self._runtime.launched_at, self._directives)
         self._inflight = InflightRequests(router_id=secrets.token_hex(4))
@@ -230,17 +229,6 @@ class RouterApp:
             await asyncio.sleep(TICK_S)
             self._inflight.expire()
             self.handler.queues.admit_waiting()  # pods may have come
-
-
-def _session_to_pods(secret: str) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers={SECRET_HEADER: secret},
-        timeout=aiohttp.ClientTimeout(sock_connect=5),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        skip_auto_headers=("accept-encoding", "content-type", "user-agent"),
-    )
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -92,6 +92,11 @@ class RoutedRequest:
     attempt: Attempt | None = None
     carried: bool = False  # the proxy has been told to collect the rest of its stream from the pod
     broken_by: str | None = None  # why its answer ended in the middle
+    body_bytes: int = 0  # also after `drop_body`
+
+    def drop_body(self) -> None:
+        """Frees all that grows with the prompt. The request cannot be sent again afterwards."""
+        self.raw, self.body, self.renderings = b"", None, {}
 
     @property
     def cache_tenant(self) -> str | None:

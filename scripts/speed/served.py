@@ -18,7 +18,7 @@ from cluster.index import leases
 from cluster.index.publisher import Publisher
 from cluster.launch.processes import die_with_parent, free_port
 from cluster.launch.redis_server import ensure_redis, start_redis
-from cluster.protocol.pod_api import SECRET_HEADER
+from cluster.protocol.pod_api import TOKEN_HEADER, token_for
 from cluster.protocol.pod_info import PodInfo, RenderSettings
 from scripts.peers import peer
 from scripts.speed.common import chat, message, next_turn, show
@@ -94,7 +94,7 @@ def memory_mb(processes):
 
 async def turn(bench):
     messages, times = chat(13_400), []
-    ways = [(bench.cluster.url, {}), (bench.real_info.url, {SECRET_HEADER: SECRET})]
+    ways = [(bench.cluster.url, {}), (bench.real_info.url, {TOKEN_HEADER: token_for(SECRET, bench.real_info.url)})]
     for _ in range(24):
         times.append([])
         for url, headers in ways:

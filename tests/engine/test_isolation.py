@@ -17,7 +17,7 @@ from cluster.compat import accepting
 from cluster.engine import pace
 from cluster.pod.flow import Flow
 from cluster.pod.supervisor.vitals import Vitals
-from cluster.protocol.pod_api import SECRET_HEADER
+from cluster.protocol.pod_api import TOKEN_HEADER
 from cluster.protocol.pulse import Pulse, open_pulse
 from tests.support.fake import eventually, running
 
@@ -37,7 +37,7 @@ async def test_the_actor_tells_a_busy_server_from_a_frozen_one_and_keeps_its_lea
         renewed.set()
 
     async def says(state):
-        reply = await http.get(url, headers={SECRET_HEADER: "secret"})
+        reply = await http.get(url, headers={TOKEN_HEADER: "secret"})
         return (reply.text, reply.is_success) == (state, state != "frozen")
 
     try:

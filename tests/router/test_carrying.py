@@ -10,11 +10,12 @@ import pytest
 from starlette.responses import Response
 
 from cluster.protocol.held_streams import PROXY_HEADER
-from cluster.protocol.pod_api import FAILED_HEADER, SECRET_HEADER
+from cluster.protocol.pod_api import FAILED_HEADER, TOKEN_HEADER
 from cluster.protocol.summary import Summary, as_event
 from cluster.router import pod_watch
-from tests.support.carrying import add_holding_pod, cut_connections, proxy_before
-from tests.support.fake import eventually, settled, status, stream_of
+from tests.support.carrying import add_holding_pod, proxy_before
+from tests.support.fake import eventually, settled
+from tests.support.stub_engine import cut_connections, stream_of
 
 STREAM = {"prompt": "Once upon a time", "stream": True}
 FIRST, SECOND, DONE = b'data: {"n": 1}\n\n', b'data: {"n": 2}\n\n', b"data: [DONE]\n\n"
@@ -185,7 +186,7 @@ async def test_keys_hold_and_reach_no_pod_and_a_ticket_works_once(fleet, pod):
     assert (refused.status_code, refused.json()["error"]["type"]) == (401, "authentication_error")
     async with Begun(proxy, pod, headers=TENANT) as stream:
         [collection] = pod.collections
-        assert not {"authorization", SECRET_HEADER} & set(collection.headers)
+        assert not {"authorization", TOKEN_HEADER} & set(collection.headers)
         assert (await proxy.get(pod.publisher.info.url + collection.url.path)).status_code == 404
         assert await stream.rest(DONE, None) == DONE
     assert '"tenant":"search"' in pod.received[0][0]["x-warmpod-hints"]
@@ -305,16 +306,9 @@ async def test_a_client_that_reads_slowly_gets_every_event_and_holds_no_other_up
         assert await slow.rest(None) == b"".join(events)
 
 
-async def test_the_router_relays_for_a_pod_of_an_earlier_release(fleet):
-    (await fleet.add_pod("old")).answer = stream_of(FIRST, SECOND, DONE)
-    proxy = await start_proxy(fleet)
-    assert (await proxy.post("/v1/completions", json=STREAM)).content == FIRST + SECOND + DONE
-    assert (await status(proxy))["routers"][0]["carried_streams"] == 0
-
-
 async def test_a_relayed_stream_whose_router_dies_does_not_look_whole(fleet):
-    (await fleet.add_pod("old")).answer = stream_of(FIRST, end="hang")
-    proxy = await start_proxy(fleet)
+    (await fleet.add_pod("a")).answer = stream_of(FIRST, end="hang")
+    proxy = await start_proxy(fleet, resume_streams=True)
     async with proxy.stream("POST", "/v1/completions", json=STREAM) as reply:
         cut_connections(fleet.servers[0])
         with pytest.raises(httpx.TransportError):

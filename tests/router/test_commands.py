@@ -4,8 +4,8 @@ import asyncio
 import json
 
 import pytest
-from aiohttp import web
 from msgspec.structs import replace
+from starlette.responses import JSONResponse
 
 from cluster.config.settings import Config
 from cluster.index import leases
@@ -207,7 +207,7 @@ def take_pins(pod, held=True):
     async def answer(request):
         if pin := last_hints(pod).scheduler_hints.pin:
             pod.publisher.info = replace(pod.publisher.info, pins={pin.name: PinState(held, 0.3, pin.version)})
-        return web.json_response({})
+        return JSONResponse({})
 
     pod.answer = answer
     return pod

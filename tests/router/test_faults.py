@@ -3,12 +3,13 @@ import json
 import signal
 
 import pytest
-from aiohttp import web
 from redis import Redis
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from cluster.index import leases, schema
 from cluster.router import pod_watch, retries
-from tests.support.fake import NAMES, eventually, settled, status, stream_of
+from tests.support.fake import NAMES, eventually, settled, status
+from tests.support.stub_engine import stream_of
 
 ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"]
 
@@ -30,18 +31,12 @@ async def ask(http, path="/v1/completions", **body):
 
 @pytest.mark.parametrize("failure", ["after its headers", "in half an event", "in a whole answer", "engine dead"])
 async def test_a_request_moves_when_its_pod_fails_before_the_first_byte(http, pods, failure):
-    async def cut_short(request):
-        response = web.StreamResponse(headers={"content-length": "100"})
-        await response.prepare(request)
-        await response.write(b"{")
-        request.transport.abort()
-        return response
-
     async def dead(request):
-        return web.Response(status=503, headers={"x-warmpod-failed": "1"})
+        request.state.pod.engine.errored = True
+        return JSONResponse({"error": "EngineDeadError"}, 500)
 
     answers = {
-        "in a whole answer": cut_short,
+        "in a whole answer": stream_of(b"{", end="break", headers={"content-length": "100"}),
         "engine dead": dead,
         "in half an event": stream_of(b"data: {", end="break"),
     }
@@ -93,7 +88,7 @@ async def test_a_frozen_pod_leaves_the_rotation_its_unstarted_requests_move_and_
 async def test_a_slow_pod_that_lives_is_left_to_answer(http, pods):
     async def slow(request):
         await asyncio.sleep(2 * pod_watch.LOST_TICKS * pod_watch.TICK_S)
-        return web.Response(text="late")
+        return PlainTextResponse("late")
 
     pods[0].answer = pods[1].answer = slow
     assert (await ask(http)).text == "late" and sum(len(pod.received) for pod in pods) == 1
@@ -101,7 +96,7 @@ async def test_a_slow_pod_that_lives_is_left_to_answer(http, pods):
 
 async def test_a_pod_that_only_gives_server_errors_is_passed_over_and_its_errors_are_its_own(http, pods):
     async def broken(request):
-        return web.Response(status=500, text="the engine's")
+        return Response(status_code=500, content="the engine's")
 
     pods[0].answer = broken
     replies = [await ask(http, prompt=f"{n}") for n in range(20)]
@@ -136,7 +131,7 @@ async def test_redis_keys_level_off_as_pods_are_replaced_under_traffic(fleet, re
         pod, old = await fleet.add_pod(f"pod{number}"), pod
         await eventually(lambda pod=pod: pod.id in fleet.routers[0].fleet.mirror.pods)
         old.publishing.cancel()
-        await old.server.cleanup()
+        await old.stop()
         assert (await ask(http)).json() == {"pod": pod.id}
     await eventually(lambda: {key.split(b":")[4] for key in redis.keys("*:pods:*")} == {b"pod19"})
     assert all(0 < redis.ttl(key) <= schema.RECORDS_KEPT_S for key in redis.keys("*"))
@@ -153,13 +148,19 @@ async def test_a_resumed_stream_loses_and_repeats_nothing(fleet, pods, shows_ids
     await settled(http)
     pods[0].answer = stream_of(chunk("a", [1], prompt_token_ids=[9]), chunk("", [2]), end="break")
     replayed = chunk("a", [1, 2], answer="second", prompt_token_ids=[9])
-    pods[1].answer = stream_of(replayed, chunk("bc", [3], "stop", "second"), b"data: [DONE]\n\n")
+    rest, answered = stream_of(replayed, chunk("bc", [3], "stop", "second"), b"data: [DONE]\n\n"), []
+
+    async def resume(request):
+        answered.extend(request.state.tracked.answered)
+        return await rest(request)
+
+    pods[1].answer = resume
     reply = await ask(http, return_token_ids=shows_ids)
     choices = [event["choices"][0] for event in events_of(reply.text) if event["id"] == "first"]
     assert [(each["text"], each["logprobs"]["tokens"]) for each in choices] == [("a", [1]), ("", [2]), ("bc", [3])]
     assert [each["token_ids"] for each in choices] == ([[1], [2], [3]] if shows_ids else [None] * 3)
     assert [each.get("prompt_token_ids") for each in choices] == [[9] if shows_ids else None, None, None]
-    assert pods[1].received[0][1].startswith(b"\1\0\0\0\2\0\0\0{") and reply.text.endswith("[DONE]\n\n")
+    assert answered == [1, 2] and reply.text.endswith("[DONE]\n\n")
 
 
 async def test_a_stream_that_breaks_after_its_last_token_is_completed_by_the_router(fleet, pods):

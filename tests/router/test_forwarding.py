@@ -3,16 +3,17 @@ import json
 
 import httpx
 import pytest
-from aiohttp import web
+from starlette.responses import Response, StreamingResponse
 
 from tests.support.fake import eventually, settled
+from tests.support.stub_engine import stream_of
 
 WARM = "a warm prefix, and quite a long one too"
 
 
 async def test_the_clients_bytes_reach_the_pod_and_the_pods_answer_comes_back_unchanged(http, pods):
     async def teapot(request):
-        return web.Response(status=418, body=b"\xff not json", headers={"x-engine": "own"})
+        return Response(status_code=418, content=b"\xff not json", headers={"x-engine": "own"})
 
     pods[0].answer = teapot
     body = b'{ "prompt":"hi",  "unknown": [1e2, "\\u00e9"] }'
@@ -21,20 +22,24 @@ async def test_the_clients_bytes_reach_the_pod_and_the_pods_answer_comes_back_un
     assert (reply.status_code, reply.content, reply.headers["x-engine"]) == (418, b"\xff not json", "own")
     assert reply.headers["x-warmpod-reason"] == "pinned"
     [(headers, received)] = pods[0].received
-    assert received == body and headers["traceparent"] == "00-1" and headers["x-warmpod-secret"] == "secret"
-    assert "authorization" not in headers and "forged" not in headers.getall("x-warmpod-hints")
+    assert (
+        received == body
+        and headers["traceparent"] == "00-1"
+        and headers["x-warmpod-token"] == pods[0].token["x-warmpod-token"]
+    )
+    assert "authorization" not in headers and "forged" not in headers.getlist("x-warmpod-hints")
 
 
 async def test_each_chunk_is_delivered_before_the_pod_sends_the_next(http, pods):
     delivered = asyncio.Semaphore(0)
 
     async def lockstep(request):
-        response = web.StreamResponse()
-        await response.prepare(request)
-        for number in range(5):
-            await response.write(b"%d" % number)
-            await delivered.acquire()
-        return response
+        async def body():
+            for number in range(5):
+                yield b"%d" % number
+                await delivered.acquire()
+
+        return StreamingResponse(body())
 
     pods[0].answer = pods[1].answer = lockstep
     chunks = []
@@ -47,14 +52,10 @@ async def test_each_chunk_is_delivered_before_the_pod_sends_the_next(http, pods)
 
 @pytest.mark.parametrize("mid_stream", [False, True])
 async def test_abandoned_requests_end_on_the_pods_and_leave_no_load(http, pods, mid_stream):
-    async def endless(request):
-        if mid_stream:
-            response = web.StreamResponse()
-            await response.prepare(request)
-            await response.write(b"first")
+    async def silent(request):
         await asyncio.Future()
 
-    pods[0].answer = pods[1].answer = endless
+    pods[0].answer = pods[1].answer = stream_of(b"first", end="hang", media_type=None) if mid_stream else silent
     requests = [asyncio.create_task(http.post("/v1/completions", json={"prompt": f"{n}"})) for n in range(50)]
     await eventually(lambda: sum(len(pod.received) for pod in pods) == 50)
     for request in requests:
@@ -64,15 +65,7 @@ async def test_abandoned_requests_end_on_the_pods_and_leave_no_load(http, pods, 
 
 
 async def test_a_stream_that_breaks_does_not_look_complete(http, pods):
-    async def breaking(request):
-        response = web.StreamResponse()
-        await response.prepare(request)
-        await response.write(b"first")
-        await asyncio.sleep(0.05)
-        request.transport.abort()
-        return response
-
-    pods[0].answer = pods[1].answer = breaking
+    pods[0].answer = pods[1].answer = stream_of(b"first", end="break", media_type=None)
     with pytest.raises(httpx.RemoteProtocolError):
         await http.post("/v1/completions", json={"prompt": "x"})
     assert sum(len(pod.received) for pod in pods) == 1
@@ -82,14 +75,14 @@ async def test_a_request_moves_on_when_its_pod_cannot_be_reached(http, pods):
     pods[0].hold(WARM)
     await eventually(lambda: pods[0].publisher.number > 1)
     await settled(http)
-    await pods[0].server.cleanup()
+    await pods[0].stop()
     reply = await http.post("/v1/completions", json={"prompt": WARM})
     assert (reply.status_code, reply.headers["x-warmpod-pod"], reply.headers["x-warmpod-predicted-tokens"]) == (
         200,
         "b",
         "0",
     )
-    await pods[1].server.cleanup()
+    await pods[1].stop()
     assert (await http.post("/v1/completions", json={"prompt": WARM})).status_code == 503
 
 

@@ -3,13 +3,14 @@
 import asyncio
 
 import pytest
-from aiohttp import web
+from starlette.responses import Response
 
 from cluster.config.settings import Config
 from cluster.router.admission import AdmissionQueue
 from cluster.router.checks.weight import weigh
 from cluster.router.refusal import Refusal
-from tests.support.fake import eventually, settled, stream_of
+from tests.support.fake import eventually, settled
+from tests.support.stub_engine import stream_of
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 
@@ -136,7 +137,7 @@ async def test_an_answer_with_too_many_logprobs_is_refused_by_name(fleet, body, 
 
 
 async def blame(request):
-    return web.Response(status=503, headers={"x-warmpod-failed": "suspect"})
+    return Response(status_code=503, headers={"x-warmpod-failed": "suspect"})
 
 
 @pytest.mark.parametrize(
@@ -175,5 +176,5 @@ async def test_a_request_that_fails_every_pod_it_gets_leaves_some(fleet, count, 
 
 
 async def test_a_heavy_request_moves_on_from_a_pod_that_never_got_it(http, pods):
-    await pods[0].server.cleanup()
+    await pods[0].stop()
     assert (await http.post(COMPLETION, json={"prompt": "x", "n": 64})).json() == {"pod": "b"}

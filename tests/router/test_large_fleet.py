@@ -1,7 +1,7 @@
 import asyncio
 from collections import Counter
 
-from aiohttp import web
+from starlette.responses import Response
 
 from tests.support.fake import eventually, settled
 
@@ -20,7 +20,7 @@ async def test_a_shortlist_finds_the_longest_prefix_and_spreads_the_rest(fleet):
 
     async def held(request):
         await release.wait()
-        return web.Response()
+        return Response()
 
     for pod in pods:
         pod.answer, pod.received = held, []

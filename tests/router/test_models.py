@@ -1,7 +1,7 @@
 import threading
 
 import pytest
-from aiohttp import web
+from starlette.responses import JSONResponse
 
 from cluster.protocol.pod_info import RenderSettings
 from tests.support.fake import ByteRenderer, eventually, settled
@@ -14,7 +14,7 @@ async def add_model(fleet, name, *adapters):
     pod = await fleet.add_pod(name, model=f"org/{name}", group=name, names=names, render_settings=RenderSettings(name))
 
     async def answer(request):
-        return web.json_response({"data": [{"id": each} for each in names]})
+        return JSONResponse({"data": [{"id": each} for each in names]})
 
     pod.answer = answer
     return pod

@@ -1,8 +1,8 @@
 import pytest
-from aiohttp import web
 from msgspec import msgpack
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.responses import PlainTextResponse
 
 from cluster.index import leases
 from cluster.index.counters import Counters
@@ -20,11 +20,11 @@ vllm:num_requests_running{model_name="a} \\"b\\" 1"} 2.0
 
 async def test_the_engines_series_are_labelled_by_pod_and_a_silent_engine_is_marked(fleet, pods):
     async def answer(request):
-        return web.Response(text=ENGINE_METRICS)
+        return PlainTextResponse(ENGINE_METRICS)
 
     hostile = 'c"\\'
     pods[0].answer = (await fleet.add_pod(hostile)).answer = answer
-    await pods[1].server.cleanup()
+    await pods[1].stop()
     http = await fleet.add_router(pods=3)
     await settled(http)
     families = list(text_string_to_metric_families((await http.get("/metrics")).text))
@@ -43,7 +43,7 @@ async def test_every_kind_of_an_engines_series_comes_through_as_the_library_read
     Histogram("vllm:wait", "Waits.", ["model"], registry=registry).labels("é").observe(0.3)
 
     async def answer(request):
-        return web.Response(text=generate_latest(registry).decode())
+        return PlainTextResponse(generate_latest(registry).decode())
 
     pods[0].answer = pods[1].answer = answer
     wanted = {

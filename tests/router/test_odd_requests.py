@@ -4,8 +4,9 @@ import gzip
 import json
 
 import pytest
-from aiohttp import web
+from starlette.responses import JSONResponse
 
+from cluster.protocol.pod_info import Cors
 from cluster.router.tokenize.media import without_media
 from tests.support.fake import settled
 
@@ -74,7 +75,7 @@ def test_only_media_is_taken_for_media(part, is_media):
 
 async def test_one_model_can_be_asked_for_by_a_name_with_a_slash(fleet):
     async def listing(request):
-        return web.json_response({"data": [{"id": "other"}, {"id": "org/chat"}]})
+        return JSONResponse({"data": [{"id": "other"}, {"id": "org/chat"}]})
 
     (await fleet.add_pod("a", names=("other", "org/chat"))).answer = listing
     await settled(http := await fleet.add_router())
@@ -92,7 +93,7 @@ async def test_input_tokens_are_counted_and_not_taken_for_a_stored_response(http
     ("origins", "allowed"), [(("*",), "*"), (("https://a.test",), "https://a.test"), (("x",), None)]
 )
 async def test_a_refusal_is_readable_by_the_origins_that_the_engines_allow(fleet, origins, allowed):
-    await fleet.add_pod("a", origins=origins)
+    await fleet.add_pod("a", cors=Cors(origins))
     await settled(http := await fleet.add_router(admin_key="admin"), authorization="Bearer admin")
     reply = await http.post("/v1/completions", json={}, headers={"origin": "https://a.test"})
     assert (reply.status_code, reply.headers.get("access-control-allow-origin")) == (401, allowed)
@@ -101,9 +102,20 @@ async def test_a_refusal_is_readable_by_the_origins_that_the_engines_allow(fleet
 @pytest.mark.parametrize(
     "path", ["/v1/chat/completions", "/v1/models/x", "/v1/responses/input_tokens", "/v1/responses/x"]
 )
-async def test_a_preflight_reaches_an_engine(http, path):
-    reply = await http.options(path, headers={"origin": "https://a.test", "access-control-request-method": "POST"})
-    assert reply.status_code == 200 and "x-warmpod-pod" in reply.headers
+async def test_the_router_answers_a_preflight_by_the_engines_rules(fleet, path):
+    pod = await fleet.add_pod("a", cors=Cors(("https://a.test",), ("POST",), ("x-api-key",), credentials=True))
+    await settled(http := await fleet.add_router(admin_key="admin"), authorization="Bearer admin")
+
+    async def preflight(origin="https://a.test", method="POST", header="x-api-key"):
+        asked = {"access-control-request-method": method, "access-control-request-headers": header}
+        return await http.options(path, headers={"origin": origin} | asked)
+
+    allowed = await preflight()
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, "https://a.test")
+    assert allowed.headers["access-control-allow-credentials"] == "true"
+    for refused in [{"origin": "https://b.test"}, {"method": "DELETE"}, {"header": "x-other"}]:
+        assert (await preflight(**refused)).status_code == 400
+    assert pod.arrived == []
 
 
 @pytest.mark.parametrize(

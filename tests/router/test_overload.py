@@ -3,9 +3,10 @@ import threading
 from collections import Counter
 
 import pytest
-from aiohttp import web
+from starlette.responses import Response
 
-from tests.support.fake import ByteRenderer, eventually, settled, status, stream_of
+from tests.support.fake import ByteRenderer, eventually, settled, status
+from tests.support.stub_engine import stream_of
 
 ADMIN = {"authorization": "Bearer admin"}
 TENANTS = {"tenants": {"flood": "f", "quiet": ["q"]}, "admin_key": "admin"}
@@ -17,7 +18,7 @@ async def held_pod(fleet, slots):
 
     async def held(request):
         await pod.turns.acquire()
-        return web.Response()
+        return Response()
 
     pod.answer = held
     return pod

@@ -1,88 +1,43 @@
-"""A real router and a pod's real front, with a stand-in for a vLLM engine of several data-parallel ranks."""
-
-import asyncio
-import socket
-from types import SimpleNamespace
-from unittest.mock import AsyncMock
+"""Pods with several data-parallel ranks."""
 
 import httpx
-import uvicorn
 from msgspec import msgpack
 from msgspec.structs import replace
 from starlette.responses import JSONResponse, PlainTextResponse
 
 from cluster.index import leases
 from cluster.index.counters import Counters
-from cluster.index.publisher import Publisher
 from cluster.index.schema import Failure
-from cluster.pod.front import Front
-from cluster.pod.per_rank.core import RankCore
-from cluster.pod.per_rank.rank import Rank
-from cluster.pod.tracker import RequestTracker
 from cluster.pool.peers import Offer, Source
 from cluster.protocol import pod_api
 from cluster.protocol.pod_info import EngineLoad, PodInfo
 from cluster.protocol.ranks import rank_infos
 from cluster.routing.scale import pods_needed
 from tests.router.test_split import LONG, add_role, hints_of, legs
-from tests.support.fake import NAMES, eventually, info, keys_of, running, settled, status
+from tests.support.fake import NAMES, eventually, settled, status
 
 METRICS = '# TYPE vllm:running gauge\nvllm:running{engine="0"} 3.0\nvllm:running{engine="1"} 4.0\n'
 
 
-class RankedPod:
-    def __init__(self, redis_url, pod_info):
-        self.info, self.requests, self.calls = pod_info, [], []
-        client = SimpleNamespace(
-            core_engines=[f"core {rank}" for rank in range(pod_info.ranks)],
-            add_request_async=AsyncMock(side_effect=self.requests.append),
-            _call_utility_async=self._call,
-        )
-        config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=pod_info.ranks))
-        self.engine = SimpleNamespace(engine_core=client, vllm_config=config, errored=False)
-        self.front = Front(self.engine, "secret", None, off=["flow", "suspects", "metering"])
-        self.publishers = [Publisher(leases.connect(redis_url), NAMES, each) for each in rank_infos(pod_info)]
-        cores = [RankCore(self.engine, rank, hook=None) for rank in range(pod_info.ranks)]
-        pairs = zip(cores, self.publishers, strict=True)
-        self.front.attach(self._app, [Rank(core, RequestTracker(each), lambda: None) for core, each in pairs])
-
-    async def _call(self, method, *args, engine):
-        self.calls.append((method, engine))
-        return 1
-
-    async def _app(self, scope, receive, send):
-        if scope["path"] == "/metrics":
-            return await PlainTextResponse(METRICS)(scope, receive, send)
-        name, params = str(len(self.requests)), SimpleNamespace(skip_reading_prefix_cache=False)
-        request = SimpleNamespace(
-            cache_salt=None, params=params, trace_headers=None, request_id=name, external_req_id=name
-        )
-        await self.engine.engine_core.add_request_async(request)
-        await JSONResponse({"path": scope["path"], "rank": request.data_parallel_rank})(scope, receive, send)
-
-    async def hold(self, rank, text):
-        self.publishers[rank].holdings[0].store(0, keys_of(text))
-        await self.publishers[rank].flush()
+async def answer_with_rank(request):
+    if request.url.path == "/metrics":
+        return PlainTextResponse(METRICS)
+    sequence = await request.state.pod.engine.submit()
+    return JSONResponse({"path": request.url.path, "rank": sequence.data_parallel_rank})
 
 
 async def add_ranked(fleet, pod_id, ranks=2, published=None, **changes):
-    listener = socket.create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    pod = RankedPod(fleet.redis_url, info(pod_id, url=url, ranks=ranks, **changes))
-    server = uvicorn.Server(uvicorn.Config(pod.front, lifespan="off", log_level="critical"))
-    serving = asyncio.create_task(server.serve([listener]))
-
-    async def stop():
-        server.should_exit = True
-        await serving
-
-    fleet.push_async_callback(stop)
+    pod = await fleet.add_pod(pod_id, published, ranks=ranks, **changes)
+    pod.answer = answer_with_rank
     for publisher in pod.publishers[:published]:
-        await fleet.enter_async_context(running(publisher.run()))
         await publisher.flush()
-    client = httpx.AsyncClient(headers={pod_api.SECRET_HEADER: "secret"}, trust_env=False)
-    pod.http = await fleet.enter_async_context(client)
+    pod.http = await fleet.enter_async_context(httpx.AsyncClient(headers=pod.token, trust_env=False))
     return pod
+
+
+async def hold(pod, rank, text):
+    pod.hold(text, rank)
+    await pod.publishers[rank].flush()
 
 
 async def start(fleet, pods=1, **settings):
@@ -94,7 +49,7 @@ async def start(fleet, pods=1, **settings):
 async def test_a_request_reaches_the_rank_that_holds_its_prefix_whatever_the_client_says(fleet):
     pod = await add_ranked(fleet, "a", ranks=11)
     for rank in (0, 1, 10):
-        await pod.hold(rank, f"{rank:02} is this prefix")
+        await hold(pod, rank, f"{rank:02} is this prefix")
     http = await start(fleet)
     rows = (await status(http))["pods"]
     assert [(row["id"], row["pod"], row["rank"]) for row in rows] == [(f"a-r{n}", "a", n) for n in range(11)]
@@ -118,12 +73,12 @@ async def test_a_pod_counts_once_and_only_with_all_its_ranks(fleet):
 async def test_a_retry_goes_to_another_pod_and_so_does_the_next_request(fleet):
     dying, other = await add_ranked(fleet, "a", ranks=4), await fleet.add_pod("b")
     for rank in range(4):
-        await dying.hold(rank, LONG)
+        await hold(dying, rank, LONG)
     http = await start(fleet, pods=2)
     dying.engine.errored = True
     for _ in range(2):
         assert await legs(http) == (None, other.id)
-    assert len(dying.requests) == 1
+    assert len(dying.engine.requests) == 1
 
 
 async def test_a_request_is_given_to_one_rank_of_the_only_pod(fleet):
@@ -131,7 +86,7 @@ async def test_a_request_is_given_to_one_rank_of_the_only_pod(fleet):
     http = await start(fleet)
     dying.engine.errored = True
     assert (await http.post("/v1/completions", json={"prompt": LONG})).status_code == 503
-    assert len(dying.requests) == 1
+    assert len(dying.engine.requests) == 1
 
 
 async def test_a_status_that_tells_of_a_pods_death_lists_none_of_its_ranks(fleet):
@@ -147,9 +102,9 @@ async def test_a_reset_reaches_the_ranks_that_it_names_and_a_drain_reaches_all(f
     pod = await add_ranked(fleet, "a")
     http = await start(fleet)
     for name, ranks in [("a-r1", [1]), ("a", [0, 1])]:
-        pod.calls.clear()
+        pod.engine.calls.clear()
         assert (await http.post(f"/warmpod/pods/{name}/reset")).json() == {"id": name, "reset": True}
-        assert sorted(pod.calls) == [("reset_prefix_cache", f"core {rank}") for rank in ranks]
+        assert sorted(pod.engine.calls) == [("reset_prefix_cache", rank) for rank in ranks]
     assert (await http.post("/warmpod/pods/a-r2/drain")).status_code == 404
     await http.post("/warmpod/pods/a-r1/drain")
     assert [row["state"] for row in (await status(http))["pods"]] == ["draining", "draining"]
@@ -159,23 +114,20 @@ async def test_a_prefill_pods_offers_reach_the_rank_that_will_answer(fleet):
     prefill = await add_role(fleet, "p", "prefill")
     pool = replace(prefill.publisher.info.pool, peer_address="d:1")
     decode = await add_ranked(fleet, "d", role="decode", pool=pool)
-    await decode.hold(1, LONG[:200])
+    await hold(decode, 1, LONG[:200])
     http = await start(fleet, pods=2, split_tokens=100)
     assert await legs(http) == ("p", "d-r1")
     offer = msgpack.encode(Offer(Source("", [], 0), []))
     await decode.http.post(hints_of(prefill).decode_url + pod_api.TAKE_OVER_PATH, content=offer)
-    assert decode.calls == [("warmpod_take_over", "core 1")]
+    assert decode.engine.calls == [("warmpod_take_over", 1)]
 
 
 async def test_vllms_metrics_are_given_once_and_each_rank_has_its_own_of_ours(fleet):
-    pod = await add_ranked(fleet, "a")
+    await add_ranked(fleet, "a")
     lines = (await (await start(fleet)).get("/metrics")).text.splitlines()
     expected = ['vllm:running{pod="a",engine="0"} 3.0', 'vllm:running{pod="a",engine="1"} 4.0']
     assert [line for line in lines if line.startswith("vllm:")] == expected
     assert {'warmpod_pods{state="ready"} 1.0', 'warmpod_pod_in_flight{pod="a-r1"} 0.0'} <= set(lines)
-    # A router of an earlier release asks each rank.
-    texts = [(await pod.http.get(f"{each.info.url}/metrics")).text for each in pod.publishers]
-    assert all(texts) and "".join(texts).count('engine="1"') == 1
 
 
 async def test_each_rank_gives_its_own_info_to_a_router_that_has_no_redis(fleet):

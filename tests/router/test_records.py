@@ -3,13 +3,14 @@
 import json
 
 import pytest
-from aiohttp import web
 from msgspec import json as fast_json
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.responses import JSONResponse
 
 from cluster.index import leases
 from cluster.protocol.summary import SUMMARY_HEADER, Summary, as_event
-from tests.support.fake import eventually, settled, status, stream_of
+from tests.support.fake import eventually, settled, status
+from tests.support.stub_engine import stream_of
 
 SUMMARY = Summary(90, 80, 7, queue_s=1, prefill_s=2, decode_s=3, miss="never_seen")
 EVENT = b'data: {"text": ": warmpod-summary\\n: {}"}\n\n'
@@ -32,7 +33,7 @@ async def logged(fleet, tmp_path):
 
 
 async def plain(request):
-    return web.json_response({}, headers={SUMMARY_HEADER: fast_json.encode(SUMMARY).decode()})
+    return JSONResponse({}, headers={SUMMARY_HEADER: fast_json.encode(SUMMARY).decode()})
 
 
 @pytest.mark.parametrize("answer", [plain, stream_of(EVENT, as_event(SUMMARY) + EVENT)], ids=["plain", "stream"])
@@ -52,7 +53,7 @@ async def test_failed_requests_have_lines_too_under_the_clients_own_ids(logged):
     pod, http, lines = logged
 
     async def refuse(request):
-        return web.json_response({"error": "a secret is too long"}, status=400)
+        return JSONResponse({"error": "a secret is too long"}, status_code=400)
 
     for name, headers, pod.answer in [
         ("keyless", {}, plain),

@@ -4,7 +4,7 @@ import signal
 import tracemalloc
 from collections import Counter
 
-from aiohttp import web
+from starlette.responses import Response
 
 from cluster.sim.traces import read_trace
 from tests.support.fake import eventually, settled, status
@@ -34,7 +34,7 @@ def hold_answers(pods):
 
     async def held(request):
         await release.wait()
-        return web.Response()
+        return Response()
 
     for pod in pods:
         pod.answer = held

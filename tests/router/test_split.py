@@ -4,18 +4,20 @@ import asyncio
 import json
 
 import pytest
-from aiohttp import web
+from starlette.responses import JSONResponse, Response
 
-from cluster.protocol.pod_api import HINTS_HEADER, PREFILLED_HEADER
+from cluster.protocol.pod_api import HINTS_HEADER
 from cluster.protocol.versions import decode_hints
 from tests.router.test_peers import add_peer, save
 from tests.support.fake import eventually, settled, status
+from tests.support.stub_engine import cut
 
 LONG = "".join(f"line {number} of a long prompt. " for number in range(20))
 
 
 async def prefilled(request):
-    return web.Response(status=204, headers={PREFILLED_HEADER: "0"})
+    await request.state.pod.prefill(len(LONG))
+    return Response()
 
 
 async def add_role(fleet, name, role, **changes):
@@ -96,7 +98,8 @@ async def test_a_prompt_is_not_split_if_the_prefill_pod_would_compute_more_than_
 
 async def test_the_prefill_pod_with_the_longest_prefix_computes_and_its_hit_is_the_requests(fleet):
     async def with_a_hit(request):
-        return web.Response(status=204, headers={PREFILLED_HEADER: "196"})
+        await request.state.pod.prefill(len(LONG), hit_tokens=196)
+        return Response()
 
     pods = [await add_role(fleet, f"p{number}", "prefill") for number in range(20)]
     decode = await add_role(fleet, "d", "decode")
@@ -110,13 +113,13 @@ async def test_the_prefill_pod_with_the_longest_prefix_computes_and_its_hit_is_t
 async def test_the_decode_pod_computes_if_the_prefill_pod_fails(pair, fault):
     async def answer(request):
         if fault == "breaks":
-            request.transport.abort()
-        return web.Response(status=204)
+            await cut(request)
+        return Response(status_code=400)
 
     http, prefill, decode = pair
     prefill.answer = answer
     if fault == "is gone":
-        await prefill.server.cleanup()
+        await prefill.stop()
     assert await legs(http) == (None, "d")
     hints = hints_of(decode)
     assert (hints.prefilled, hints.scheduler_hints.sources, hints.scheduler_hints.most_cached_tokens) == (False, [], 0)
@@ -125,8 +128,8 @@ async def test_the_decode_pod_computes_if_the_prefill_pod_fails(pair, fault):
 async def test_a_second_decode_pod_restores_from_the_same_prefill(fleet):
     async def break_once(request):
         if sum(len(pod.received) for pod in decodes) == 1:
-            request.transport.abort()
-        return web.json_response({})
+            await cut(request)
+        return JSONResponse({})
 
     prefill = await add_role(fleet, "p", "prefill")
     decodes = [await add_role(fleet, name, "decode") for name in ("d0", "d1")]
@@ -164,11 +167,8 @@ async def test_a_prefill_pod_answers_while_no_other_pod_is_ready(fleet):
 
 
 async def test_a_pod_with_no_role_computes_for_a_decode_pod_and_for_itself(fleet):
-    async def either(request):
-        return web.Response(headers={PREFILLED_HEADER: "0"})
-
     both, decode = await add_peer(fleet, "both"), await add_role(fleet, "d", "decode")
-    both.answer = either
+    both.answer = prefilled
     http = await start(fleet, both, decode)
     assert {await legs(http, f"{number} {LONG}") for number in range(6)} <= {(None, "both"), ("both", "d")}
     assert decode.received

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from aiohttp import web
+from starlette.responses import JSONResponse
 
 from cluster.prefix.keys import Prompt, prompt_keys
 from tests.support.fake import LAYOUT, digest, settled
@@ -51,12 +51,12 @@ async def test_fields_and_headers_that_steer_the_engine_do_not_reach_it(http, po
     assert (await http.post("/v1/completions", content=SPELLINGS[way], headers=sent)).status_code == 200
     [(headers, body)] = pods[0].received
     assert {"vllm_xargs": {}} | json.loads(body) == {"prompt": "a", "top_k": 3, "vllm_xargs": {}} and b"kv_" not in body
-    assert "x-data-parallel-rank" not in headers and headers.getall("x-warmpod-secret") == ["secret"]
+    assert "x-data-parallel-rank" not in headers and headers.getlist("x-warmpod-token") == list(pods[0].token.values())
 
 
 async def test_a_stored_response_is_reached_through_any_router_by_its_own_tenant_alone(fleet, pods):
     async def answer(request):
-        return web.json_response({"id": json.loads(await request.read() or "{}").get("request_id")})
+        return JSONResponse({"id": json.loads(await request.body() or "{}").get("request_id")})
 
     pods[0].answer = pods[1].answer = answer
     first, second = [await router(fleet, stored_responses=9) for _ in range(2)]

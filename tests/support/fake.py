@@ -1,4 +1,4 @@
-"""A real router and a real Redis in front of fake pods, for what needs no engine."""
+"""A real router and a real Redis in front of pods with stub engines."""
 
 import asyncio
 import hashlib
@@ -8,27 +8,21 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import httpx
-import msgspec
 import uvicorn
-from aiohttp import web
 
 from cluster.config.settings import Config
-from cluster.index import leases
-from cluster.index.directives import DirectiveCopy
-from cluster.index.publisher import Publisher
-from cluster.index.schema import Names
-from cluster.pod.tracker import RequestTracker
 from cluster.prefix.keys import Call, Prompt, probes_of, prompt_keys
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
-from cluster.protocol.pod_api import ALIVE_PATH, HINTS_HEADER, INFO_PATH
 from cluster.protocol.pod_info import PodInfo
-from cluster.protocol.versions import VERSION, decode_hints
+from cluster.protocol.versions import VERSION
 from cluster.router.control.runtime import GroupTarget, Reread
 from cluster.router.server import RouterApp
 from cluster.router.tokenize.anchors import Anchors
 from cluster.router.tokenize.renderer import Renderer
+from tests.support.stub_engine import NAMES, SECRET, StubPod
 
-NAMES = Names("default")
+__all__ = ["NAMES"]
+
 LAYOUT = Layout(Scheme(4, b"root"), (CacheGroup("full", 4, (0,)),), 4, 4)
 
 
@@ -89,46 +83,10 @@ class ByteRenderer(Renderer):
         return [Call(Prompt(list((body.get("prompt") or json.dumps(body["messages"])).encode())), True)]
 
 
-class FakePod:
-    """Keeps the real books of a pod. `answer` can be replaced."""
-
-    def __init__(self, redis_url, pod_info):
-        self.id, self.received = pod_info.id, []
-        self.publisher = Publisher(leases.connect(redis_url), NAMES, pod_info)
-        self._tracker = RequestTracker(self.publisher)
-        self.thawed = asyncio.Event()
-        self.thawed.set()
-
-    async def follow_directives(self):
-        """It only says that it has applied them."""
-        directives = DirectiveCopy(self.publisher._redis, NAMES, "secret")
-        while leases.not_cancelled():
-            await directives.read()
-            if self.publisher.info.directives != directives.current.number:
-                self.publisher.info = msgspec.structs.replace(self.publisher.info, directives=directives.current.number)
-                self.publisher.wake()
-            await asyncio.sleep(0.05)
-
-    def hold(self, text):
-        self.publisher.holdings[0].store(0, keys_of(text))
-        self.publisher.wake()
-
-    async def answer(self, request):
-        return web.json_response({"pod": self.id})
-
-    async def handle(self, request):
-        request = request.clone(client_max_size=1 << 30)
-        await self.thawed.wait()
-        if request.path in (ALIVE_PATH, INFO_PATH):
-            return web.Response(body=msgspec.msgpack.encode(self.publisher.info))
-        self.received.append((request.headers, await request.read()))
-        if HINTS_HEADER not in request.headers:
-            return await self.answer(request)
-        tracked = self._tracker.open(decode_hints(request.headers[HINTS_HEADER]))
-        try:
-            return await self.answer(request)
-        finally:
-            self._tracker.close(tracked)
+class Pod(StubPod):
+    def hold(self, text, rank=0):
+        self.publishers[rank].holdings[0].store(0, keys_of(text))
+        self.publishers[rank].wake()
 
 
 class FakeRuntime:
@@ -159,14 +117,14 @@ class FakeCluster(AsyncExitStack):
         super().__init__()
         self.redis_url, self.routers, self.servers, self.runtime = redis_url, [], [], None
 
-    async def add_pod(self, pod_id, **changes):
-        listener = socket.create_server(("127.0.0.1", 0))
-        pod = FakePod(self.redis_url, info(pod_id, url=f"http://127.0.0.1:{listener.getsockname()[1]}", **changes))
-        pod.server = web.ServerRunner(web.Server(pod.handle, handler_cancellation=True), shutdown_timeout=0.1)
-        await pod.server.setup()
-        await web.SockSite(pod.server, listener).start()
-        self.push_async_callback(pod.server.cleanup)
-        pod.publishing = await self.enter_async_context(running(pod.publisher.run()))
+    async def add_pod(self, pod_id, published=None, **changes):
+        """Of a pod with several ranks, only so many are `published` in Redis."""
+        pod = Pod(self.redis_url, info(pod_id, **changes))
+        await pod.start()
+        self.push_async_callback(pod.wait_stopped)
+        self.push_async_callback(pod.stop)
+        for publisher in pod.publishers[:published]:
+            pod.publishing = await self.enter_async_context(running(publisher.run()))
         if "directives" in changes:
             await self.enter_async_context(running(pod.follow_directives()))
         return pod
@@ -176,7 +134,7 @@ class FakeCluster(AsyncExitStack):
         self.runtime = FakeRuntime(config) if self.runtime is None or self.runtime.config != config else self.runtime
         router = RouterApp(
             config,
-            "secret",
+            SECRET,
             self.runtime,
             ByteRenderer(),
             find_pods=find_pods,
@@ -212,22 +170,3 @@ async def settled(http, **headers):
         return answer["settled"] and answer["state"] == "ready" and answer
 
     return await eventually(check)
-
-
-def stream_of(*chunks, end="well"):
-    """An answer for a fake pod. It can also `break` or `hang` at its end."""
-
-    async def answer(request):
-        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-        await response.prepare(request)
-        for chunk in chunks:
-            await response.write(chunk)
-        if end == "hang":
-            await asyncio.Future()
-        for _ in range(25):  # the router shares this loop, and needs some turns of it to read the chunks
-            await asyncio.sleep(0.002)
-        if end == "break":
-            request.transport.abort()
-        return response
-
-    return answer

@@ -67,7 +67,7 @@ async def lone_pod(folder, model, redis_url, flags=(), rename=(), prelude="", st
     process = PodProcess(spec, ENGINE_DEFAULTS | dict(os.environ) | device.environment | {"PYTHONPATH": path}, folder)
     await process.start()
     try:
-        headers = {pod_api.SECRET_HEADER: SECRET}
+        headers = {pod_api.TOKEN_HEADER: pod_api.token_for(SECRET, process.spec.info.url)}
         async with httpx.AsyncClient(
             base_url=process.spec.info.url, headers=headers, trust_env=False, timeout=120
         ) as http:

@@ -25,7 +25,8 @@ from cluster.pod.supervisor.child import give_way, has_stopped_process, kill_gro
 from cluster.pod.supervisor.fallback import plainer_spec
 from cluster.pod.supervisor.followers import FollowerLink, Followers
 from cluster.pod.supervisor.vitals import Vitals
-from cluster.protocol.pod_api import GAUGES_PATH, SECRET_HEADER
+from cluster.protocol.pod_api import GAUGES_PATH, token_for
+from cluster.protocol.pod_client import pod_client
 from cluster.protocol.pulse import IMPORTING, PULSE_VARIABLE, START_PHASES, open_pulse
 from cluster.protocol.ranks import rank_ids, rank_infos
 
@@ -74,7 +75,7 @@ class PodProcess:
             await self._leave(f"did not start: {cause}")
             raise WarmpodError(self.ended)
         self._followers.serving = True
-        self._vitals = Vitals(self._process.pid, self._pulse, self.spec.secret)
+        self._vitals = Vitals(self._process.pid, self._pulse, token_for(self.spec.secret, self.spec.info.alive_url))
         with suppress(RedisError, OSError):
             await self._redis.delete(self._names.key("failures", self.spec.info.group))
         await self._note("ready", f"Pod {self.spec.info.id} is ready on {self.spec.info.node}.")
@@ -85,7 +86,7 @@ class PodProcess:
             return dict(await reply.json())
 
     def _session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(headers={SECRET_HEADER: self.spec.secret}, timeout=aiohttp.ClientTimeout(total=5))
+        return pod_client(self.spec.secret, timeout_s=5)
 
     async def stop(self, drain_s: float) -> None:
         """Lets running requests finish for up to `drain_s`."""

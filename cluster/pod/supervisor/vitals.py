@@ -4,7 +4,6 @@ A thread of the server could not: building one large answer holds the interprete
 """
 
 import asyncio
-import hmac
 import socket
 import time
 from collections import deque
@@ -15,7 +14,7 @@ import psutil
 from aiohttp import web
 
 from cluster.index import leases
-from cluster.protocol.pod_api import SECRET_HEADER
+from cluster.protocol.pod_api import TOKEN_HEADER, is_same_proof
 from cluster.protocol.pulse import Pulse
 
 State = Literal["serving", "busy", "frozen"]
@@ -25,8 +24,8 @@ LEAST_CPU_SHARE = 0.03  # of one core; the idle threads of a server that is stuc
 
 
 class Vitals:
-    def __init__(self, pid: int, pulse: Pulse, secret: str) -> None:
-        self._server, self._pulse, self._secret = psutil.Process(pid), pulse, secret.encode()
+    def __init__(self, pid: int, pulse: Pulse, token: str) -> None:
+        self._server, self._pulse, self._token = psutil.Process(pid), pulse, token
         self._looks: deque[tuple[float, float]] = deque(maxlen=LOOKS_KEPT)  # the time, and the server's CPU time
 
     @property
@@ -70,7 +69,7 @@ class Vitals:
             await asyncio.sleep(TURN_S)
 
     async def _answer(self, request: web.BaseRequest) -> web.Response:
-        if not hmac.compare_digest(request.headers.get(SECRET_HEADER, "").encode(errors="replace"), self._secret):
+        if not is_same_proof(request.headers.get(TOKEN_HEADER, ""), self._token):
             return web.Response(status=401, text="This port is for warmpod's routers.")
         state = self.state
         return web.Response(status=503 if state == "frozen" else 200, text=state)

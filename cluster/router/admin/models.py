@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from cluster.protocol.pod_info import PodInfo
-from cluster.router.refusal import Refusal
+from cluster.router.refusal import NO_POD, Refusal
 
 LISTING_S = 5.0
 
@@ -30,5 +30,5 @@ async def find_model(http: aiohttp.ClientSession, infos: list[PodInfo], name: st
         if model["id"] == name:
             return dict(model)
     if serving or not infos:
-        raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
+        raise Refusal(503, NO_POD)
     raise Refusal(404, f"The model `{name}` does not exist.")

@@ -14,7 +14,7 @@ from cluster.router.checks.fit import check_fit
 from cluster.router.checks.routes import RENDERED_ROUTES, generates, implied_route
 from cluster.router.checks.uploads import Uploads
 from cluster.router.checks.weight import answer_limit, check_logprobs, weigh
-from cluster.router.refusal import Refusal
+from cluster.router.refusal import NO_POD, Refusal
 from cluster.router.response_ids import STORED_PATH, ResponseIds
 from cluster.router.tokenize.renderer import LARGE_BODY_BYTES, Renderer, TooLong
 from cluster.routing.fleet_view import ReadyPods
@@ -39,10 +39,7 @@ class RequestReader:
     async def read(self, client: Request, tenant: str | None) -> RoutedRequest:
         """Call `release` when the request has ended."""
         path = client.scope["path"]
-        if client.method == "OPTIONS":
-            request = RoutedRequest(path)
-        else:
-            request = await self._read_body(client, path, tenant)
+        request = await self._read_body(client, path, tenant)
         if path not in RENDERED_ROUTES or client.method != "POST":
             # These answers depend on the pod's context, so they go to a pod with the largest.
             request.prompt_tokens, request.answer_limit = 0, UNLIMITED_TOKENS
@@ -50,7 +47,8 @@ class RequestReader:
         return request
 
     def release(self, request: RoutedRequest) -> None:
-        self.uploads.give_back(len(request.raw))
+        self.uploads.give_back(request.body_bytes)
+        request.drop_body()
 
     async def parse(self, path: str, raw: bytes, tenant: str | None) -> RoutedRequest:
         """Also weighs it. The work on a large body is done on a thread."""
@@ -115,7 +113,7 @@ class RequestReader:
         """Tokenizes a request that no engine will see, and so says itself what an engine would object to."""
         ready = self.ready_for(request.model)
         if not ready.infos:
-            raise Refusal(503, "No pod can take the request now. `warmpod status` says why.")
+            raise Refusal(503, NO_POD)
         await self.tokenize(request)
         if any(rendering.prompts for rendering in request.renderings.values()):
             return
@@ -150,6 +148,7 @@ class RequestReader:
 def _parse(path: str, raw: bytes, tenant: str | None, limits: Limits) -> RoutedRequest:
     body, raw = parse_body(path, raw, limits)
     request = RoutedRequest(path, raw, body, model_of(body, raw), len(raw) // BYTES_PER_TOKEN, tenant)
+    request.body_bytes = len(raw)
     if body:
         skip_reading = body.get("skip_reading_prefix_cache")
         if not isinstance(skip_reading, bool | None):
