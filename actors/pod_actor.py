@@ -68,8 +68,8 @@ class PodActor:
         self._process = PodProcess(spec, environment, Path(config.log_dir).expanduser(), followers)
         await self._process.start()
         self._serving = True
-        for rank in rank_infos(self._process.spec.info):
-            await asyncio.to_thread(directory.enter, config.name, rank.url)
+        self._urls = [rank.url for rank in rank_infos(self._process.spec.info)]
+        await asyncio.to_thread(directory.enter, config.name, self._urls)
 
     async def check_health(self) -> None:
         if self._process.ended:
@@ -89,8 +89,7 @@ class PodActor:
         if self._serving:
             self._serving = False
             await self._process.stop(DRAIN_S)
-            for rank in rank_infos(self._process.spec.info):
-                await asyncio.to_thread(directory.leave, self._process.spec.cluster, rank.url)
+            await asyncio.to_thread(directory.leave, self._process.spec.cluster, self._urls)
 
 
 def _pool(config: Config, group: Group, node_pods: int, info: PodInfo, secret: str) -> PoolSettings | None:

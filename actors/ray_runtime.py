@@ -1,7 +1,8 @@
 """What a router's commands need of Ray: Serve's controller, a task where the settings came from, and Ray's store."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -18,6 +19,8 @@ from cluster.router.control.runtime import GroupTarget, Reread
 
 CONTROLLER_S, READING_S = 10, 120
 HEAD_RESOURCE = "node:__internal_head__"
+# A call to Ray's store blocks while the head is away, and must not take the threads that requests need.
+_store_thread = ThreadPoolExecutor(1, "ray-store")
 
 
 class RayRuntime:
@@ -26,7 +29,7 @@ class RayRuntime:
     def __init__(self, config: Config, origin: Origin, pods_apart: bool) -> None:
         """With `pods_apart`, each group is an application of its own."""
         self.launched_at, self._origin = origin.read_at, origin
-        self._namespace = f"warmpod-{config.name}-pins"
+        self._namespace = f"warmpod-{config.name}-kept"
         self._deployments = {
             group.name: (application_name(config, group if pods_apart else None), pods_deployment(group))
             for group in config.groups
@@ -54,17 +57,21 @@ class RayRuntime:
             ray.cancel(task)  # it would wait for ever for a node that is gone
         return reread
 
-    async def keep_prompt(self, name: str, body: bytes | None) -> None:
+    async def keep(self, name: str, body: bytes | None) -> None:
         if body is None:
-            call = asyncio.to_thread(internal_kv._internal_kv_del, name, namespace=self._namespace)
+            call = _on_store_thread(internal_kv._internal_kv_del, name, namespace=self._namespace)
         else:
-            call = asyncio.to_thread(internal_kv._internal_kv_put, name, body, namespace=self._namespace)
+            call = _on_store_thread(internal_kv._internal_kv_put, name, body, namespace=self._namespace)
         await _result(call, CONTROLLER_S)
 
-    async def find_prompt(self, name: str) -> bytes | None:
-        call = asyncio.to_thread(internal_kv._internal_kv_get, name, namespace=self._namespace)
+    async def find(self, name: str) -> bytes | None:
+        call = _on_store_thread(internal_kv._internal_kv_get, name, namespace=self._namespace)
         body: bytes | None = await _result(call, CONTROLLER_S)
         return body
+
+
+def _on_store_thread(function: Callable[..., Any], *args: Any, **options: Any) -> Awaitable[Any]:
+    return asyncio.wrap_future(_store_thread.submit(function, *args, **options))
 
 
 async def _controller() -> Any:

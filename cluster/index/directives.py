@@ -63,19 +63,19 @@ class DirectiveCopy:
     def __init__(self, redis: leases.Client, names: Names, secret: str) -> None:
         self.current = Directives()
         self._redis, self._secret = redis, secret.encode()
-        self._key = names.key("directives", self._sign(b"key").hex()[:16])  # another launch has another secret
+        self.key = names.key("directives", self._sign(b"key").hex()[:16])  # another launch has another secret
 
     async def read(self) -> bool:
         """Returns whether Redis has what this copy has."""
-        number = await self._redis.hget(self._key, "number")
+        number = await self._redis.hget(self.key, "number")
         if number == b"%d" % self.current.number:
             return True
-        return self._take(await self._redis.hget(self._key, "record"))
+        return self.take(await self._redis.hget(self.key, "record"))
 
     async def keep(self) -> None:
         """For routers. It also writes back what an emptied Redis has lost."""
         if await self.read():
-            await self._redis.expire(self._key, RECORDS_KEPT_S)
+            await self._redis.expire(self.key, RECORDS_KEPT_S)
         else:
             await self.change(lambda directives: None)
 
@@ -84,21 +84,25 @@ class DirectiveCopy:
         while True:
             with suppress(WatchError):
                 async with self._redis.pipeline() as pipe:
-                    await pipe.watch(self._key)
-                    self._take(await pipe.hget(self._key, "record"))
+                    await pipe.watch(self.key)
+                    self.take(await pipe.hget(self.key, "record"))
                     changed = msgpack.decode(msgpack.encode(self.current), type=Directives)
                     edit(changed)
                     changed.number += 1
-                    content = msgpack.encode(changed)
                     pipe.multi()
-                    pipe.hset(self._key, mapping={"number": changed.number, "record": self._sign(content) + content})
-                    pipe.expire(self._key, RECORDS_KEPT_S)
+                    pipe.hset(self.key, mapping={"number": changed.number, "record": self.record_of(changed)})
+                    pipe.expire(self.key, RECORDS_KEPT_S)
                     await pipe.execute()
                 if changed.number > self.current.number:
                     self.current = changed
                 return changed.number
 
-    def _take(self, record: bytes | None) -> bool:
+    def record_of(self, directives: Directives) -> bytes:
+        content = msgpack.encode(directives)
+        return self._sign(content) + content
+
+    def take(self, record: bytes | None) -> bool:
+        """Moves on to this record if it is signed and later. Returns whether it has what this copy then has."""
         signature, content = (record or b"")[:SIGNATURE_BYTES], (record or b"")[SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, self._sign(content)):
             return self.current.number == 0

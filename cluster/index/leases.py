@@ -4,6 +4,7 @@ import asyncio
 from typing import Any, Literal
 
 from msgspec import Struct, msgpack
+from redis import OutOfMemoryError, ReadOnlyError, exceptions
 from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
 from redis.asyncio.retry import Retry
@@ -16,11 +17,39 @@ Client = Any  # redis-py types each reply as bytes or text, whichever the client
 TIMEOUT_S = 2.0
 
 
+class ReplicaError(exceptions.ConnectionError):
+    """The server was read-only. It is no `ResponseError`, after which a pipeline would read on from the connection."""
+
+
 def connect(url: str) -> Client:
     """A client that fails soon and never repeats a command: its callers know how to recover."""
-    return Redis.from_url(
+    redis: Client = Redis.from_url(
         url, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 0), protocol=2
     )
+    pool = redis.connection_pool
+
+    class FollowsFailover(pool.connection_class):  # type: ignore[misc, name-defined]
+        """A primary that is demoted may keep its connections open, while its name now leads to another server."""
+
+        async def read_response(self, *args: Any, **options: Any) -> Any:
+            try:
+                return await super().read_response(*args, **options)
+            except ReadOnlyError as error:
+                await self.disconnect(nowait=True)
+                await pool.disconnect(inuse_connections=False)
+                raise ReplicaError(str(error)) from error
+
+    pool.connection_class = FollowsFailover
+    return redis
+
+
+def describe(error: Exception) -> str:
+    """Why Redis cannot be used, for status."""
+    if isinstance(error, ReplicaError):
+        return "it is read-only, as a replica is. Its address must lead to the primary."
+    if isinstance(error, OutOfMemoryError):
+        return "it is out of memory, and refuses writes. Raise its `maxmemory`, or free some."
+    return str(error) or type(error).__name__
 
 
 def not_cancelled() -> bool:

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 from typing import TypeVar
 
 from msgspec import msgpack
@@ -28,6 +29,8 @@ T = TypeVar("T")
 POLL_S = 0.25
 # A pod whose lease is missing is kept this long: after Redis was emptied, it is about to write it again.
 GRACE_S = 3 * RENEW_S
+# A Redis at its limit takes a write now and then, as keys expire.
+FAILED_WRITE_KEPT_S = 5 * RENEW_S
 
 
 @dataclass
@@ -35,7 +38,8 @@ class MirroredPod:
     info: PodInfo
     latest: Update = field(default_factory=Update)
     synced: bool = False  # false until its snapshot is loaded, and again after a gap
-    missing_since: float | None = None
+    missing_since: float | None = None  # its lease
+    answered_at: float = 0  # when it last gave its info itself
     heard_at: float = 0
     record: bytes = b""  # its info, as last read
 
@@ -45,6 +49,7 @@ class Mirror:
         self.pods: dict[str, MirroredPod] = {}
         self.holders: dict[Layout, Holders] = {}
         self.error: str | None = "no answer yet"  # why Redis is away
+        self._write_error, self._write_failed_at = "", -inf
         self.unreadable_updates = 0
         self.on_images: Callable[[dict[str, HeldImage]], None] = lambda images: None
         self.on_lost: Callable[[PodInfo], None] = lambda info: None  # its lease ran out
@@ -53,6 +58,32 @@ class Mirror:
         self._redis, self._names, self._on_announced = redis, names, on_announced
         self._polled_at = 0.0
         self._chores: asyncio.Queue[Steps[None]] = asyncio.Queue()  # work that changes no pod's hits
+
+    @property
+    def problem(self) -> str | None:
+        """Why the index is out of date. A Redis that only reads is as bad as none, since pods cannot write to it."""
+        is_refusing = time.monotonic() - self._write_failed_at < FAILED_WRITE_KEPT_S
+        return self._write_error if is_refusing else self.error
+
+    @property
+    def unleased(self) -> list[str]:
+        """The pods that are kept only because they answer."""
+        since = time.monotonic() - GRACE_S
+        pods = self.pods.values()
+        return [pod.info.id for pod in pods if pod.missing_since and pod.missing_since < since < pod.answered_at]
+
+    def note_refused_write(self, error: Exception) -> None:
+        self._write_error, self._write_failed_at = leases.describe(error), time.monotonic()
+
+    def note_answer(self, url: str, info: PodInfo | None) -> None:
+        """What an address gave when it was asked. None means that no pod of this cluster is there."""
+        for pod in [pod for pod in self.pods.values() if pod.info.url == url]:
+            if self.problem and (info is None or info.id != pod.info.id):  # or else the end of its lease will tell
+                self.drop(pod.info.id)
+        if info:
+            self.adopt(info)
+            pod = self.pods[info.id]
+            pod.answered_at, pod.record = time.monotonic(), b""
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -75,7 +106,7 @@ class Mirror:
                 self.error = None
                 await self._follow_streams()
             except (RedisError, OSError) as error:
-                self.error = str(error) or type(error).__name__
+                self.error = leases.describe(error)
                 for pod in self.pods.values():
                     pod.missing_since = None
                 await asyncio.sleep(POLL_S)
@@ -104,7 +135,7 @@ class Mirror:
         for pod_id in self.pods.keys() - records.keys():
             pod = self.pods[pod_id]
             pod.missing_since = pod.missing_since or time.monotonic()
-            if time.monotonic() - pod.missing_since > GRACE_S:
+            if time.monotonic() - max(pod.missing_since, pod.answered_at) > GRACE_S and not self.problem:
                 self.drop(pod_id)
                 self.on_lost(pod.info)
 

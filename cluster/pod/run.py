@@ -112,6 +112,7 @@ async def run(spec: PodSpec) -> None:
             if "images" not in off:
                 report_images(engine.renderer)
         pulse.phase = TESTING
+        redis = leases.connect(spec.redis_url)  # one for all, since only a refused write shows a failover
         front = Front(engine, spec.secret, pulse, off, ranks_per_node(info))
 
         async def start_rank(core: RankCore) -> Rank:
@@ -121,7 +122,7 @@ async def run(spec: PodSpec) -> None:
             trial = Trial(engine, app, front, core, pulse, replace(spec, info=own), off)
             if note := await run_self_test(trial, hello.failed, os.environ["VLLM_RPC_BASE_PATH"]):
                 own = replace(own, notes=(*own.notes, note))
-            tracker = RequestTracker(Publisher(leases.connect(spec.redis_url), Names(spec.cluster), own))
+            tracker = RequestTracker(Publisher(redis, Names(spec.cluster), own))
             return Rank(core, tracker, _follow(core.hook, tracker))
 
         ranks = [await start_rank(RankCore(engine, rank, hook)) for rank, hook in enumerate(hooks)]
@@ -132,7 +133,7 @@ async def run(spec: PodSpec) -> None:
 
             adapters = LiveAdapters(engine, app, args.lora_modules or ())
             front.own_salt = adapters.salt
-        directives = DirectiveCopy(leases.connect(spec.redis_url), Names(spec.cluster), spec.secret)
+        directives = DirectiveCopy(redis, Names(spec.cluster), spec.secret)
         follower = DirectiveFollower(directives, ranks, adapters, has_hook="hook" not in off)
         await follower.catch_up()
         accept_in_bulk()

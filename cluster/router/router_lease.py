@@ -3,10 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from redis import RedisError
+from redis import RedisError, ResponseError
 
 from cluster.index import leases
 from cluster.index.mirror import Mirror
@@ -23,6 +22,11 @@ from cluster.router.tokenize.renderer import Renderer
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 
 TICK_S = 0.05
+RETRY_S = 0.25
+NO_LEASE = (
+    "Pod {} answers, but Redis has no lease of it, so its hits are not predicted. "
+    "Redis may be evicting keys for lack of memory, or the pod may not reach it."
+)
 
 
 @dataclass
@@ -52,6 +56,8 @@ class RouterLease:
             problems.append(self.recorder.file.problem)
         problems += [f"Pod {pod} does not answer, and gets no requests." for pod in self.watch.lost]
         problems += [f"Pod {pod} is too busy to answer, so new requests go to others." for pod in self.watch.busy]
+        if not self.mirror.problem:
+            problems += [NO_LEASE.format(pod) for pod in self.mirror.unleased]
         waiting = self.renderer.rendering + self.queues.waiting
         followed = self.mirror.pods | self.store_mirror.pods
         return RouterState(
@@ -80,7 +86,12 @@ class RouterLease:
             # While we are busy the cluster is not settled, whatever we have applied.
             still_busy = written is not None and written.busy and state.busy
             if (state != written and not still_busy) or time.monotonic() - written_at > RENEW_S:
-                with suppress(RedisError, OSError):  # the mirror reports it
+                try:
                     await leases.renew(redis.pipeline(), names, "routers", self.router_id, state).execute()
                     written, written_at = state, time.monotonic()
+                except (ResponseError, leases.ReplicaError) as error:
+                    self.mirror.note_refused_write(error)
+                    await asyncio.sleep(RETRY_S)
+                except (RedisError, OSError):
+                    pass  # the mirror reports it
             await asyncio.sleep(TICK_S)

@@ -40,7 +40,7 @@ from cluster.router.control.fleet_commands import FleetCommands
 from cluster.router.control.pod_counts import PodCounts
 from cluster.router.control.runtime import Runtime
 from cluster.router.control.warming import Warmer
-from cluster.router.discovery import FindPods, find_without_redis
+from cluster.router.discovery import Discovery, FindPods
 from cluster.router.gate import Gate, is_inference_route
 from cluster.router.handler import Handler
 from cluster.router.inflight import InflightRequests
@@ -71,7 +71,7 @@ class RouterApp:
         runtime: Runtime,
         renderer: Renderer | None = None,
         read_log: ReadLog = read_own_log,
-        find_pods: FindPods | None = None,
+        find_pods: FindPods = list,
         behind_our_proxy: bool = False,
     ) -> None:
         self._config, self._secret, self._runtime = config, secret, runtime
@@ -96,7 +96,7 @@ class RouterApp:
         self._build_view()
         self._build_request_path()
         self._build_for_operators()
-        await self._compliance.catch_up()  # keys may have been taken away since the launch
+        await self._compliance.start()
         await self._routers.read()
         self._background = asyncio.create_task(self._work())
         # Serve sends a new router its share at once, so it first learns the pods that there are.
@@ -162,7 +162,7 @@ class RouterApp:
         config, access, handler, runtime = self._config, self._access, self.handler, self._runtime
         self._counts = PodCounts(config.groups, self._directives, runtime)
         self._compliance = Compliance(
-            self._directives, access, self.fleet, handler.queues, self._counts, config.key_grace_s
+            self._directives, access, self.fleet, handler.queues, self._counts, runtime, config.key_grace_s
         )
         self._redis_watch = RedisWatch([config.redis or "", *config.store_urls])
         self.lease = RouterLease(
@@ -207,14 +207,14 @@ class RouterApp:
             tasks.create_task(self.lease.keep(self.redis, self.names))
             tasks.create_task(self._overview.keep_history())
             tasks.create_task(self._compliance.run())
+            tasks.create_task(self._compliance.keep_copy())
             tasks.create_task(self._counts.run())
             tasks.create_task(self._warmer.keep_pins())
             tasks.create_task(self._journal.keep_recent(self.redis, self.names))
             tasks.create_task(self._journal.spans.run())
             tasks.create_task(self._note_lost_pods())
             tasks.create_task(self._tidy())
-            if self._find_pods:
-                tasks.create_task(find_without_redis(self._mirror, self._http, self._find_pods))
+            tasks.create_task(Discovery(self._mirror, self._http, self._secret, self._find_pods).run())
             if self._config.store:
                 tasks.create_task(self._store_mirror.run())
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 import subprocess
 import sys
 import time
@@ -199,7 +200,28 @@ async def memory(bench, prompts=20_000):
         print(f"The router's memory in MB, after each 2,000 of {prompts:,} unique prompts of 3,000 tokens: {sizes}")
 
 
-MEASURES = {each.__name__: each for each in (turn, path, streams, overload, memory)}
+async def abandoned(bench, count=1000, at_once=20):
+    """Each body is a chat of 3,000 tokens, and 1 MB in a field that the engine ignores."""
+    routers = [each for each in bench.ours if name_of(each) != "haproxy"]
+
+    async def leave_after_first_chunk():
+        body = {"model": "fake", "messages": [message("user", 3000)], "max_tokens": 5000, "stream": True}
+        body["padding"] = secrets.token_hex(500_000)
+        async with bench.http.post(f"{bench.cluster.url}/v1/chat/completions", json=body) as reply:
+            assert reply.status == 200 and await reply.content.readany()
+            reply.close()
+
+    async with bench.fake_pod(1000):
+        await bench.first_s(bench.cluster.url, [message("user", 3000)])
+        before_mb = memory_mb(routers)
+        for _ in range(count // at_once):
+            await asyncio.gather(*(leave_after_first_chunk() for _ in range(at_once)))
+        await asyncio.sleep(5)
+        title = f"A router's memory after {count:,} abandoned streams of 1 MB, against before"
+        show(title, memory_mb(routers), before_mb, "MB")
+
+
+MEASURES = {each.__name__: each for each in (turn, path, streams, overload, memory, abandoned)}
 
 
 async def measure(folder, parts):

@@ -232,7 +232,7 @@ async def test_a_pin_on_a_chosen_pod_passes_to_its_replacement_and_to_no_other(f
     await eventually(has_moved)
     assert [body for _, body in successor.received] == [sent] and not pods[1].received
     (await routers[1].post("/warmpod/purge?tenant=one")).raise_for_status()
-    assert (await status(routers[0]))["pins"] == [] and fleet.runtime.prompts == {name: None}
+    assert (await status(routers[0]))["pins"] == [] and fleet.runtime.kept[name] is None
 
 
 async def test_a_pin_over_the_budget_is_refused_with_the_figures(routers, pods):

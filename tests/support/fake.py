@@ -93,7 +93,7 @@ class FakeRuntime:
     """Stands in for Ray. A reload finds `config`."""
 
     def __init__(self, config):
-        self.config, self.launched_at, self.prompts = config, time.time(), {}
+        self.config, self.launched_at, self.kept = config, time.time(), {}
         self.targets = {each.name: GroupTarget(each.least_pods, bool(each.max_pods), "") for each in config.groups}
 
     async def target(self, group):
@@ -105,11 +105,11 @@ class FakeRuntime:
     async def reread(self):
         return Reread(self.config, True, [])
 
-    async def keep_prompt(self, name, body):
-        self.prompts[name] = body
+    async def keep(self, name, body):
+        self.kept[name] = body
 
-    async def find_prompt(self, name):
-        return self.prompts.get(name)
+    async def find(self, name):
+        return self.kept.get(name)
 
 
 class FakeCluster(AsyncExitStack):
@@ -129,7 +129,7 @@ class FakeCluster(AsyncExitStack):
             await self.enter_async_context(running(pod.follow_directives()))
         return pod
 
-    async def add_router(self, find_pods=None, behind_our_proxy=False, **settings):
+    async def add_router(self, find_pods=list, behind_our_proxy=False, **settings):
         config = Config(**{"model": "fake", "redis": self.redis_url} | settings)
         self.runtime = FakeRuntime(config) if self.runtime is None or self.runtime.config != config else self.runtime
         router = RouterApp(

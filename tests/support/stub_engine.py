@@ -2,11 +2,13 @@
 
 import asyncio
 import socket
+from contextlib import suppress
 from itertools import count
 from types import SimpleNamespace
 
 import uvicorn
 from msgspec.structs import replace
+from redis import RedisError
 from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
 
@@ -108,7 +110,8 @@ class StubPod:
         """It only says that it has applied them."""
         directives = DirectiveCopy(self.publisher._redis, NAMES, SECRET)
         while leases.not_cancelled():
-            await directives.read()
+            with suppress(RedisError):
+                await directives.read()
             if self.publisher.info.directives != directives.current.number:
                 self.publisher.info = replace(self.publisher.info, directives=directives.current.number)
                 self.publisher.wake()

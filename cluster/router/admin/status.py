@@ -123,7 +123,7 @@ class Status:
         return "degraded" if self._was_ready and not is_planned else "starting"
 
     async def _read_index(self) -> _Reading:
-        reading = _Reading(self._fleet.mirror.error)
+        reading = _Reading(self._fleet.mirror.problem)
         try:
             if reading.error is None:
                 # In the order that word travels, so that none slips between two reads.
@@ -138,7 +138,7 @@ class Status:
                 reading.failures = await self._leases("failures", Failure)
                 reading.events = await read_events(self._redis, self._names)
         except (RedisError, OSError) as error:
-            reading.error = str(error)
+            reading.error = leases.describe(error)
         reading.routers[self._lease.router_id] = self._lease.state()
         if reading.error is not None:
             self._totals.postpone_folding()  # pods cannot renew their leases either

@@ -81,7 +81,7 @@ class CacheCommands:
         await changes.make(start_anew)
         await changes.note(f"The cache of the tenant {name} was purged.")
         for pin_id in pins:
-            await self.runtime.keep_prompt(pin_id, None)
+            await self.runtime.keep(pin_id, None)
         if self.has_store:
             await changes.wait_for_store(changes.directives.current.purges[name])
         return {"tenant": name, "purged": True}
@@ -111,7 +111,7 @@ class CacheCommands:
         if chosen:
             pin.pods = [pod.id for pod in pods]
             pin.passed_over = [pod.id for pod in self.warmer.pods_for(request.model) if pod.id not in pin.pods]
-        await self.runtime.keep_prompt(name, request.raw)
+        await self.runtime.keep(name, request.raw)
         for pod in pods:
             await self.warmer.claim(name, pod)  # so that no router sends it a second time
         await self.changes.make(lambda directives: directives.pins.update({name: pin}))
@@ -138,7 +138,7 @@ class CacheCommands:
 
         await self.changes.make(remove)
         for name in names:
-            await self.runtime.keep_prompt(name, None)
+            await self.runtime.keep(name, None)
 
 
 def _for_warming(path: str, body: dict[str, Any]) -> dict[str, Any]:

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from redis import RedisError
 
+from cluster.errors import WarmpodError
 from cluster.index import leases
 from cluster.index.directives import FOLLOW_EVERY_S, DirectiveCopy, Directives
 from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.access import Access, succeed
 from cluster.router.control.fleet_commands import take_keys
 from cluster.router.control.pod_counts import PodCounts
+from cluster.router.control.runtime import Runtime
 from cluster.router.live_fleet import LiveFleet
+
+COPY_POLL_S = 0.1
 
 
 @dataclass
@@ -23,8 +27,25 @@ class Compliance:
     fleet: LiveFleet
     queues: AdmissionQueues
     counts: PodCounts
+    runtime: Runtime
     key_grace_s: float
     applied: int = 0
+
+    async def start(self) -> None:
+        """Keys may have been taken away since the launch, and Redis may be away or emptied. Without Ray it raises."""
+        self.directives.take(await self.runtime.find(self.directives.key))
+        await self.catch_up()
+
+    async def keep_copy(self) -> None:
+        """Every router gives Ray each new record, so the last to arrive there is the latest."""
+        kept_number = 0
+        while True:
+            current = self.directives.current
+            if current.number != kept_number:
+                with suppress(WarmpodError):  # without the head, no router starts either
+                    await self.runtime.keep(self.directives.key, self.directives.record_of(current))
+                    kept_number = current.number
+            await asyncio.sleep(COPY_POLL_S)
 
     async def run(self) -> None:
         while leases.not_cancelled():

@@ -31,7 +31,7 @@ class Runtime(Protocol):
 
     async def reread(self) -> Reread: ...
 
-    async def keep_prompt(self, name: str, body: bytes | None) -> None:
-        """None deletes it."""
+    async def keep(self, name: str, body: bytes | None) -> None:
+        """Keeps a pinned prompt, or the directives, for as long as Ray's head lives. None deletes it."""
 
-    async def find_prompt(self, name: str) -> bytes | None: ...
+    async def find(self, name: str) -> bytes | None: ...

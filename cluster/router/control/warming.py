@@ -98,7 +98,7 @@ class Warmer:
 
     async def _restore(self, name: str, pin: Pin, pod: PodInfo) -> None:
         try:
-            if body := await self.runtime.find_prompt(name):
+            if body := await self.runtime.find(name):
                 await self._send(await self.handler.reader.parse(pin.path, body, pin.tenant), pod, name)
         except (Refusal, WarmpodError) as error:
             log.warning("Cannot restore the pin %s on the pod %s: %s", name, pod.id, error)
