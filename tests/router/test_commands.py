@@ -190,6 +190,7 @@ async def test_a_planned_change_is_not_degraded_but_a_death_during_one_is(fleet,
 
 
 async def test_a_pod_whose_lease_runs_out_leaves_one_event(fleet, routers, pods):
+    await pods[0].stop()
     pods[0].publishing.cancel()
     await asyncio.wait([pods[0].publishing])
     await leases.connect(fleet.redis_url).delete(NAMES.key("pods", "a"))
