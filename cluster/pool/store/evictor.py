@@ -11,29 +11,30 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec import msgpack
-from redis import RedisError
+from redis import ReadOnlyError, RedisError
 
 from cluster.index import leases
-from cluster.index.directives import DirectiveCopy
 from cluster.index.publisher import Publisher
 from cluster.index.schema import RENEW_S, STORE_LAYOUT, UNREADABLE, EvictorState, Names
 from cluster.pool.store.catalog import Catalog
-from cluster.pool.store.names import Piece, is_purged
+from cluster.pool.store.purger import Purger
 from cluster.pool.store.room import StoreFull
 from cluster.pool.store.servers import Backend, Server
 from cluster.prefix.holdings import DEVICE
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.reports import StoreNews
-from cluster.protocol.tenancy import Purges
 
 T = TypeVar("T")
 MARKER = "marker-00"  # when it is missing, the store was emptied
 SCAN_EVERY_S = 60  # finds what other clusters wrote, what was deleted by hand, and word that was lost
 CHECK_TIMEOUT_S = 3
 SCAN_TIMEOUT_S = 300
+UNLIST_AFTER_S = 5  # of failures; every router would drop the entries, and load them again after a scan
 # Before 6.2, Redis cannot wait for a list's item and leave it in its place. So the inbox is polled.
 INBOX_POLL_S, INBOX_POLLS = 0.025, 10
 FULL_FOR_S = 3  # a server that has no room for this long, though all its known entries are gone, is scanned and named
+NAME_PRIMARY = "In `tier`, give the address that follows the primary server, not that of a replica."
+READ_ONLY = f"The shared store is read-only, so nothing is saved there or purged. {NAME_PRIMARY}"
 
 
 class StoreEvictor:
@@ -46,15 +47,15 @@ class StoreEvictor:
         self._budgets_bytes: dict[str, int] = {}  # of each server that answers
         self._allowed_bytes: dict[str, int] = {}  # the same, or less where the server's own limit leaves less
         self._full_since: dict[str, float] = {}
-        self._down: list[str] = []
+        self._down_since: dict[str, float] = {}
+        self._failing_since: float | None = None
         info = PodInfo(id=secrets.token_hex(4), model="", group="", device="", node="", url="", layout=STORE_LAYOUT)
         self._publisher = Publisher(redis, names.of_store, info)
         self._catalog = Catalog(self._publisher.holdings[DEVICE], backend.server_of)
         self._problem: str | None = None
         self._checked_at = self._scan_due_at = 0.0
         self._scanned = False
-        self._directives = DirectiveCopy(redis, names, secret)
-        self._purges, self._purged_ms = Purges({}), 0
+        self._purger = Purger(redis, names, backend, secret)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -64,31 +65,50 @@ class StoreEvictor:
     async def _keep(self) -> None:
         while leases.not_cancelled():
             batch = await self._read_inbox()
-            await self._follow_purges()
-            late: list[str] = []  # written by requests that began before a purge
+            if await self._purger.follow():
+                self._checked_at = self._scan_due_at = 0.0
+            late: list[str] = []
             for record in batch:
                 with suppress(*UNREADABLE):
                     news = msgpack.decode(record, type=StoreNews)
                     news.used = self._with_footprints(news.used)
                     self._catalog.apply(news)
-                    late += self._purged_among(name for name, _ in news.used)
+                    late += self._purger.find_late(name for name, _ in news.used)
             try:
-                if late:
-                    await _off_loop(SCAN_TIMEOUT_S, self._backend.delete, late)
-                    self._catalog.apply(StoreNews(lost=late))
-                await self._check_store()
-                await self._check_room()
-                if evicted := self._catalog.evict(self._allowed_bytes):
-                    await _off_loop(SCAN_TIMEOUT_S, self._backend.delete, evicted)
-                self._problem = _describe_down(self._down) or _describe_full(self._full_since)
+                await self._tend_store(late)
+                self._failing_since = None
+            except ReadOnlyError:
+                self._problem = READ_ONLY  # its entries can still be read, so they stay listed
+                self._failing_since = None
+                self._checked_at = 0.0
             except (RedisError, OSError) as error:
-                reason = str(error) or "it is too slow"
-                self._problem = f"The shared store fails, so prompts are computed instead: {reason}"
-                self._catalog.lose_all()
-                self._checked_at = self._scan_due_at = 0.0
+                self._note_failure(error)
             self._scanned = True
             if batch or self._publisher.holdings[DEVICE].changed:
                 await self._publish(len(batch))
+
+    async def _tend_store(self, late: list[str]) -> None:
+        if late:
+            self._catalog.apply(StoreNews(lost=late))
+            await _off_loop(SCAN_TIMEOUT_S, self._backend.delete, late)
+        await self._check_store()
+        await self._check_room()
+        if evicted := self._catalog.evict(self._allowed_bytes):
+            await _off_loop(SCAN_TIMEOUT_S, self._backend.delete, evicted)
+        self._problem = (
+            _describe_replicas(self._backend.replicas())
+            or _describe_down(sorted(self._down_since))
+            or _describe_full(self._full_since)
+        )
+
+    def _note_failure(self, error: Exception) -> None:
+        now = time.monotonic()
+        self._problem = f"The shared store fails, so prompts are computed instead: {str(error) or 'it is too slow'}"
+        self._checked_at = 0.0
+        self._failing_since = self._failing_since or now
+        if now - self._failing_since >= UNLIST_AFTER_S:
+            self._catalog.lose_all()
+            self._scan_due_at = 0.0
 
     async def _read_inbox(self) -> list[bytes]:
         try:
@@ -100,20 +120,6 @@ class StoreEvictor:
             self._scan_due_at = 0.0  # the only way left to learn of writes, and so to keep to the budget
             await asyncio.sleep(RENEW_S)
         return []
-
-    async def _follow_purges(self) -> None:
-        number = self._directives.current.number
-        with suppress(RedisError, OSError):
-            await self._directives.read()
-        if self._directives.current.number != number:
-            self._purges = Purges(self._directives.current.purges)
-            if self._purges.latest_ms > self._purged_ms:
-                self._checked_at = self._scan_due_at = 0.0
-
-    def _purged_among(self, names: Iterable[str]) -> list[str]:
-        if not self._purges.latest_ms:
-            return []
-        return [name for name in names if (piece := Piece.parse(name)) and is_purged(piece.entry, self._purges)]
 
     def _with_footprints(self, pieces: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
         """A size of 0 stays, since it says that nothing was written."""
@@ -143,13 +149,19 @@ class StoreEvictor:
         servers = await _off_loop(CHECK_TIMEOUT_S, backend.servers)
         live = {name: server for name, server in servers.items() if server}
         if not live:
-            raise ConnectionError("none of its servers answers")
-        self._down = sorted(servers.keys() - live.keys())
+            replicas = ", ".join(backend.replicas())
+            raise ConnectionError(f"it is read-only on {replicas}" if replicas else "none of its servers answers")
+        self._down_since = {name: self._down_since.get(name, now) for name in servers.keys() - live.keys()}
+        if not self._budgets_bytes or all(now - since >= UNLIST_AFTER_S for since in self._down_since.values()):
+            await self._scan_if_due(live)
+        await _off_loop(CHECK_TIMEOUT_S, backend.check_writable)
+
+    async def _scan_if_due(self, live: dict[str, Server]) -> None:
         emptied = [
             server for server in live.values() if not any(await _off_loop(CHECK_TIMEOUT_S, server.has, [MARKER]))
         ]
         servers_changed = live.keys() != self._budgets_bytes.keys()
-        if not (emptied or servers_changed or now >= self._scan_due_at):
+        if not (emptied or servers_changed or time.monotonic() >= self._scan_due_at):
             return
         self._catalog.apply_scan(await _off_loop(SCAN_TIMEOUT_S, self._scan))
         for server in emptied:
@@ -162,14 +174,8 @@ class StoreEvictor:
 
     def _scan(self) -> dict[str, int]:
         self._backend.spare_bytes()  # it learns each server's allocator, which decides the footprints
-        found = self._backend.scan()
-        if purged := self._purged_among(found):
-            self._backend.delete(purged)
-        for name in purged:
-            del found[name]
-        if self._purges.latest_ms > self._purged_ms and all(self._backend.servers().values()):
-            self._purged_ms = self._purges.latest_ms
-        return dict(self._with_footprints(found.items()))
+        self._purger.sweep()
+        return dict(self._with_footprints(self._backend.scan().items()))
 
     async def _budget_of(self, name: str, server: Server) -> int:
         used_bytes = self._catalog.used_bytes[name]
@@ -191,8 +197,14 @@ class StoreEvictor:
     async def _renew(self, pipe: Any) -> None:
         budget_bytes = sum(self._allowed_bytes.values()) if self._allowed_bytes else self._budget_bytes or 0
         used_bytes = self._catalog.used_bytes.total()
-        state = EvictorState(len(self._catalog), used_bytes, budget_bytes, self._problem, self._purged_ms)
+        state = EvictorState(len(self._catalog), used_bytes, budget_bytes, self._problem, self._purger.purged_ms)
         await leases.renew(pipe, self._names, "keepers", self._publisher.info.id, state).execute()
+
+
+def _describe_replicas(names: list[str]) -> str | None:
+    if not names:
+        return None
+    return f"The shared store is read-only on {', '.join(names)}. Its other servers take that share. {NAME_PRIMARY}"
 
 
 def _describe_down(names: list[str]) -> str | None:

@@ -6,7 +6,7 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from cluster.pool.store import room
 
 TIMEOUT_S = 5
 ABANDONED_AFTER_S = 600
+DELETE_BATCH = 10_000
 
 
 class Backend(ABC):
@@ -57,6 +58,14 @@ class Backend(ABC):
         """For each server with a limit of its own: how much more it should take, or if negative, give up."""
         return {}
 
+    def check_writable(self) -> None:
+        """Raises `ReadOnlyError` if the whole store is a replica."""
+        self.delete(["absent-00"])
+
+    def replicas(self) -> list[str]:
+        """The servers that are left out because they refuse writes."""
+        return []
+
 
 class Server(Backend):
     @abstractmethod
@@ -91,19 +100,37 @@ class RedisBackend(Server):
     def put(self, name: str, data: memoryview) -> None:
         reservation = f"{room.bytes_to_reserve(len(data))}:{secrets.token_hex(8)}"
         try:
-            answer = self._redis.eval(room.RESERVE, 2, room.RESERVATIONS_KEY, room.WANTED_KEY, reservation)
-            if answer == room.TOO_LARGE:
-                raise redis_errors.DataError(f"its maxmemory is too small for a piece of {len(data):,} bytes")
-            if answer == room.REFUSED:
-                raise room.StoreFull
-            pipe = self._redis.pipeline(transaction=False)
-            pipe.set(self.PREFIX + name, data).zrem(room.RESERVATIONS_KEY, reservation).execute()
+            with self._following_primary():
+                answer = self._redis.eval(room.RESERVE, 2, room.RESERVATIONS_KEY, room.WANTED_KEY, reservation)
+                if answer == room.TOO_LARGE:
+                    raise redis_errors.DataError(f"its maxmemory is too small for a piece of {len(data):,} bytes")
+                if answer == room.REFUSED:
+                    raise room.StoreFull
+                pipe = self._redis.pipeline(transaction=False)
+                pipe.set(self.PREFIX + name, data).zrem(room.RESERVATIONS_KEY, reservation).execute()
         except redis_errors.OutOfMemoryError as error:  # others than pods may write to it
             raise room.StoreFull from error
 
     def delete(self, names: Sequence[str]) -> None:
-        if names:
-            self._redis.unlink(*(self.PREFIX + name for name in names))
+        with self._following_primary():
+            for start in range(0, len(names), DELETE_BATCH):
+                self._redis.unlink(*(self.PREFIX + name for name in names[start : start + DELETE_BATCH]))
+
+    def disconnect(self) -> None:
+        """The next call looks the server's address up again."""
+        self._redis.connection_pool.disconnect(inuse_connections=False)
+
+    @contextmanager
+    def _following_primary(self) -> Iterator[None]:
+        """After a failover the address leads to the new primary, but the old one may keep its connections open."""
+        try:
+            yield
+        except redis_errors.ResponseError as error:
+            # Before 7.0, Redis wraps the error of a script's command in one of its own.
+            if not (isinstance(error, redis_errors.ReadOnlyError) or "-READONLY" in str(error)):
+                raise
+            self.disconnect()
+            raise redis_errors.ReadOnlyError("it is a read-only replica") from error
 
     def scan(self) -> dict[str, int]:
         sizes: dict[str, int] = {}

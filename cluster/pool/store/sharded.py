@@ -13,7 +13,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from redis import exceptions as redis_errors
 
@@ -25,7 +25,7 @@ BUCKETS = 16384
 # Of silence from one server. Each is less than callers give the whole store, so one server cannot trip their breakers.
 LOOK_UP_S, READ_S = 0.3, 1.5
 PING_EVERY_S = 0.5
-UNREACHABLE = (redis_errors.ConnectionError, redis_errors.TimeoutError, OSError)
+UNUSABLE = (redis_errors.ConnectionError, redis_errors.TimeoutError, redis_errors.ReadOnlyError, OSError)
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class _Shard:
         self.for_look_ups, self.for_reads = RedisBackend(url, LOOK_UP_S), RedisBackend(url, READ_S)
         self.for_the_rest = RedisBackend(url)
         self._down = threading.Lock()  # held for as long as it is down
+        self.is_replica = False  # which counts as down
 
     @property
     def is_down(self) -> bool:
@@ -45,15 +46,16 @@ class _Shard:
     def surviving_failure(self) -> Iterator[None]:
         try:
             yield
-        except UNREACHABLE as error:
+        except UNUSABLE as error:
             if self._down.acquire(blocking=False):
+                self.is_replica = isinstance(error, redis_errors.ReadOnlyError)
                 log.warning("The store's server %s is left out until it answers: %r", self.name, error)
                 threading.Thread(target=self._wait_until_up, name="warmpod-store-ping", daemon=True).start()
 
     def ping(self) -> None:
         if not self.is_down:
             with self.surviving_failure():
-                self.for_reads.has([])
+                self.for_reads.check_writable()
 
     def spare_bytes(self) -> int | None:
         if not self.is_down:
@@ -62,12 +64,19 @@ class _Shard:
         return None
 
     def _wait_until_up(self) -> None:
-        while True:
-            with suppress(redis_errors.RedisError, OSError):
-                self.for_look_ups.has([])
-                self._down.release()
-                return
+        while not self._takes_writes():
             time.sleep(PING_EVERY_S)
+        self.for_reads.disconnect()  # it may lead to a former primary
+        self.is_replica = False
+        self._down.release()
+
+    def _takes_writes(self) -> bool:
+        try:
+            self.for_look_ups.check_writable()
+        except (redis_errors.RedisError, OSError) as error:
+            self.is_replica = isinstance(error, redis_errors.ReadOnlyError)
+            return False
+        return True
 
 
 class ShardedBackend(Backend):
@@ -112,6 +121,8 @@ class ShardedBackend(Backend):
                     strays = {name for name in found if Piece.parse(name) and self._home(name) is not server}
                     server.for_the_rest.delete(list(strays))
                     sizes.update((name, size_bytes) for name, size_bytes in found.items() if name not in strays)
+                    continue
+                raise ConnectionError(f"{server.name} failed during a scan")  # its share must not pass for empty
         return sizes
 
     def server_of(self, name: str) -> str:
@@ -129,6 +140,9 @@ class ShardedBackend(Backend):
         with ThreadPoolExecutor(len(self._servers)) as threads:
             list(threads.map(_Shard.ping, self._servers))
         return {server.name: None if server.is_down else server.for_the_rest for server in self._servers}
+
+    def replicas(self) -> list[str]:
+        return sorted(server.name for server in self._servers if server.is_replica)
 
     def _shares(self, names: Sequence[str]) -> dict[_Shard, list[str]]:
         shares = defaultdict(list)

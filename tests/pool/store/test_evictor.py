@@ -5,17 +5,15 @@ import pytest
 from msgspec import msgpack
 
 from cluster.index import leases
-from cluster.index.directives import DirectiveCopy
 from cluster.index.mirror import Mirror
 from cluster.index.publisher import Publisher
 from cluster.index.schema import STORE_LAYOUT, EvictorState
 from cluster.launch.redis_server import ensure_redis, start_redis
 from cluster.pool.store import catalog, evictor
 from cluster.pool.store.backends import FolderBackend, open_backend
-from cluster.pool.store.names import Piece, entry_name, listed_key, with_owner
+from cluster.pool.store.names import Piece, entry_name, listed_key
 from cluster.prefix.holdings import Holdings
 from cluster.protocol.reports import StoreNews
-from cluster.protocol.tenancy import owner_tag
 from tests.support.fake import NAMES, eventually, info, running
 
 
@@ -42,6 +40,13 @@ class Store(AsyncExitStack):
         records = await leases.read(self.redis, NAMES, "keepers")
         return next((msgpack.decode(record, type=EvictorState) for record in records.values()), None)
 
+    async def has_problem(self, words):
+        async def is_named():
+            problem = (await self.state()).problem
+            return words in (problem or "") if words else problem is None
+
+        await eventually(is_named)
+
     async def write(self, number, rank=0, ranks=1):
         name = str(Piece(entry(number), rank, ranks))
         self.backend.put(name, memoryview(bytes(100)))
@@ -57,7 +62,8 @@ class Store(AsyncExitStack):
 
 
 @pytest.fixture(params=["redis", "folder"])
-async def store(request, redis_server, tmp_path):
+async def store(request, redis_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(evictor, "UNLIST_AFTER_S", 0)
     url, server = start_redis(ensure_redis(print), tmp_path)
     backend = open_backend(url if request.param == "redis" else str(tmp_path))
     async with Store(redis_server.url, backend, lambda: backend.delete(list(backend.scan()))) as started:
@@ -203,23 +209,17 @@ def test_a_folders_other_files_are_neither_counted_nor_deleted(tmp_path):
     assert backend.scan() == {} and (tmp_path / "ab" / "thesis.txt").read_text() == "mine"
 
 
-async def test_a_purge_deletes_one_tenants_pieces_and_those_that_come_late(store):
-    def piece(tenant, number):
-        return str(Piece(entry_name("0" * 32, 0, with_owner(owner_tag(tenant), bytes([number]) * 32)), 0, 1))
+async def test_one_slow_answer_unlists_nothing(store, monkeypatch):
+    monkeypatch.setattr(evictor, "UNLIST_AFTER_S", 600)
+    await fill(store)
+    has, scans = store.backend.has, []
 
-    async def write(name):
-        store.backend.put(name, memoryview(bytes(100)))
-        await store.tell(StoreNews([(name, 100)]))
+    def time_out_once(names):
+        store.backend.has = has
+        time_out()
 
-    async def has_purged():
-        return (await store.state()).purged_ms == 5
-
-    kept, purged = [piece("two", 1), piece(None, 2), piece("one#5", 3)], [piece("one", 4), piece("one#4", 5)]
-    await store.keep(pieces=10)
-    for name in kept + purged:
-        await write(name)
-    await DirectiveCopy(store.redis, NAMES, "").change(lambda directives: directives.purges.update(one=5))
-    await eventually(has_purged)
-    assert store.backend.has(kept + purged) == [True] * 3 + [False] * 2
-    await write(late := piece("one", 6))
-    await eventually(lambda: store.backend.has([late]) == [False])
+    monkeypatch.setattr(store.backend, "scan", lambda: scans.append(1) or {})
+    store.backend.has = time_out_once
+    await eventually(lambda: store.backend.has is has)
+    await expect_evictions(store, 4, 2, 6, 1, 5, 3)
+    assert not scans

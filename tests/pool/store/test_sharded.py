@@ -4,9 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
+from redis import Redis
 
+from cluster.launch.processes import free_port
 from cluster.launch.redis_server import ensure_redis, start_redis
 from cluster.pool.guard import Guard
+from cluster.pool.store import evictor
 from cluster.pool.store.backends import open_backend
 from tests.pool.store.test_evictor import Store, entry
 from tests.support.fake import eventually
@@ -74,7 +77,10 @@ async def test_the_evictor_holds_each_server_to_the_budget(servers, redis_server
         assert (await store.state()).budget_bytes == 30 * store.piece_bytes
 
 
-async def test_the_evictor_names_a_frozen_server_and_lists_its_share_again_when_it_thaws(servers, redis_server):
+async def test_the_evictor_names_a_frozen_server_and_lists_its_share_again_when_it_thaws(
+    servers, redis_server, monkeypatch
+):
+    monkeypatch.setattr(evictor, "UNLIST_AFTER_S", 0)
     location, url = ",".join(servers), next(iter(servers))
     async with Store(redis_server.url, open_backend(location), None) as store:
         await store.keep(pieces=1000)
@@ -96,3 +102,28 @@ async def test_the_evictor_names_a_frozen_server_and_lists_its_share_again_when_
         servers[url].send_signal(signal.SIGCONT)
         await store.lists(*range(40))
         assert sum(sum(open_backend(each).has(NAMES)) for each in servers) == 40
+
+
+async def test_a_server_that_is_silent_for_a_moment_stays_listed(servers, redis_server, monkeypatch):
+    monkeypatch.setattr(evictor, "UNLIST_AFTER_S", 600)
+    async with Store(redis_server.url, open_backend(",".join(servers)), None) as store:
+        await store.keep(pieces=1000)
+        for number in range(40):
+            await store.write(number)
+        next(iter(servers.values())).send_signal(signal.SIGSTOP)
+        await store.has_problem("no answer")
+        await store.lists(*range(40))
+        assert (await store.state()).entries == 40
+
+
+async def test_a_server_that_became_a_replica_is_named_and_the_others_take_its_writes(servers, redis_server):
+    location, url = ",".join(servers), next(iter(servers))
+    async with Store(redis_server.url, open_backend(location), None) as store:
+        await store.keep(pieces=1000)
+        Redis.from_url(url).replicaof("127.0.0.1", free_port())
+        pod = open_backend(location)
+        fill(pod)
+        assert all(pod.has(NAMES))
+        await store.has_problem(f"read-only on 127.0.0.1:{urlsplit(url).port}")
+        Redis.from_url(url).replicaof("no", "one")
+        await store.has_problem(None)
