@@ -226,7 +226,7 @@ def test_a_changed_or_removed_range_is_closed_and_no_node_is_replaced(account, r
         changed_port = {"port": port} if port != 8000 else {}  # so the second comes from Ray's cache of configs
         account.ray_up(render({"allow_cidr": allow_cidr}, **changed_port))
         ours = {(port, allow_cidr)} if allow_cidr else set()
-        assert account.open_ports() == {SSH, (8000, "203.0.113.0/25")} | ours
+        assert account.open_ports() == {SSH, (8000, "203.0.113.0/25"), (8000, "203.0.113.128/25")} | ours
         assert account.instances() == instances
         assert account.shell.scaling["available_node_types"] == node_types  # by these, Ray tells an outdated worker
     assert account.shell.said[-1] == "Closed port 9000 to 192.0.2.0/24"

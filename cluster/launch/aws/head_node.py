@@ -85,11 +85,8 @@ def _apply_rules(ec2: Any, group_id: str, allow_cidr: str | None, port: int, say
         if not kept_rule:
             ec2.authorize_security_group_ingress(GroupId=group_id, IpPermissions=[permission])
             say(f"Opened port {port} to {cidr}")
-    for (protocol, first_port, last_port, cidr), rule in present.items():
-        # Earlier releases wrote no description. A rule with any other than ours is the operator's.
-        description = rule.get("Description")
-        on_endpoint = (protocol, first_port, last_port) == ("tcp", port, port)
-        if description == RULE_DESCRIPTION or (on_endpoint and not description):
+    for (_, first_port, _, cidr), rule in present.items():
+        if rule.get("Description") == RULE_DESCRIPTION:  # any other is the operator's
             ec2.revoke_security_group_ingress(GroupId=group_id, SecurityGroupRuleIds=[rule["SecurityGroupRuleId"]])
             say(f"Closed port {first_port} to {cidr}")
 
