@@ -7,6 +7,7 @@ import ray
 
 from cluster.config.credentials import HF_TOKEN
 from cluster.config.devices import Profile
+from cluster.config.keys import without_secrets
 from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Group
 from cluster.errors import WarmpodError
@@ -19,7 +20,9 @@ def engine_environment(group: Group, device: Profile, token: str | None) -> dict
     defaults = ENGINE_DEFAULTS
     if nodes_per_pod(group.flags) > 1:
         defaults = defaults | network_variables(ray.util.get_node_ip_address())
-    return defaults | dict(os.environ) | device.environment | ({HF_TOKEN: token} if token else {}) | group.env
+    return (
+        defaults | without_secrets(os.environ) | device.environment | ({HF_TOKEN: token} if token else {}) | group.env
+    )
 
 
 def network_variables(address: str) -> dict[str, str]:

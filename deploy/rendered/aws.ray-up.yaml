@@ -1,5 +1,5 @@
 # Launch it with: ray up FILE. After any change, render it again and run that again.
-# The keys are in ~/.warmpod/default/secrets: WARMPOD_API_KEY and WARMPOD_ADMIN_KEY
+# The keys are in ~/.warmpod/default/secrets: WARMPOD_API_KEY, WARMPOD_ADMIN_KEY and WARMPOD_VIEW_KEY
 cluster_name: warmpod-default
 provider:
   type: aws
@@ -46,8 +46,11 @@ upscaling_speed: 9
 auth:
   ssh_user: ubuntu
 file_mounts:
+  ~/.warmpod/default/secrets/.warmpod-head-only: ~/.warmpod/default/head-only
   ~/.warmpod/default/kit: ~/.warmpod/default/kit
   ~/.warmpod/default/secrets: ~/.warmpod/default/secrets
+rsync_filter:
+- .warmpod-head-only
 initialization_commands:
 - cloud-init status --wait || true
 - dpkg -s python3-pip python3-dev gcc libibverbs1 libnuma1 >/dev/null 2>&1 || { sudo DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300 update; sudo DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300 install -y python3-pip python3-dev gcc libibverbs1 libnuma1; }

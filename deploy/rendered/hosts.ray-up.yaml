@@ -1,5 +1,5 @@
 # Launch it with: ray up FILE. After any change, render it again and run that again.
-# The keys are in ~/.warmpod/default/secrets: WARMPOD_API_KEY and WARMPOD_ADMIN_KEY
+# The keys are in ~/.warmpod/default/secrets: WARMPOD_API_KEY, WARMPOD_ADMIN_KEY and WARMPOD_VIEW_KEY
 cluster_name: warmpod-default
 provider:
   type: local
@@ -10,8 +10,11 @@ auth:
   ssh_user: ubuntu
   ssh_private_key: ~/.ssh/id_ed25519
 file_mounts:
+  ~/.warmpod/default/secrets/.warmpod-head-only: ~/.warmpod/default/head-only
   ~/.warmpod/default/kit: ~/.warmpod/default/kit
   ~/.warmpod/default/secrets: ~/.warmpod/default/secrets
+rsync_filter:
+- .warmpod-head-only
 initialization_commands: []
 setup_commands:
 - bash ~/.warmpod/default/kit/setup.sh auto ''

@@ -1,4 +1,4 @@
-# It needs KubeRay 1.5.1 or later, and a Secret named warmpod-chat with: WARMPOD_SECRET, WARMPOD_API_KEY, WARMPOD_ADMIN_KEY
+# It needs KubeRay 1.5.1 or later, and a Secret named warmpod-chat with: WARMPOD_SECRET, WARMPOD_API_KEY, WARMPOD_ADMIN_KEY, WARMPOD_VIEW_KEY
 # Add HF_TOKEN to it for a gated model. Deploy this, and each later change, with: kubectl apply -f FILE
 # KubeRay does not pass every change on to a running cluster, so after a later one also run:
 #   kubectl -n inference get rayservice warmpod-chat -o jsonpath='spec: {.spec.rayClusterConfig}' |
@@ -156,9 +156,6 @@ spec:
               containerPort: 8265
             - name: gcs-server
               containerPort: 6379
-            envFrom:
-            - secretRef:
-                name: warmpod-chat
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -210,6 +207,9 @@ spec:
               readOnly: true
             - name: data
               mountPath: /data
+            envFrom:
+            - secretRef:
+                name: warmpod-chat
           volumes:
           - name: shm
             emptyDir:
@@ -254,9 +254,6 @@ spec:
             ports:
             - name: serve
               containerPort: 8000
-            envFrom:
-            - secretRef:
-                name: warmpod-chat
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -312,6 +309,9 @@ spec:
               readOnly: true
             - name: data
               mountPath: /data
+            envFrom:
+            - secretRef:
+                name: warmpod-chat
             readinessProbe:
               httpGet:
                 path: /-/healthz
@@ -374,9 +374,6 @@ spec:
             ports:
             - name: serve
               containerPort: 8000
-            envFrom:
-            - secretRef:
-                name: warmpod-chat
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -452,6 +449,12 @@ spec:
           - name: secrets
             secret:
               secretName: warmpod-chat
+              items:
+              - key: WARMPOD_SECRET
+                path: WARMPOD_SECRET
+              - key: HF_TOKEN
+                path: HF_TOKEN
+              optional: true
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -496,9 +499,6 @@ spec:
             ports:
             - name: serve
               containerPort: 8000
-            envFrom:
-            - secretRef:
-                name: warmpod-chat
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -574,6 +574,12 @@ spec:
           - name: secrets
             secret:
               secretName: warmpod-chat
+              items:
+              - key: WARMPOD_SECRET
+                path: WARMPOD_SECRET
+              - key: HF_TOKEN
+                path: HF_TOKEN
+              optional: true
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -984,4 +990,4 @@ spec:
     authorization:
       credentials:
         name: warmpod-chat
-        key: WARMPOD_ADMIN_KEY
+        key: WARMPOD_VIEW_KEY

@@ -242,9 +242,6 @@ spec:
               containerPort: 8265
             - name: gcs-server
               containerPort: 6379
-            envFrom:
-            - secretRef:
-                name: warmpod-mixed
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -296,6 +293,9 @@ spec:
               readOnly: true
             - name: data
               mountPath: /data
+            envFrom:
+            - secretRef:
+                name: warmpod-mixed
           volumes:
           - name: shm
             emptyDir:
@@ -338,9 +338,6 @@ spec:
             ports:
             - name: serve
               containerPort: 8000
-            envFrom:
-            - secretRef:
-                name: warmpod-mixed
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -396,6 +393,9 @@ spec:
               readOnly: true
             - name: data
               mountPath: /data
+            envFrom:
+            - secretRef:
+                name: warmpod-mixed
             readinessProbe:
               httpGet:
                 path: /-/healthz
@@ -456,9 +456,6 @@ spec:
             ports:
             - name: serve
               containerPort: 8000
-            envFrom:
-            - secretRef:
-                name: warmpod-mixed
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -533,6 +530,14 @@ spec:
           - name: secrets
             secret:
               secretName: warmpod-mixed
+              items:
+              - key: WARMPOD_SECRET
+                path: WARMPOD_SECRET
+              - key: STORE_PASSWORD
+                path: STORE_PASSWORD
+              - key: HF_TOKEN
+                path: HF_TOKEN
+              optional: true
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -570,9 +575,6 @@ spec:
             ports:
             - name: serve
               containerPort: 8000
-            envFrom:
-            - secretRef:
-                name: warmpod-mixed
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -662,6 +664,14 @@ spec:
           - name: secrets
             secret:
               secretName: warmpod-mixed
+              items:
+              - key: WARMPOD_SECRET
+                path: WARMPOD_SECRET
+              - key: STORE_PASSWORD
+                path: STORE_PASSWORD
+              - key: HF_TOKEN
+                path: HF_TOKEN
+              optional: true
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -714,9 +724,6 @@ spec:
             ports:
             - name: serve
               containerPort: 8000
-            envFrom:
-            - secretRef:
-                name: warmpod-mixed
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -806,6 +813,14 @@ spec:
           - name: secrets
             secret:
               secretName: warmpod-mixed
+              items:
+              - key: WARMPOD_SECRET
+                path: WARMPOD_SECRET
+              - key: STORE_PASSWORD
+                path: STORE_PASSWORD
+              - key: HF_TOKEN
+                path: HF_TOKEN
+              optional: true
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
@@ -859,9 +874,6 @@ spec:
             ports:
             - name: serve
               containerPort: 8000
-            envFrom:
-            - secretRef:
-                name: warmpod-mixed
             env:
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
@@ -936,6 +948,14 @@ spec:
           - name: secrets
             secret:
               secretName: warmpod-mixed
+              items:
+              - key: WARMPOD_SECRET
+                path: WARMPOD_SECRET
+              - key: STORE_PASSWORD
+                path: STORE_PASSWORD
+              - key: HF_TOKEN
+                path: HF_TOKEN
+              optional: true
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data

@@ -1,5 +1,5 @@
 # Launch it with: ray up FILE. After any change, render it again and run that again.
-# The keys are in ~/.warmpod/mixed/secrets: WARMPOD_API_KEY and WARMPOD_ADMIN_KEY
+# The keys are in ~/.warmpod/mixed/secrets: WARMPOD_API_KEY, WARMPOD_ADMIN_KEY and WARMPOD_VIEW_KEY
 cluster_name: warmpod-mixed
 provider:
   type: local
@@ -11,8 +11,11 @@ auth:
   ssh_user: ubuntu
   ssh_private_key: ~/.ssh/id_ed25519
 file_mounts:
+  ~/.warmpod/mixed/secrets/.warmpod-head-only: ~/.warmpod/mixed/head-only
   ~/.warmpod/mixed/kit: ~/.warmpod/mixed/kit
   ~/.warmpod/mixed/secrets: ~/.warmpod/mixed/secrets
+rsync_filter:
+- .warmpod-head-only
 initialization_commands: []
 setup_commands:
 - bash ~/.warmpod/mixed/kit/setup.sh cpu ''

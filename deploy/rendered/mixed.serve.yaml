@@ -1,5 +1,6 @@
 # Deploy it, and each later change, with: serve deploy FILE
-# Every node needs warmpod and vLLM, and in Ray's environment: WARMPOD_SECRET, WARMPOD_API_KEY, WARMPOD_ADMIN_KEY, WARMPOD_REDIS_URL, STORE_PASSWORD
+# Every node needs warmpod and vLLM, and in Ray's environment: WARMPOD_SECRET, WARMPOD_REDIS_URL, STORE_PASSWORD
+# Only the head needs these, best as files in WARMPOD_SECRETS_DIR: WARMPOD_API_KEY, WARMPOD_ADMIN_KEY
 http_options:
   host: 0.0.0.0
   port: 8000

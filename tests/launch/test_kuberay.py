@@ -250,7 +250,7 @@ def test_a_service_monitor_comes_only_on_request_and_keeps_our_pod_label():
     [service] = [each for each in file.of_kind("Service") if wanted <= each["metadata"]["labels"].items()]
     [scrape] = monitor["spec"]["endpoints"]
     assert scrape["honorLabels"] and scrape["port"] == service["spec"]["ports"][0]["name"]
-    assert scrape["authorization"]["credentials"] == {"name": "warmpod-default", "key": "WARMPOD_ADMIN_KEY"}
+    assert scrape["authorization"]["credentials"] == {"name": "warmpod-default", "key": "WARMPOD_VIEW_KEY"}
     assert service["metadata"]["labels"][monitor["spec"]["jobLabel"]] == "warmpod"
     assert monitor["metadata"]["labels"]["release"] == "mine"
 
@@ -259,7 +259,7 @@ def test_a_service_monitor_comes_only_on_request_and_keeps_our_pod_label():
 def test_an_open_endpoint_is_scraped_without_a_key(keys, needed):
     file = rendered(f"allow_no_key: true\n{keys}", "{service_monitor: true}")
     assert ("authorization" in file.of_kind("ServiceMonitor")[0]["spec"]["endpoints"][0]) == needed
-    assert ("WARMPOD_ADMIN_KEY" in file.text.splitlines()[0]) == needed
+    assert ("WARMPOD_VIEW_KEY" in file.text.splitlines()[0]) == needed
 
 
 def test_the_heads_fault_tolerance_is_one_setting():

@@ -82,6 +82,12 @@ def needed_secrets(config: Config) -> list[str]:
     return list(dict.fromkeys([credentials.CLUSTER_SECRET, *keys, *references]))
 
 
+def pods_secrets(config: Config) -> list[str]:
+    """All that an engine's node gets, since Serve may build the pods' application there. No key is among them."""
+    references = credentials.REFERENCE.findall(f"{config.redis} {config.tier}")
+    return list(dict.fromkeys([credentials.CLUSTER_SECRET, *references, credentials.HF_TOKEN]))
+
+
 def ray_version() -> str:
     return metadata.version("ray")
 

@@ -19,6 +19,7 @@ from cluster.launch.manifests.common import needed_secrets, ray_version
 
 LAUNCH = Path(__file__).parents[1]
 PACKAGES = ("actors", "cluster")
+HEAD_ONLY = ".warmpod-head-only"
 PINS = ("cpu.txt", "cpu-vllm-*.txt", "gpu.txt", "uv.txt")  # setup.sh chooses among them on each node
 
 
@@ -67,8 +68,8 @@ def write_wheel(folder: Path) -> None:
 def write_secrets(folder: Path, config: Config, given: dict[str, str]) -> str:
     """What is neither given nor there from an earlier run is made anew. Returns a digest of them all."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    made = (credentials.CLUSTER_SECRET, credentials.API_KEY, credentials.ADMIN_KEY)
-    needed = needed_secrets(config)
+    made = (credentials.CLUSTER_SECRET, credentials.API_KEY, credentials.ADMIN_KEY, credentials.VIEW_KEY)
+    needed = needed_secrets(config) + ([] if config.allow_no_key else [credentials.VIEW_KEY])
     for name in dict.fromkeys([*needed, *given, credentials.HF_TOKEN]):
         file, value = folder / name, given.get(name) or credentials.find(name)
         if not (value or file.exists()) and name in needed:
@@ -77,7 +78,19 @@ def write_secrets(folder: Path, config: Config, given: dict[str, str]) -> str:
             file.touch(mode=0o600)
             file.write_text(value)
     # The cluster's secret is among them, so the digest is of no help in guessing a weak key.
-    return digest([file.read_bytes() for file in sorted(folder.iterdir())])
+    return digest([file.read_bytes() for file in sorted(folder.iterdir()) if file.name != HEAD_ONLY])
+
+
+def write_head_only(file: Path, secrets_folder: Path, for_workers: list[str]) -> None:
+    """Lists the secrets that the head must not pass on, as patterns for rsync.
+
+    Ray's head sends its workers every mount. But rsync skips what a file in the sender's folder lists, and this one is
+    mounted into the nodes' folder of secrets.
+    """
+    if not Path("~/ray_bootstrap_config.yaml").expanduser().exists():  # an operator on a worker must send all of them
+        (secrets_folder / HEAD_ONLY).unlink(missing_ok=True)
+    names = {"WARMPOD_*_KEY", "WARMPOD_TENANT_KEY_*", *(each.name for each in secrets_folder.iterdir())}
+    file.write_text("".join(f"{name}\n" for name in sorted(names.difference(for_workers))))
 
 
 class Files:

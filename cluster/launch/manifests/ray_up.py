@@ -41,6 +41,9 @@ def render(config: Config) -> str:
 
     code = node_files.write_node_files(Path(home, "kit").expanduser())
     keys = node_files.write_secrets(Path(home, "secrets").expanduser(), config, secrets)
+    head_only = f"{home}/head-only"
+    for_workers = [*common.pods_secrets(config), INDEX_URL]
+    node_files.write_head_only(Path(head_only).expanduser(), Path(home, "secrets").expanduser(), for_workers)
     files = node_files.Files(f"{home}/files")
     groups = [files.send(group) if fleet.send_files else group for group in config.groups]
     config = config.with_groups(
@@ -51,11 +54,14 @@ def render(config: Config) -> str:
     release = node_files.digest(code, keys, [group.revision for group in config.groups])
     node = f"{home}/bin/python -m cluster.launch.node"
     bundle = {f"{home}/bundle": str(Path(fleet.bundle).expanduser().absolute())} if fleet.bundle else {}
+    mounts = {f"{home}/secrets/{node_files.HEAD_ONLY}": head_only}  # first, so that it is there before any key
+    mounts |= {f"{home}/{name}": f"{home}/{name}" for name in ("kit", "secrets")}
     launch = {
         "cluster_name": f"warmpod-{config.name}".replace("_", "-"),
         **machines,
         "auth": {"ssh_user": fleet.ssh_user} | ({"ssh_private_key": fleet.ssh_key} if fleet.ssh_key else {}),
-        "file_mounts": {f"{home}/{name}": f"{home}/{name}" for name in ("kit", "secrets")} | bundle | files.mounts,
+        "file_mounts": mounts | bundle | files.mounts,
+        "rsync_filter": [node_files.HEAD_ONLY],
         "initialization_commands": aws_machines.first_commands(config) if fleet.aws and not fleet.aws.ami else [],
         "setup_commands": [f"bash {home}/kit/setup.sh {_pins_for(groups)} {shlex.quote(fleet.python or '')}"],
         # The pins have boto3, but an environment of the operator's own may not.
@@ -66,7 +72,8 @@ def render(config: Config) -> str:
     }
     comment = ["Launch it with: ray up FILE. After any change, render it again and run that again."]
     if not config.allow_no_key:
-        comment.append(f"The keys are in {home}/secrets: {credentials.API_KEY} and {credentials.ADMIN_KEY}")
+        names = f"{credentials.API_KEY}, {credentials.ADMIN_KEY} and {credentials.VIEW_KEY}"
+        comment.append(f"The keys are in {home}/secrets: {names}")
     return common.to_yaml(comment, launch)
 
 

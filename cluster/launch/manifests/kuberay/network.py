@@ -72,7 +72,7 @@ def service_monitor(objects: Objects, config: Config, needs_key: bool) -> dict[s
         ],
     }
     if needs_key:
-        scrape["authorization"] = {"credentials": {"name": objects.name, "key": credentials.ADMIN_KEY}}
+        scrape["authorization"] = {"credentials": {"name": objects.name, "key": credentials.VIEW_KEY}}
     spec = {
         "jobLabel": "app.kubernetes.io/name",  # the shipped alerts look for the job `warmpod`
         "selector": {"matchLabels": objects.pod_labels("routers")},

@@ -10,6 +10,7 @@ from cluster.config.devices import DEVICE_LABEL, GIB, device_of, devices_per_nod
 from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
+from cluster.launch.manifests.common import pods_secrets
 from cluster.launch.manifests.kuberay.merging import layers_of, merged
 from cluster.launch.manifests.kuberay.objects import (
     CONTAINER_SECURITY,
@@ -196,7 +197,6 @@ def _template(objects: Objects, config: Config, role: str, image: str, resources
         "name": "ray",
         "image": image,
         "ports": [{"name": "serve", "containerPort": config.port}],
-        "envFrom": [{"secretRef": {"name": objects.name}}],
         "env": _variables(environment | {"HOME": HOME, credentials.FOLDER_VARIABLE: SECRETS_FOLDER}),
         "resources": resources,
         "securityContext": CONTAINER_SECURITY,
@@ -213,8 +213,14 @@ def _template(objects: Objects, config: Config, role: str, image: str, resources
     template = {"metadata": {"labels": objects.pod_labels(role)}, "spec": spec}
     # With no limit of its own, /dev/shm is as large as the pod's memory.
     _mount(template, {"name": "shm", "emptyDir": {"medium": "Memory"}}, "/dev/shm")
+    secret: dict[str, Any] = {"secretName": objects.name}
+    if role == "engines":
+        secret["items"] = [{"key": name, "path": name} for name in pods_secrets(config)]
+        secret["optional"] = True  # or the Secret would have to hold HF_TOKEN
+    else:
+        _container(template)["envFrom"] = [{"secretRef": {"name": objects.name}}]
     # Kubernetes keeps these files current, as it does not a container's variables, so `warmpod reload` finds new keys.
-    _mount(template, {"name": "secrets", "secret": {"secretName": objects.name}}, SECRETS_FOLDER, readOnly=True)
+    _mount(template, {"name": "secrets", "secret": secret}, SECRETS_FOLDER, readOnly=True)
     if claim := config.fleet.volume_claim:
         _mount(template, {"name": "data", "persistentVolumeClaim": {"claimName": claim}}, "/data")
         _container(template)["env"] += _variables(
