@@ -73,7 +73,11 @@ def test_a_model_with_mla_is_rejected_on_a_310p(tmp_path):
         profile_of("310p", model=tmp_path)
 
 
-def test_mtp_with_prefix_caching_on_a_310p_gives_a_warning():
-    mtp = """--speculative-config '{"method": "qwen3_5_mtp"}'"""
-    assert "reported to lose accuracy" in profile_of("310p", mtp).notes[0]
-    assert not profile_of("310p", f"{mtp} --no-enable-prefix-caching").notes
+@pytest.mark.parametrize(
+    ("asked", "caching", "note"),
+    [("", False, "so prefix caching is off"), ("--enable-prefix-caching", True, "reported to lose accuracy.")],
+)
+def test_with_mtp_a_310p_caches_prefixes_only_if_asked(asked, caching, note):
+    found = profile_of("310p", """--speculative-config '{"method": "qwen3_5_mtp"}' """ + asked)
+    last_word = [flag for flag in found.flags if flag.endswith("enable-prefix-caching")][-1]
+    assert (last_word == "--enable-prefix-caching") == caching and note in found.notes[0]

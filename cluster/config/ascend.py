@@ -37,9 +37,10 @@ SIZES_REFUSED_BY_310P = {
 def flags_for_310p(flags: list[str], ranks: int) -> list[str]:
     """With prefix caching on, vLLM keeps Mamba checkpoints, and the plugin sizes its block tables for them."""
     graphs = {"cudagraph_mode": GRAPH_MODE_310P} | ({"cudagraph_capture_sizes": [1, 8]} if ranks > 1 else {})
+    caching = "--no-enable-prefix-caching" if _speculation(flags) else "--enable-prefix-caching"
     return [
         *("--dtype", "float16", "--mamba-ssm-cache-dtype", "float16", "--max-model-len", str(CONTEXT_TOKENS_310P)),
-        *("--enable-prefix-caching", "--compilation-config", json.dumps(graphs | flag_json(flags, *GRAPH_FLAGS))),
+        *(caching, "--compilation-config", json.dumps(graphs | flag_json(flags, *GRAPH_FLAGS))),
         *without_flag(flags, *GRAPH_FLAGS),
     ]
 
@@ -70,9 +71,12 @@ def refusals_of_310p(flags: list[str], model_settings: dict[str, Any], ranks: in
 
 
 def warnings_for_310p(flags: list[str]) -> list[str]:
-    if _speculation(flags) and "--no-enable-prefix-caching" not in flag_names(flags):
-        return ["On an Ascend 310P, MTP together with prefix caching is reported to lose accuracy."]
-    return []
+    if not _speculation(flags) or "--no-enable-prefix-caching" in flag_names(flags):
+        return []
+    report = "On an Ascend 310P, MTP together with prefix caching is reported to lose accuracy"
+    if "--enable-prefix-caching" in flag_names(flags):
+        return [f"{report}."]
+    return [f"{report}, so prefix caching is off. To turn it on, add: -- --enable-prefix-caching"]
 
 
 def _speculation(flags: list[str]) -> str | None:
