@@ -101,7 +101,7 @@ def node(tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=512 * GIB, available=500 * GIB))
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=8 * GIB))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1 << 40, free=8 * GIB))
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: f"lib{name}.so.1")
     monkeypatch.setattr(servers, "find_redis", lambda: None)
     return node
@@ -241,7 +241,7 @@ def test_memory_is_judged_by_the_containers_limit(node):
 
 
 def test_dockers_default_shm_fails_only_a_pod_with_several_ranks(node, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=64 << 20))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1 << 40, free=64 << 20))
     node.expect("/dev/shm", "warning", "64 MiB are free")
     node.expect("/dev/shm", "failure", "--shm-size", vllm_flags="-tp 2")
 
@@ -307,7 +307,7 @@ def test_a_folder_is_judged_without_being_made(node):
     node.expect("store", "ok", "can be written", tier=str(node.root / "new/store"))
     assert not (node.root / "new").exists()
     node.write("file")
-    node.expect("logs", "failure", "set another `log_dir`", log_dir=str(node.root / "file/logs"))
+    node.expect("logs", "warning", "set another `log_dir`", log_dir=str(node.root / "file/logs"))
 
 
 def test_a_package_that_crashes_fails_its_own_step_and_the_others_still_run(tmp_path):

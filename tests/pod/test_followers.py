@@ -6,18 +6,24 @@ import os
 import signal
 import socket
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 import pytest
 
 from cluster.errors import WarmpodError
+from cluster.index import leases
+from cluster.index.history import decode_all
+from cluster.index.schema import Failure, Names
 from cluster.pod.spec import PodSpec
-from cluster.pod.supervisor import follower, process
+from cluster.pod.supervisor import follower, log_files, process
 from cluster.pod.supervisor.child import PYTHON_VARIABLE
 from cluster.pod.supervisor.follower import Follower
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.reports import PoolSettings
+from tests.support.disks import fill, small_disk
+from tests.support.fake import eventually
 
 FIRST, FURTHER = "127.0.0.1", "127.0.0.2"
 STAND_IN = f"""#!{sys.executable} -S
@@ -154,3 +160,59 @@ async def test_a_second_try_starts_both_nodes_anew_and_reads_no_file_of_the_firs
     assert nodes.seen(1)["spec"]["fine_unit"] is False
     log = nodes.pod.log_path.read_text()
     assert log.count("A worker starts.") == 2 and f"Rank 1 is {nodes.seen(1)['pid']}\n" in log
+
+
+FLOOD = "print(('x' * 99 + chr(10)) * 3000, flush=True)"
+
+
+@pytest.fixture
+def small_disks(tmp_path):
+    """One of 1 MiB for each node's logs."""
+    folders = [tmp_path / "first", tmp_path / "further"]
+    with ExitStack() as stack:
+        for folder in folders:
+            folder.symlink_to(stack.enter_context(small_disk()))
+        yield folders
+
+
+async def log_problems(redis):
+    failures = decode_all(await leases.read(redis, Names("c"), "failures"), Failure)
+    return sorted(each.message for each in failures.values() if "log_dir" in each.message)
+
+
+async def test_with_full_disks_a_pod_serves_and_names_them_until_they_have_room(
+    small_disks, nodes, redis_server, monkeypatch
+):
+    monkeypatch.setattr(process, "LOG_POLL_S", 0.05)
+    monkeypatch.setattr(process, "LEASE_S", 2)
+    redis = leases.connect(redis_server.url)
+    for folder in small_disks:
+        fill(folder)
+    await nodes.start(first=FLOOD, further=FLOOD)
+
+    async def are_named(count):
+        return len(await log_problems(redis)) == count
+
+    await eventually(lambda: are_named(2))
+    for problem, node, folder in zip(await log_problems(redis), (FIRST, FURTHER), small_disks, strict=True):
+        assert node in problem and f"{folder}: No space left on device" in problem
+        (folder / "filler").unlink()
+    await eventually(lambda: are_named(0))
+    assert not nodes.pod.ended and "could not write this log for a while" in nodes.pod.log_path.read_text()
+
+
+@pytest.mark.parametrize("node", ["first", "further"])
+async def test_with_no_folder_for_logs_the_cause_is_still_found(nodes, tmp_path, node):
+    (tmp_path / "first").touch()
+    (tmp_path / "further").touch()
+    with pytest.raises(WarmpodError, match="did not start: OSError: No weights"):
+        await nodes.start(**{node: f"{FLOOD}; sys.exit('OSError: No weights')"})
+
+
+async def test_a_further_nodes_lines_arrive_whole_while_both_logs_rotate(nodes, tmp_path, monkeypatch):
+    monkeypatch.setattr(log_files, "MAX_FOLDER_BYTES", 32 * 1000)
+    await nodes.start(further="[(print(f'{n:0200}', flush=True), time.sleep(0.01)) for n in range(50)]")
+    await until(lambda: b"049\n" in nodes.pod._log.recent().data)
+    lines = nodes.pod._log.recent().data.splitlines()[1:]
+    assert [int(line.split()[-1]) for line in lines] == list(range(50))
+    assert (tmp_path / "further/pod-1.node1.log.1").exists()

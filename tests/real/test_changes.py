@@ -1,9 +1,14 @@
 """A rendered `serve` file on a Ray cluster that exists already. The tests follow each other on one deployment."""
 
+import json
+import shutil
+import subprocess
+import sys
 from contextlib import suppress
 
 import httpx
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support.client import wait_for
 from tests.support.pooled import pod_ids
@@ -18,11 +23,12 @@ pytestmark = [pytest.mark.engine, pytest.mark.long]
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("changes")
+    model = shutil.copytree(tiny_model("gdn"), folder / "model")
     with existing_ray(folder, [{"num_cpus": 0}]) as client:
 
         def change(*flags):
             client.deploy(
-                model=tiny_model("gdn"),
+                model=str(model),
                 device="cpu",
                 pods=1,
                 max_pods=2,
@@ -43,6 +49,16 @@ def cluster(tmp_path_factory, tiny_model):
 
 def states(cluster):
     return [pod["state"] for pod in cluster.status()["pods"]]
+
+
+def test_the_routers_secrets_are_read_on_the_head_wherever_serve_builds_them(cluster):
+    environment = json.loads((cluster.folder / "ray.json").read_text())
+    heads_url = environment.pop("WARMPOD_REDIS_URL")
+    arguments = {"part": "routers", "model": "m", "device": "cpu", "redis": "${WARMPOD_REDIS_URL}"}
+    script = (
+        f"import ray, actors.app as a; ray.init(); print(a.build({arguments})._bound_deployment.init_args[0].redis)"
+    )
+    assert heads_url in subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
 
 
 def test_load_takes_one_pod_to_two_and_back(cluster):
@@ -69,6 +85,22 @@ def test_a_changed_template_rolls_out_and_is_predicted_exactly(cluster):
     wait_for(lambda: cluster.status()["state"] == "ready")
     _, warm = (cluster.post("/v1/chat/completions", messages=messages, max_tokens=1) for _ in range(2))
     assert (warm.body["usage"]["prompt_tokens"], warm.predicted, warm.cached) == (265, 256, 256)
+
+
+def test_a_rollout_of_new_weights_is_no_fault(cluster):
+    [old], seen = cluster.pods(), []
+    weights = load_file(cluster.folder / "model/model.safetensors")
+    save_file({name: each.flip(0) for name, each in weights.items()}, cluster.folder / "new", {"format": "pt"})
+    (cluster.folder / "new").replace(cluster.folder / "model/model.safetensors")
+
+    def is_rolled_out():
+        seen.append(cluster.status())
+        return [pod["weights"] not in (None, old["weights"]) for pod in seen[-1]["pods"]] == [True]
+
+    cluster.change("--max-model-len", "4096")
+    wait_for(is_rolled_out, START_S, 0.05)
+    assert [status["problems"] for status in seen if status["state"] == "degraded"] == []
+    wait_for(lambda: not cluster.status()["problems"])
 
 
 def test_a_flag_that_kills_the_engine_leaves_the_old_pod_serving_and_the_log_says_why(cluster, tmp_path):

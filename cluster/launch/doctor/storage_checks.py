@@ -2,13 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cluster.config.store_urls import server_name
 from cluster.errors import WarmpodError
 from cluster.launch import redis_server
 from cluster.launch.doctor.findings import Examined, Finding, failure, ok, warning
+from cluster.pod.supervisor.log_files import is_full
 
 
 def check_storage(node: Examined) -> Iterator[Finding]:
@@ -21,8 +22,8 @@ def check_storage(node: Examined) -> Iterator[Finding]:
     for url in config.store_urls:
         yield _server("store", url, needed=False)
     if config.store and not config.store_urls:
-        yield _folder("store", config.store, "tier")
-    yield _folder("logs", config.log_dir, "log_dir")
+        yield _folder("store", config.store, "tier", failure)
+    yield _folder("logs", config.log_dir, "log_dir", warning)  # pods serve without it
 
 
 def _server(name: str, url: str, needed: bool) -> Finding:
@@ -61,10 +62,12 @@ def _try_server(binary: str) -> None:
             process.wait()
 
 
-def _folder(name: str, folder: str, key: str) -> Finding:
+def _folder(name: str, folder: str, key: str, fault: Callable[[str, str, str], Finding]) -> Finding:
     path = Path(folder).expanduser().absolute()
     nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
-    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-        return ok(name, f"{path} can be written.")
-    detail = f"{path} cannot be written, because {nearest} is not a folder that this user may write in."
-    return failure(name, detail, f"Change that folder's owner, or set another `{key}`.")
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        detail = f"{path} cannot be written, because {nearest} is not a folder that this user may write in."
+        return fault(name, detail, f"Change that folder's owner, or set another `{key}`.")
+    if is_full(nearest):
+        return warning(name, f"{path} is on a full file system.", f"Free some space, or set another `{key}`.")
+    return ok(name, f"{path} can be written.")

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.follower import FollowerNews
+from cluster.pod.supervisor.pod_log import PodLog
 from cluster.protocol.ranks import ranks_per_node
 from cluster.protocol.reports import write_whole
 
@@ -40,6 +41,7 @@ class _Followed:
     node: str
     node_rank: int
     log_offset: int = 0
+    log_problem: str | None = None
     files: list[str] = field(default_factory=list)
     stopped: bool = False
 
@@ -47,8 +49,8 @@ class _Followed:
 class Followers:
     """A pod on one node has none."""
 
-    def __init__(self, links: Sequence[FollowerLink], log_path: Path, folder: Path) -> None:
-        self._links, self._log_path, self._folder = links, log_path, folder
+    def __init__(self, links: Sequence[FollowerLink], log: PodLog, folder: Path) -> None:
+        self._links, self._log, self._folder = links, log, folder
         self._followed: list[_Followed] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._ports = ExitStack()
@@ -77,6 +79,11 @@ class Followers:
     @property
     def stopped_on(self) -> str | None:
         return next((followed.node for followed in self._followed if followed.stopped), None)
+
+    @property
+    def log_problems(self) -> dict[str, str | None]:
+        """By node."""
+        return {followed.node: followed.log_problem for followed in self._followed}
 
     async def stop(self) -> None:
         tasks, self._tasks = self._tasks, []
@@ -117,10 +124,12 @@ class Followers:
             followed.files.append(name)
 
     def _take(self, followed: _Followed, news: FollowerNews) -> None:
-        followed.log_offset += len(news.log)
+        followed.log_offset = news.log_offset
+        followed.log_problem = news.log_problem
         followed.stopped = news.stopped
         prefix = f"(Node{followed.node_rank} pid={news.pid}) ".encode()  # in the form that vLLM gives its own
-        self._log(b"".join(prefix + line + b"\n" for line in news.log.splitlines()))
+        if news.log:
+            self._log.write(b"".join(prefix + line + b"\n" for line in news.log.splitlines()))
         if news.leaving:
             self.leaving.set()
         if news.exit_code is not None:
@@ -128,12 +137,8 @@ class Followers:
 
     def _lose(self, followed: _Followed, error: OSError) -> None:
         reason = " ".join(str(error).split()) or "it does not answer"
-        self._log(f"Lost the node {followed.node}: {reason}\n".encode())
+        self._log.write(f"Lost the node {followed.node}: {reason}\n".encode())
         self.ending = self.ending or Ending(followed.node, None)
-
-    def _log(self, lines: bytes) -> None:
-        with self._log_path.open("ab") as log:
-            log.write(lines)
 
 
 def _spec_for(followed: _Followed, spec: PodSpec) -> PodSpec:

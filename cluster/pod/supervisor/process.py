@@ -24,6 +24,7 @@ from cluster.pod.supervisor.cause import cause_of_end, find_traceback
 from cluster.pod.supervisor.child import give_way, has_stopped_process, kill_group, start_child
 from cluster.pod.supervisor.fallback import plainer_spec
 from cluster.pod.supervisor.followers import FollowerLink, Followers
+from cluster.pod.supervisor.pod_log import PodLog
 from cluster.pod.supervisor.vitals import Vitals
 from cluster.protocol.pod_api import GAUGES_PATH, token_for
 from cluster.protocol.pod_client import pod_client
@@ -33,6 +34,7 @@ from cluster.protocol.ranks import rank_ids, rank_infos
 FAILURE_KEPT_S = 600
 LOOK_EVERY_S, STOPPED_LOOKS, SILENT_LOOKS, BUSY_LOOKS, CLOSED_LOOKS, LONGEST_STEP_S = 1, 10, 10, 100, 60, 600
 LOG_TAIL_BYTES = 200_000
+LOG_POLL_S = 2
 
 
 class PodProcess:
@@ -49,13 +51,11 @@ class PodProcess:
         self._pulse = open_pulse(pulse_path)
         self._environment = environment | {"VLLM_RPC_BASE_PATH": self._sockets.name, PULSE_VARIABLE: pulse_path}
         self._redis, self._names = leases.connect(spec.redis_url), Names(spec.cluster)
-        log_dir.mkdir(parents=True, exist_ok=True)
         self.log_path = log_dir / f"{info.id}.log"
-        if info.ranks > 1:  # routers look for a log under the id that they know
-            for rank_id in rank_ids(info):
-                (log_dir / f"{rank_id}.log").symlink_to(self.log_path.name)
+        # Routers look for a log under the id that they know.
+        self._log = PodLog(self.log_path, [f"{rank_id}.log" for rank_id in rank_ids(info) if rank_id != info.id])
         self.ended: str | None = None  # why the pod no longer serves
-        self._followers = Followers(followers, self.log_path, Path(self._sockets.name))
+        self._followers = Followers(followers, self._log, Path(self._sockets.name))
 
     async def start(self) -> None:
         """Returns once the pod serves, or raises with the engine's own error."""
@@ -63,6 +63,7 @@ class PodProcess:
             nodes = dict.fromkeys([self.spec.info.id, *rank_ids(self.spec.info)], self.spec.info.node)
             pipe = self._redis.pipeline().hset(self._names.nodes, mapping=nodes)
             await pipe.expire(self._names.nodes, RECORDS_KEPT_S).execute()
+        self._reporting = asyncio.create_task(self._report_log_problems())
         while cause := await self._try_start():
             verdict = Verdict.take(self._sockets.name)
             plainer = plainer_spec(self.spec, cause, find_traceback(self._log_tail()), verdict)
@@ -99,9 +100,8 @@ class PodProcess:
 
     def _launch(self) -> None:
         self._pulse.phase = IMPORTING
-        self.log_path.touch()
-        self._log_start = self.log_path.stat().st_size
-        self._process = start_child(self._followers.launch(self.spec), self._environment, self.log_path)
+        self._log.forget()
+        self._process = start_child(self._followers.launch(self.spec), self._environment, self._log.pipe_path)
         if self.spec.info.device == "cpu":
             give_way(self._process.pid)
 
@@ -188,11 +188,28 @@ class PodProcess:
         return cause_of_end(self._log_tail(), exit_code, self._followers.ending)
 
     def _log_tail(self) -> str:
-        with self.log_path.open("rb") as log:
-            log.seek(max(self._log_start, self.log_path.stat().st_size - LOG_TAIL_BYTES))
-            return log.read().decode(errors="replace")
+        return self._log.recent().data[-LOG_TAIL_BYTES:].decode(errors="replace")
+
+    async def _report_log_problems(self) -> None:
+        """Status lists them among the failures, once for each node. They lapse unless a pod renews them."""
+        while leases.not_cancelled():
+            self._log.retry()
+            problems = self._followers.log_problems | {self.spec.info.node: self._log.problem}
+            for node, problem in problems.items():
+                if problem:
+                    await self._report_log_problem(node, problem)
+            await asyncio.sleep(LOG_POLL_S)
+
+    async def _report_log_problem(self, node: str, problem: str) -> None:
+        message = f"Pods on {node} keep no logs, since `log_dir` cannot be written: {problem}. Free it, or set another."
+        member, pipe = f"log_dir:{node}", self._redis.pipeline()
+        leases.renew(pipe, self._names, "failures", member, Failure("", message), FAILURE_KEPT_S)  # as the list is kept
+        with suppress(RedisError, OSError):
+            await pipe.expire(self._names.key("failures", member), LEASE_S).execute()
 
     async def _leave(self, failure: str | None) -> None:
+        self._reporting.cancel()
+        self._log.close()
         info = self.spec.info
         self._sockets.cleanup()
         ended = f"Pod {info.id} {failure or 'was drained'} (`warmpod logs {info.id}`; {self.log_path} on {info.node})"

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from redis import RedisError
 
@@ -11,20 +10,14 @@ from cluster.index import leases
 from cluster.index.mirror import Mirror
 from cluster.index.schema import Names
 from cluster.index.totals import find_node
+from cluster.pod.supervisor.log_files import LogPart, read_log
 from cluster.router.refusal import Refusal
 
-ReadLog = Callable[[str, str, int], Awaitable[bytes]]  # from a node, a path and an offset
-PART_BYTES = 1 << 20
+ReadLog = Callable[[str, str, int], Awaitable[LogPart]]  # from a node, a path and an offset
 TIMEOUT_S = 30
 
 
-def read_log(path: str, offset: int) -> bytes:
-    with Path(path).expanduser().open("rb") as log:
-        log.seek(offset)
-        return log.read(PART_BYTES)
-
-
-async def read_own_log(node: str, path: str, offset: int) -> bytes:
+async def read_own_log(node: str, path: str, offset: int) -> LogPart:
     return read_log(path, offset)
 
 
@@ -36,7 +29,7 @@ class PodLogs:
     mirror: Mirror
     read: ReadLog
 
-    async def fetch(self, pod_id: str, offset: int) -> bytes:
+    async def fetch(self, pod_id: str, offset: int) -> LogPart:
         try:
             node = await self._node_of(pod_id)
             return await asyncio.wait_for(self.read(node, f"{self.log_dir}/{pod_id}.log", offset), TIMEOUT_S)
