@@ -41,6 +41,7 @@ spec:
         max_routers: 8
         host: 0.0.0.0
         redis: redis://:${WARMPOD_SECRET}@warmpod-chat-redis:6379
+        state_dir: /var/lib/warmpod
         log_dir: ~/.local/state/warmpod/logs
         part: routers
       deployments:
@@ -207,6 +208,8 @@ spec:
               readOnly: true
             - name: data
               mountPath: /data
+            - name: state
+              mountPath: /var/lib/warmpod
             envFrom:
             - secretRef:
                 name: warmpod-chat
@@ -220,6 +223,9 @@ spec:
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
+          - name: state
+            persistentVolumeClaim:
+              claimName: warmpod-chat-state
           imagePullSecrets:
           - name: registry
     workerGroupSpecs:
@@ -610,6 +616,21 @@ spec:
   ports:
   - name: http
     port: 8000
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: warmpod-chat-state
+  namespace: inference
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-chat
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: 4Gi
 ---
 apiVersion: apps/v1
 kind: Deployment

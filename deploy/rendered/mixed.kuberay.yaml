@@ -51,6 +51,7 @@ spec:
         host: 0.0.0.0
         redis: redis://:${WARMPOD_SECRET}@warmpod-mixed-redis:6379
         tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
+        state_dir: /var/lib/warmpod
         log_dir: ~/.local/state/warmpod/logs
         part: routers
       deployments:
@@ -293,6 +294,8 @@ spec:
               readOnly: true
             - name: data
               mountPath: /data
+            - name: state
+              mountPath: /var/lib/warmpod
             envFrom:
             - secretRef:
                 name: warmpod-mixed
@@ -306,6 +309,9 @@ spec:
           - name: data
             persistentVolumeClaim:
               claimName: warmpod-data
+          - name: state
+            persistentVolumeClaim:
+              claimName: warmpod-mixed-state
     workerGroupSpecs:
     - groupName: warmpod-routers
       replicas: 2
@@ -977,6 +983,20 @@ spec:
   ports:
   - name: http
     port: 8000
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: warmpod-mixed-state
+  labels:
+    app.kubernetes.io/name: warmpod
+    warmpod/cluster: warmpod-mixed
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: 4Gi
 ---
 apiVersion: apps/v1
 kind: Deployment

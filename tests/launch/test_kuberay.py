@@ -270,7 +270,7 @@ def test_the_heads_fault_tolerance_is_one_setting():
     [service] = [each for each in file.of_kind("Service") if each["metadata"]["name"] == name]
     assert file.selected(service["spec"]["selector"]) == [name] and file.container(name)["image"] == "mine"
     assert options["redisPassword"]["valueFrom"] == file.variables(name)["REDISCLI_AUTH"]
-    [claim], [volume] = file.of_kind("PersistentVolumeClaim"), file.templates[name]["spec"]["volumes"]
+    [_, claim], [volume] = file.of_kind("PersistentVolumeClaim"), file.templates[name]["spec"]["volumes"]
     assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
     waits = {name: "RAY_gcs_rpc_server_reconnect_timeout_s" in file.variables(name) for name in file.groups}
     assert waits == {"head": False, ROUTERS: True, "pod": True}
@@ -389,3 +389,31 @@ def test_the_manuals_configs_render():
 def test_the_head_and_the_routers_get_an_image_with_the_pods_vllm(settings, image):
     file = rendered(settings)
     assert [file.container(name)["image"] for name in ("head", ROUTERS)] == [image, image]
+
+
+def test_usage_is_on_a_claim_that_only_the_head_mounts():
+    file = rendered()
+    [claim] = file.of_kind("PersistentVolumeClaim")
+    volume = {"name": "state", "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}}
+    assert [name for name, template in file.templates.items() if volume in template["spec"]["volumes"]] == ["head"]
+    assert {"name": "state", "mountPath": file.applications[0]["args"]["state_dir"]} in file.container("head")[
+        "volumeMounts"
+    ]
+    assert "storageClassName" not in claim["spec"] and "affinity" not in file.templates["head"]["spec"]
+
+
+def test_a_second_clusters_head_starts_where_the_claim_is_attached():
+    file = rendered(kubernetes="{devices: {cuda: 8}}")
+    [term] = file.templates["head"]["spec"]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert (file.selected(term["labelSelector"]["matchLabels"]), term["topologyKey"]) == (
+        ["head"],
+        "kubernetes.io/hostname",
+    )
+
+
+def test_a_state_dir_of_the_operators_must_be_on_a_volume():
+    spec = "{volumes: [{name: own, nfs: {}}], containers: [{name: ray, volumeMounts: [{name: own, mountPath: /own}]}]}"
+    file = rendered("state_dir: /own/usage", f"{{pod_templates: {{head: {{spec: {spec}}}}}}}")
+    assert not file.of_kind("PersistentVolumeClaim")
+    with pytest.raises(WarmpodError, match="on none of the head's volumes"):
+        rendered("state_dir: /own/usage")

@@ -6,7 +6,7 @@ from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import MOST_ROUTERS, Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.manifests import common
-from cluster.launch.manifests.kuberay import network, operator_rules, ray_groups, redis_pods, spares
+from cluster.launch.manifests.kuberay import network, operator_rules, ray_groups, redis_pods, spares, state_volume
 from cluster.launch.manifests.kuberay.objects import CLUSTER_LABEL, Objects
 from cluster.launch.serve_file import serve_config
 
@@ -19,6 +19,10 @@ def render(config: Config) -> str:
     config.fleet = config.fleet.model_copy(update={"hosts": []})  # or status would name them as idle
 
     others = [network.endpoint(objects, config.port)]
+    if "state_dir" not in config.model_fields_set:
+        config.state_dir = state_volume.STATE_DIR
+    if config.state_dir == state_volume.STATE_DIR:
+        others.append(objects.claim(state_volume.claim_name(objects)))
     if not config.redis:
         config.redis = redis_pods.index_url(objects)
         others += redis_pods.index_server(objects, settings)
@@ -62,13 +66,14 @@ def _ray_service(objects: Objects, config: Config, groups: list[Group], second_c
         group.host_memory = group.host_memory or default_bytes  # type: ignore[assignment]
         workers.append(ray_groups.engines(objects, config, group, declared))
         placed.append(group.model_copy(update={"image": None}))
+    head = ray_groups.head(objects, config, second_cluster)
     cluster = {
         "rayVersion": common.ray_version(),
         "authOptions": {"mode": "token"},
         "enableInTreeAutoscaling": True,
         "autoscalerOptions": ray_groups.autoscaler(),
         **redis_pods.fault_tolerance(objects, config.fleet.kubernetes),
-        "headGroupSpec": ray_groups.head(objects, config),
+        "headGroupSpec": head,
         "workerGroupSpecs": workers,
     }
     applications = serve_config(
@@ -80,6 +85,7 @@ def _ray_service(objects: Objects, config: Config, groups: list[Group], second_c
         "serveConfigV2": common.to_yaml([], applications),
         "rayClusterConfig": cluster,
     }
+    state_volume.check_mounted(config.state_dir, head["template"])
     operator_rules.check(objects.name, cluster)
     if config.fleet.kubernetes.network_policy:
         network.check_no_host_network(cluster)

@@ -41,6 +41,11 @@ class Objects:
         metadata["labels"] = {"app.kubernetes.io/name": "warmpod", CLUSTER_LABEL: self.name}
         return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
 
+    def claim(self, name: str) -> dict[str, Any]:
+        """Any default storage class can give it."""
+        spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "4Gi"}}}
+        return self.new("v1", "PersistentVolumeClaim", name, spec)
+
     def pod_labels(self, role: str) -> dict[str, str]:
         """They leave `app.kubernetes.io/name` to KubeRay, whose Service for the head selects by it."""
         return {CLUSTER_LABEL: self.name, ROLE_LABEL: role}

@@ -11,6 +11,7 @@ from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.manifests.common import pods_secrets
+from cluster.launch.manifests.kuberay import state_volume
 from cluster.launch.manifests.kuberay.merging import layers_of, merged
 from cluster.launch.manifests.kuberay.objects import (
     CONTAINER_SECURITY,
@@ -44,12 +45,17 @@ SECRETS_FOLDER = "/etc/warmpod/secrets"
 READY_FILE, PROXY_HEALTH = "/dev/shm/warmpod-ready", "/-/healthz"
 
 
-def head(objects: Objects, config: Config) -> dict[str, Any]:
+def head(objects: Objects, config: Config, second_cluster: bool) -> dict[str, Any]:
     resources = _resources(cores=2, memory_bytes=8 * GIB, most_memory_bytes=8 * GIB)
     template = _template(objects, config, "head", _head_image(config), resources)
     # KubeRay opens only the ports that are declared, and deploys the applications through the dashboard's.
     ports = {"dashboard": DASHBOARD_PORT, "gcs-server": GCS_PORT}
     _container(template)["ports"] += [{"name": name, "containerPort": port} for name, port in ports.items()]
+    if config.state_dir == state_volume.STATE_DIR:
+        volume = {"name": "state", "persistentVolumeClaim": {"claimName": state_volume.claim_name(objects)}}
+        _mount(template, volume, config.state_dir)
+        if second_cluster:
+            template["spec"]["affinity"] = state_volume.beside_other_head(objects)
     if not config.fleet.kubernetes.head_fault_tolerance:
         template["metadata"]["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
     return {

@@ -34,8 +34,7 @@ def index_server(objects: Objects, settings: Kubernetes) -> list[dict[str, Any]]
 def head_server(objects: Objects, settings: Kubernetes) -> list[dict[str, Any]]:
     """Nothing refills this one, so without a disk its restart would end the Ray cluster."""
     name = _head_server_name(objects)
-    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "4Gi"}}}
-    return [objects.new("v1", "PersistentVolumeClaim", name, claim), *_server(objects, settings, name, claim=name)]
+    return [objects.claim(name), *_server(objects, settings, name, claim=name)]
 
 
 def fault_tolerance(objects: Objects, settings: Kubernetes) -> dict[str, Any]:
