@@ -13,8 +13,8 @@ OUR_SECRETS = re.compile(r"WARMPOD_(SECRET|SECRETS_DIR|REDIS_URL|\w+_(KEY|PASSWO
 
 def without_keys(config: Config) -> Config:
     """`fleet` goes too, since its URLs may hold passwords."""
-    no_keys = {"api_key": None, "admin_key": None, "view_key": None, "tenants": {}, "fleet": FleetSettings()}
-    return config.model_copy(update=no_keys)
+    no_keys = {"api_key": None, "admin_key": None, "view_key": None}
+    return config.model_copy(update={**no_keys, "tenants": {}, "fleet": FleetSettings()})
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:

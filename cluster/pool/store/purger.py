@@ -20,6 +20,7 @@ from cluster.pool.store.servers import Backend, Server
 from cluster.protocol.tenancy import Purges
 
 LATE_WRITES_S = 600  # for this long after a purge, a report that is lost may have named a piece that it covers
+PODS_POLL_S = 1
 
 
 class Purger:
@@ -33,14 +34,16 @@ class Purger:
         self._late: set[str] = set()  # kept until a scan, since their deletion may fail
         self._sweep_again_after_ms: int | None = None
         self._pods: set[str] = set()
+        self._pods_due_at = 0.0
         self._index_was_away = False
 
     async def follow(self) -> bool:
         """Returns whether a sweep has become due."""
-        latest_ms = self._purges.latest_ms
+        latest_ms, number = self._purges.latest_ms, self._directives.current.number
         try:
             await self._directives.read()
-            self._purges = Purges(self._directives.current.purges)
+            if self._directives.current.number != number:
+                self._purges = Purges(self._directives.current.purges)
             reports_were_lost = await self._reports_were_lost()
         except (RedisError, OSError):
             self._index_was_away = True
@@ -51,13 +54,16 @@ class Purger:
 
     async def _reports_were_lost(self) -> bool:
         """A pod can end between a write and its report, and keeps only its last reports while the index is away."""
-        was_lost = False
-        if self._purges.latest_ms > _late_writes_since_ms():
-            pods = set(await leases.read(self._redis, self._names, "pods"))
-            was_lost = self._index_was_away or bool(self._pods - pods)
-            self._pods = pods
-        else:
+        if self._purges.latest_ms <= _late_writes_since_ms():
             self._pods = set()
+            self._index_was_away = False
+            return False
+        if time.monotonic() < self._pods_due_at:
+            return False
+        pods = set(await leases.read(self._redis, self._names, "pods"))
+        was_lost = self._index_was_away or bool(self._pods - pods)
+        self._pods = pods
+        self._pods_due_at = time.monotonic() + PODS_POLL_S
         self._index_was_away = False
         return was_lost
 
