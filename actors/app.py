@@ -6,11 +6,12 @@ from typing import Any
 from ray import serve
 
 from actors.evictor_actor import EvictorActor
+from actors.head_secrets import load_on_head, load_with_secrets
 from actors.pod_actor import DRAIN_S, PodActor
 from actors.ray_runtime import RayRuntime
 from actors.router_actor import RouterActor
 from cluster.config import credentials, devices
-from cluster.config.config_file import load_config
+from cluster.config.keys import without_keys
 from cluster.config.roles import check_roles
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
@@ -33,7 +34,7 @@ def build(args: dict[str, Any]) -> Any:
     args = dict(args)
     part, node_pods = args.pop("part", None), args.pop("node_pods", None)
     origin = args.pop("origin", None) or Origin(args)
-    config = load_config(None, args).with_secrets()
+    config = load_on_head(args) if part == "routers" else load_with_secrets(args)
     if not (config.redis and all(group.device for group in config.groups)):
         raise WarmpodError("The application's arguments must include `redis` (a URL) and `device` (such as cuda).")
     secret = credentials.require(credentials.CLUSTER_SECRET) if part else None
@@ -48,7 +49,7 @@ def build(args: dict[str, Any]) -> Any:
     others = [] if part else [_pods(config, group, node_pods, secret, token) for group in config.groups]
     if config.store:
         evictor = serve.deployment(EvictorActor, name=EVICTOR_DEPLOYMENT, ray_actor_options={"num_cpus": 0})
-        others.append(evictor.bind(config, secret))
+        others.append(evictor.bind(without_keys(config), secret))
     router = serve.deployment(
         RouterActor,
         name=ROUTERS_DEPLOYMENT,
@@ -76,4 +77,4 @@ def _pods(config: Config, group: Group, node_pods: int, secret: str, token: str 
         **devices.placement_options(config, group),
         **scaling(config, group),
     )
-    return deployment.bind(config, group, node_pods, secret, token)
+    return deployment.bind(without_keys(config), group, node_pods, secret, token)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import aiohttp
 import ray
+from ray import serve
 from ray.util.metrics import Gauge
 
 from actors import directory
@@ -45,6 +46,7 @@ class PodActor:
                 group.model, tuple(without_flag(group.model_flags, "--hf-token")), group.revision
             ),
             group=group.name,
+            launch=serve.get_replica_context().code_version or "",
             role=group.role,
             ranks=data_parallel_size(group.flags),
             device=group.device,

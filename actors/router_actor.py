@@ -16,7 +16,7 @@ from cluster.config.credentials import HF_TOKEN
 from cluster.config.settings import Config
 from cluster.launch.preflight import routers_hub_variables
 from cluster.launch.proxy.launcher import uses_launcher
-from cluster.router.admin.pod_logs import read_log
+from cluster.pod.supervisor.log_files import LogPart, read_log
 from cluster.router.server import RouterApp
 
 # The loop gives the interpreter up at each read and write, and waits this long for it while a thread renders.
@@ -54,11 +54,11 @@ class RouterActor:
         return {"cpu_share": self._app.lease.cpu.share}
 
 
-async def _read_log_on(node: str, path: str, offset: int) -> bytes:
+async def _read_log_on(node: str, path: str, offset: int) -> LogPart:
     if node == ray.util.get_node_ip_address():
         return read_log(path, offset)
     task = ray.remote(read_log).options(num_cpus=0, resources={f"node:{node}": 0.001}).remote(path, offset)
     try:
-        return bytes(await task)
+        return LogPart(*await task)
     finally:
         ray.cancel(task)  # it would wait for ever for a node that is gone

@@ -65,6 +65,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.entrypoints.launchers.api_server.app_state", "init_app_state"),
         ("vllm.entrypoints.launchers.api_server.entry", "build_async_engine_client"),
         ("vllm.entrypoints.launchers.app", "build_app"),
+        ("vllm.entrypoints.serve.utils.fingerprint", "build_system_fingerprint"),
         ("vllm.entrypoints.launchers.cli_args", "make_arg_parser validate_parsed_serve_args", (V30, V32)),
         ("vllm.entrypoints.common.cli_args", "make_arg_parser validate_parsed_serve_args", (V35,)),
         ("vllm.entrypoints.chat_utils", "load_chat_template", (V30,)),

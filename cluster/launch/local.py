@@ -13,6 +13,7 @@ from pydantic import ByteSize
 
 from cluster.config.devices import node_memory_bytes
 from cluster.config.flags import flag_names
+from cluster.config.keys import keys_out_of_environment
 from cluster.config.nodes import nodes_per_pod
 from cluster.config.roles import check_roles
 from cluster.config.settings import Config, DeviceName
@@ -62,6 +63,7 @@ def running_cluster(
     with ExitStack() as stack:
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_DIR else "/tmp"
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="warmpod-", dir=parent)))
+        stack.enter_context(keys_out_of_environment(config))
         processes.adopt_orphans()
         stack.callback(ray_cluster.leave_ray)
         stack.callback(processes.kill_descendants)

@@ -20,7 +20,7 @@ from cluster.index.history import decode_all
 from cluster.index.schema import REDIS_AWAY, Failure, Names, RouterState
 from cluster.launch import ray_cluster
 from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
-from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.pod_info import MIXED_WEIGHTS, PodInfo
 
 T = TypeVar("T")
 Say = Callable[[str], None]
@@ -70,9 +70,10 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                 running = all(each.status == "RUNNING" for each in applications)
                 serving = {pod["state"] for pod in status["pods"]} == {"ready"}
                 count = sum(not pod.get("rank") for pod in status["pods"])  # a pod has a row for each rank
-                all_but_redis = running and progress.startswith(REDIS_AWAY) and count >= config.wanted_pods
+                lasting_fault = progress.startswith((REDIS_AWAY, MIXED_WEIGHTS))
+                all_started = running and lasting_fault and count >= config.wanted_pods
                 if (running and status["state"] == "ready") or (
-                    (short_of_devices or all_but_redis) and serving and call(f"{base_url(config)}/health", None)
+                    (short_of_devices or all_started) and serving and call(f"{base_url(config)}/health", None)
                 ):
                     for message in status["notes"] + status["problems"]:
                         say(message)

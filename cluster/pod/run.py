@@ -45,6 +45,7 @@ from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.fallback import choose_features
 from cluster.pod.tracker import RequestTracker
 from cluster.pod.trial import Trial
+from cluster.pod.weights import identify_weights
 from cluster.protocol.pod_info import Cors, PodInfo, TraceExport
 from cluster.protocol.pulse import CONFIGURING, LOADING, PULSE_VARIABLE, TESTING, Pulse, open_pulse
 from cluster.protocol.ranks import as_rank, ranks_per_node
@@ -99,6 +100,7 @@ async def run(spec: PodSpec) -> None:
     hooks = open_hooks(hook_addresses(spec))
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
+        info = replace(info, weights=identify_weights(args, engine.vllm_config))
         app = build_app(args, tasks, engine.model_config)
         await init_app_state(engine, app.state, args, tasks)
         if "stored_responses" not in off and "generate" in tasks:

@@ -7,6 +7,8 @@ from msgspec import Struct, field
 from cluster.config.settings import Role
 from cluster.prefix.layout import Layout
 
+MIXED_WEIGHTS = "Different weights answer"  # how that problem begins in status
+
 
 class PoolInfo(Struct, frozen=True):
     """What stands behind a pod's device cache."""
@@ -29,6 +31,11 @@ class RenderSettings(Struct, frozen=True):
 class LoadedAdapter(Struct, frozen=True):
     path: str
     digest: str  # of its content
+
+
+class Weights(Struct, frozen=True):
+    digest: str  # of the files' content
+    load_format: str = ""  # set if it chooses among several sets of files of one model
 
 
 class PinState(Struct, frozen=True):
@@ -62,6 +69,8 @@ class PodInfo(Struct, kw_only=True):
     names: tuple[str, ...] = ()  # those that a request may give as its `model`, adapters included
     render_settings: RenderSettings = field(default=RenderSettings(), name="recipe")
     group: str
+    launch: str = ""  # a group has pods of two launches only during a rollout
+    weights: Weights | None = None
     role: Role | None = None  # without one it does both
     ranks: int = 1  # its pod's data-parallel size
     rank: int | None = None  # set if this is the lease of one of several ranks (ranks.py)

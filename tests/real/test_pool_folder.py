@@ -29,7 +29,7 @@ class TestMamba2(Pooled):
     pass
 
 
-def test_other_weights_under_the_same_name_restore_nothing(cluster, model):
+def test_other_weights_under_the_same_name_restore_nothing_and_are_named(cluster, model):
     (kept, replaced), (prompt, old_cold) = pod_ids(cluster), next(decisive_prompts(cluster, 840, "weights"))
     cluster.complete(prompt, pod=kept)
     weights = load_file(model / "model.safetensors")
@@ -37,7 +37,11 @@ def test_other_weights_under_the_same_name_restore_nothing(cluster, model):
     (model / "new").replace(model / "model.safetensors")
     cluster.http.post(f"/warmpod/pods/{replaced}/drain").raise_for_status()
     [new] = wait_for(lambda: set(pod_ids(cluster)) - {kept, replaced}, START_S, 0.5)
-    assert sorted(cluster.settle()["restore_groups"]) == sorted([[kept], [new]])
+    status = wait_for(lambda: (status := cluster.status())["state"] == "degraded" and status)
+    assert sorted(status["restore_groups"]) == sorted([[kept], [new]])
+    for pod in status["pods"]:
+        assert f"{pod['weights']} on {pod['id']}" in status["problems"][0]
+        assert cluster.greedy([1], pod=pod["id"]).body["system_fingerprint"].endswith(pod["weights"])
     answer = cluster.greedy(prompt, pod=new)
     assert answer.predicted == answer.cached == 0
     assert answer.body["choices"] == cluster.cold(prompt, pod=new).body["choices"]

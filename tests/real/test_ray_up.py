@@ -37,6 +37,11 @@ def test_ray_up_ends_with_a_pod_serving_on_each_host(hosts):
     assert "NOAUTH" in hosts.run("bash", "-c", f"exec 3<>/dev/tcp/{HEAD}/6380; echo ping >&3; head -n 1 <&3")
 
 
+def test_only_the_head_has_the_keys_files(hosts):
+    on_head, on_worker = (os.listdir(hosts.home(host) / ".warmpod/default/secrets") for host in (HEAD, WORKER))
+    assert "WARMPOD_VIEW_KEY" in on_head and [name for name in on_worker if "KEY" in name] == []
+
+
 def test_ray_up_routes_a_hit_and_restores_across_hosts(hosts):
     head = hosts.client(HEAD)
     prompt, cold = next(decisive_prompts(head, 840, "across"))

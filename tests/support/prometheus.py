@@ -32,7 +32,7 @@ def prometheus(folder, url, job=None):
     config = yaml.safe_load(config.replace("15s", "2s"))
     config["scrape_configs"][0] |= job or {}
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    (folder / "admin-key").write_text("admin")
+    (folder / "view-key").write_text("view")
     address = f"127.0.0.1:{free_port()}"
     flags = [f"--web.listen-address={address}", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
     server = subprocess.Popen([program("prometheus"), *flags, "--log.level=warn"], cwd=folder)

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from cluster.index.mirror import Mirror, MirroredPod
+from cluster.pod.supervisor.log_files import OFFSET_HEADER
 from cluster.protocol.pod_api import DRAIN_PATH, RESET_PATH
 from cluster.protocol.ranks import whole_id
 from cluster.router.admin import dashboard
@@ -101,7 +102,8 @@ class AdminEndpoints:
 
     async def _log(self, request: Request) -> Response:
         part = await self.logs.fetch(request.path_params["id"], _number(request, "offset"))
-        return Response(part, media_type="text/plain", headers={"x-content-type-options": "nosniff"})
+        headers = {"x-content-type-options": "nosniff", OFFSET_HEADER: str(part.offset)}
+        return Response(part.data, media_type="text/plain", headers=headers)
 
     def _find(self, pod_id: str) -> list[MirroredPod]:
         if ranks := self.mirror.find(pod_id):

@@ -18,6 +18,7 @@ from cluster.index.totals import Totals
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import count_whole, whole_id
 from cluster.router.admin.figures import advice_for, figures, usage_by_tenant
+from cluster.router.admin.mixed_weights import mixed_weights
 from cluster.router.admin.pin_status import pin_problems, pin_rows
 from cluster.router.admin.shortages import Shortage, pods_are_changing, routers_are_changing, routers_bottleneck
 from cluster.router.control.pod_counts import PodCounts
@@ -84,6 +85,7 @@ class Status:
         pins = pin_rows(self._warmer)
         notices += pin_problems(pins)
         self.is_current = not faults
+        faults += mixed_weights(infos, shortages)
         totals = self.counters()
         return {
             "state": self._state(shortages, faults),
@@ -200,6 +202,7 @@ class Status:
             "rank": info.rank,
             "model": info.model,
             "names": info.names,
+            "weights": info.weights and info.weights.digest,
             "group": info.group,
             "role": info.role,
             "tasks": info.tasks,
