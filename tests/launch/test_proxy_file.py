@@ -1,27 +1,40 @@
-"""Our rules in the file that Serve writes for HAProxy. tests/router/test_carrying.py runs them."""
+"""Our rules in the file that Serve writes for HAProxy. tests/router/test_carrying.py and test_endpoint.py run them."""
 
 import os
 import subprocess
 
 import pytest
 
-from cluster.launch.proxy.haproxy_file import with_carrying
+from cluster.launch.proxy.haproxy_file import with_our_rules
 from cluster.launch.proxy.launcher import BINARY_VARIABLE, launcher_variables, write_launcher
 
 SERVES_FILE = """global
     stats socket /tmp/admin.sock mode 666
     maxconn 4096
     nbthread 4
+defaults
+    errorfile 503 /tmp/500.http
 frontend http_frontend
     bind 127.0.0.1:8000
     default_backend default_backend
+backend default_backend
+    http-request return status 404 content-type text/plain
 """
 
 
-@pytest.mark.parametrize(("cores", "files", "threads", "clients"), [(2, 1200, 1, 100), (64, 524288, 4, 4096)])
-def test_threads_and_clients_fit_the_node_within_serves_own_settings(cores, files, threads, clients):
-    lines = [line.strip() for line in with_carrying(SERVES_FILE, cores, files).splitlines()]
-    assert {f"nbthread {threads}", f"bind 127.0.0.1:8000 maxconn {clients}"} <= set(lines)
+@pytest.mark.parametrize(
+    ("cores", "files", "threads", "clients", "carried"),
+    [(2, 1300, 1, 200, 80), (4, 20_000, 2, 4875, 1950), (64, 524_288, 4, 32768, 32768)],
+)
+def test_threads_and_clients_fit_the_node(cores, files, threads, clients, carried):
+    lines = {line.strip() for line in with_our_rules(SERVES_FILE, cores, files).splitlines()}
+    assert {f"nbthread {threads}", f"bind 127.0.0.1:8000 maxconn {clients}"} <= lines
+    assert f"acl can_carry be_conn(warmpod_carrier) lt {carried}" in lines
+
+
+def test_a_launcher_that_is_written_again_does_not_start_itself(tmp_path, monkeypatch):
+    monkeypatch.setenv(BINARY_VARIABLE, str(write_launcher(tmp_path)))
+    assert str(tmp_path) not in write_launcher(tmp_path).read_text()
 
 
 def test_ray_gets_the_launcher_unless_it_cannot_run_or_the_operator_has_named_a_program(tmp_path, monkeypatch, capsys):

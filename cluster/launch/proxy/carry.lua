@@ -11,6 +11,9 @@ local MOST_KIB = 256 * 1024 -- for all that the script holds on one thread
 
 local REST, IF_BROKEN = "x-warmpod-rest", "x-warmpod-if-broken"
 local NOT_PASSED_ON = { ["connection"] = true, ["expect"] = true, [REST] = true, [IF_BROKEN] = true }
+-- The router watches for a client that leaves, so Serve need not start two more tasks for that. One of those would also
+-- ask for the body at once.
+local OUR_HEADERS = "expect: 100-continue\r\nx-request-disconnect-disabled: ?1\r\n"
 local LAST_CHUNK = "0\r\n\r\n"
 
 local function connect(...)
@@ -83,9 +86,9 @@ local function pass_bytes(router, client, count)
 end
 
 -- A send that begins on a socket whose buffer is just full may never be woken (hlua_socket_write_yield in hlua.c). So
--- a request goes in one send, unless so many are being uploaded that they would take too much memory.
-local function upload(client, router, head, count)
-    local pieces = { head }
+-- a body goes in one send, unless so many are being uploaded that they would take too much memory.
+local function upload(client, router, count)
+    local pieces = {}
     while count > 0 do
         local piece = client:receive(math.min(count, PIECE_BYTES))
         if piece == "" then
@@ -101,21 +104,6 @@ local function upload(client, router, head, count)
     end
     router:send(table.concat(pieces))
     return true
-end
-
-local function pass_request(client, router)
-    local first, headers, named = read_head(function()
-        return client:getline():match("^(.*)\r\n$")
-    end)
-    if not first then
-        return false
-    end
-    if named["expect"] then
-        client:send("HTTP/1.1 100 Continue\r\n\r\n")
-    end
-    -- The router watches for a client that leaves, so Serve need not start two more tasks for that.
-    local head = first:gsub("1%.0$", "1.1") .. "\r\n" .. headers .. "x-request-disconnect-disabled: ?1\r\n\r\n"
-    return upload(client, router, head, tonumber(named["content-length"]))
 end
 
 -- A router that says any more has given the pod up. One that dies says nothing, and the stream goes on.
@@ -153,8 +141,7 @@ local function pass_carried_stream(router, client, named)
 end
 
 -- Where an answer breaks off, this just ends. HAProxy then cuts the client's connection, or answers with an error.
-local function pass_answer(router, client)
-    local first, headers, named = read_answers_head(router)
+local function pass_answer(router, client, first, headers, named)
     if not first then
         return
     end
@@ -168,13 +155,32 @@ local function pass_answer(router, client)
     end
 end
 
+-- The router asks for the body once it has checked the key. Until then, nothing here waits for the client.
+local function carry(client, router)
+    local request, headers, named = read_head(function()
+        return client:getline():match("^(.*)\r\n$")
+    end)
+    if not request then
+        return
+    end
+    router:send(request:gsub("1%.0$", "1.1") .. "\r\n" .. headers .. OUR_HEADERS .. "\r\n")
+    local status, answers_headers, answers_named = read_answers_head(router)
+    if not (status or ""):find(" 100 ") then
+        return pass_answer(router, client, status, answers_headers, answers_named)
+    end
+    if named["expect"] then
+        client:send("HTTP/1.1 100 Continue\r\n\r\n")
+    end
+    if upload(client, router, tonumber(named["content-length"])) then
+        pass_answer(router, client, read_answers_head(router))
+    end
+end
+
 core.register_service("warmpod_carry", "tcp", function(client)
     local router = connect("unix@" .. ROUTERS)
     if not router then
         return
     end
-    if pass_request(client, router) then
-        pass_answer(router, client)
-    end
+    carry(client, router)
     router:close()
 end)

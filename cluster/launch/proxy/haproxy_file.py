@@ -1,25 +1,46 @@
-"""Adds our rules to the file that Serve has just written for HAProxy. It is run with HAProxy's own arguments.
+"""Adds our rules to the file that Serve has just written for HAProxy. It is run with HAProxy's own arguments, and
+prints those that HAProxy should get too.
 
 A request goes from Serve's frontend to our script, and from there through that frontend again to a router. Serve's own
 ways to ask a router hold a whole body in one buffer, and cannot move a request whose pod fails.
 """
 
+import json
 import os
 import re
 import resource
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from cluster.errors import WarmpodError
 from cluster.protocol.held_streams import CARRIED_ROUTES, PROXY_HEADER, PROXY_VERSION
 
-SCRIPT = Path(__file__).with_name("carry.lua")
+CARRY_SCRIPT = shlex.quote(str(Path(__file__).with_name("carry.lua")))
+REFUSE_SCRIPT = shlex.quote(str(Path(__file__).with_name("refuse.lua")))
 MOST_BODY_BYTES = 16 << 20  # a larger one goes straight to a router, which can refuse it by its length alone
-# A carried stream has its client, its router, its pod, and both ends of our two sockets.
-FILES_PER_STREAM, OTHER_FILES = 7, 500
 CORES_PER_THREAD = 2  # threads that wait for a core cost more than they carry
 
+CLIENTS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
+MAX_CLIENTS = 32768  # at a buffer of 16 KiB each, unfinished headers can take 512 MiB
+FILES_PER_CLIENT = 2  # its own connection, and one to a router
+FILES_PER_CARRIED = 5  # and for a carried stream, one to its pod and both ends of our two sockets
+OTHER_FILES = 500
+HEADERS_S = 5
+KEEP_ALIVE_S = 900  # longer than load balancers keep an idle connection, so that they close it first
+
+
+def _error(status: int, message: str, kind: str) -> str:
+    """In a form that the clients of both OpenAI's and Anthropic's API can read."""
+    body = {"type": "error", "error": {"message": message, "type": kind, "param": None, "code": status}}
+    return f"status {status} content-type application/json string '{json.dumps(body)}'"
+
+
+NO_ROUTER = _error(503, "No router is ready. Try again shortly.", "api_error") + " hdr retry-after 2"
+NO_BODY = _error(400, "This request takes no body.", "invalid_request_error")
 LIMITS = """\
     maxconn {connections}
     nosplice
@@ -27,7 +48,8 @@ LIMITS = """\
     # These two would count the script's running time over a whole stream, and by the clock on the wall.
     tune.lua.service-timeout 0
     tune.lua.burst-timeout 0
-    lua-load-per-thread {script} {folder}/ask.sock"""
+    lua-load-per-thread {carry} {folder}/ask.sock
+    lua-load-per-thread {refuse}"""
 # As a service of the frontend itself, the script would not learn of a client that leaves before its answer begins.
 CARRIER = """\
 backend warmpod_carrier
@@ -47,29 +69,83 @@ LISTENERS = f"""\
     acl from_script so_name warmpod
     http-request del-header {PROXY_HEADER}
     http-request set-header {PROXY_HEADER} {PROXY_VERSION} if from_script
-    http-request set-log-level silent if from_script"""
+    http-request set-log-level silent if from_script
+"""
+# Only routers know the keys. So these rules bound how long any connection keeps its place, unless it is being served.
+IDLE_CLIENTS = f"""\
+    timeout http-request {HEADERS_S}s
+    option http-ignore-probes
+    timeout http-keep-alive {KEEP_ALIVE_S}s
+    acl half_full dst_conn gt {{half_of_clients}}
+    acl no_key status 401
+    http-after-response set-header connection close if no_key || half_full
+    # HTTP/2 would ignore that header.
+    option disable-h2-upgrade
+"""
+UNWANTED_BODIES = f"""\
+    acl has_body req.hdr_val(content-length) gt 0
+    acl has_body req.hdr(transfer-encoding) -m found
+    # These can succeed with no key, and before their body has come.
+    acl takes_no_body method GET HEAD OPTIONS
+    acl takes_no_body path,url_dec -m beg /-/
+    http-request deny {NO_BODY} if has_body takes_no_body
+    # Any other request with no key gets one of these refusals, or an error of Serve's that is not JSON.
+    http-request set-var(txn.has_body) bool(true) if has_body !from_script
+    http-request set-var(txn.body_bytes) req.hdr_val(content-length)
+    acl had_body var(txn.has_body) -m bool
+    acl refusal status 401 404 405 503
+    acl failure status ge 300
+    acl json res.hdr(content-type) -m beg application/json
+    acl from_pod res.hdr(x-warmpod-pod) -m found
+    acl refused var(txn.refused) -m bool
+    http-response set-var(txn.refused) bool(true) if had_body !from_pod refusal || had_body !from_pod failure !json
+    http-response wait-for-body time {HEADERS_S}s if refused
+    http-response lua.warmpod_refuse if refused"""
 CHOICE = f"""\
     acl carried_route path {" ".join(CARRIED_ROUTES)}
     acl carried_length req.hdr_val(content-length) le {MOST_BODY_BYTES}
-    use_backend warmpod_carrier if METH_POST carried_route carried_length !from_script
+    acl can_carry be_conn(warmpod_carrier) lt {{carried}}
+    use_backend warmpod_carrier if METH_POST carried_route carried_length can_carry !from_script
 """
 
 
-def with_carrying(config: str, cores: int, most_files: int) -> str:
+def with_our_rules(config: str, cores: int, most_files: int, most_clients: int = MAX_CLIENTS) -> str:
     folder = Path(_find(config, r"stats socket (\S+) .*")[1]).parent
     threads = _find(config, r"nbthread (\d+)")
     config = _replace(threads, f"    nbthread {min(int(threads[1]), max(cores // CORES_PER_THREAD, 1))}")
-    limit = _find(config, r"maxconn (\d+)")
-    clients = min(int(limit[1]), (most_files - OTHER_FILES) // FILES_PER_STREAM)
-    connections = clients * FILES_PER_STREAM // 2  # HAProxy makes room for two files a connection
-    config = _replace(limit, LIMITS.format(connections=connections, script=shlex.quote(str(SCRIPT)), folder=folder))
+    clients, carried = share_files(most_files, most_clients)
+    connections = (clients * FILES_PER_CLIENT + carried * FILES_PER_CARRIED) // 2  # HAProxy counts two files for each
+    limits = LIMITS.format(connections=connections, carry=CARRY_SCRIPT, refuse=REFUSE_SCRIPT, folder=folder)
+    config = _replace(_find(config, r"maxconn \d+"), limits)
+    # Serve would answer 500 when it has a route with no router, and 404 when it has no route.
+    config = _replace(_find(config, r"errorfile 503 .*"), f"    http-error {NO_ROUTER}")
+    config = _replace(_find(config, r"http-request return status 404 .*"), f"    http-request return {NO_ROUTER}")
 
     before, title, frontend = config.partition("frontend http_frontend\n")
     listener = _find(frontend, r"bind (\S+)")
-    frontend = _replace(listener, LISTENERS.format(address=listener[1], clients=clients, folder=folder))
+    listeners = LISTENERS.format(address=listener[1], clients=clients, folder=folder)
+    frontend = _replace(listener, listeners + IDLE_CLIENTS.format(half_of_clients=clients // 2) + UNWANTED_BODIES)
     first_choice = _find(frontend, r"(?:use|default)_backend .*")
-    frontend = _replace(first_choice, CHOICE + first_choice[0])
+    frontend = _replace(first_choice, CHOICE.format(carried=carried) + first_choice[0])
     return before + CARRIER.format(folder=folder) + title + frontend
+
+
+def share_files(most_files: int, most_clients: int) -> tuple[int, int]:
+    """Returns how many clients fit, and for how many of them a stream can be carried. Clients get half at most."""
+    files = most_files - OTHER_FILES
+    clients = min(most_clients, files // 2 // FILES_PER_CLIENT)
+    carried = min(clients, (files - clients * FILES_PER_CLIENT) // FILES_PER_CARRIED)
+    return clients, carried
+
+
+def find_predecessors(file: Path) -> list[str]:
+    """An HAProxy that has outlived its actor keeps the port, and Serve's next actor does not know of it."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.name() == "haproxy" and str(file) in process.cmdline():
+                found.append(str(process.pid))
+    return found
 
 
 def _find(config: str, line: str) -> re.Match[str]:
@@ -84,5 +160,8 @@ def _replace(found: re.Match[str], lines: str) -> str:
 
 if __name__ == "__main__":
     file = Path(sys.argv[sys.argv.index("-f") + 1])  # Serve knows its processes by this path, so the file keeps it
+    if "-sf" not in sys.argv and (predecessors := find_predecessors(file)):
+        print("-sf", *predecessors)  # they give the port up, and finish their answers
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    file.write_text(with_carrying(file.read_text(), len(os.sched_getaffinity(0)), most_files))
+    most_clients = int(os.environ.get(CLIENTS_VARIABLE, MAX_CLIENTS))
+    file.write_text(with_our_rules(file.read_text(), len(os.sched_getaffinity(0)), most_files, most_clients))
