@@ -18,13 +18,13 @@ from cluster.config.roles import check_roles
 from cluster.config.settings import Config, DeviceName
 from cluster.errors import WarmpodError
 from cluster.launch import counts, preflight, processes, ray_cluster, redis_server
+from cluster.launch.janitor import folder_with_janitor
 from cluster.launch.log_pipe import pipe_to_output
 from cluster.launch.origin import Origin
 from cluster.launch.ray_watch import RayWatch
 from cluster.launch.waiting import Say, deploy_and_wait
 from cluster.pool.store.backends import REDIS_FILL
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 OWN_STORE_SHARE = 0.15  # of the machine's memory, taken as it fills
 CORES_PER_ROUTER = 2  # the proxy and the pods need some too
 REDIS_OWN_BYTES = 64 << 20
@@ -61,7 +61,7 @@ def running_cluster(
         say("No admin key is set, so `warmpod status` and the other admin routes are closed. Set one with --admin-key.")
     with ExitStack() as stack:
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_DIR else "/tmp"
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="warmpod-", dir=parent)))
+        folder = stack.enter_context(folder_with_janitor("warmpod-", parent))
         processes.adopt_orphans()
         stack.callback(ray_cluster.leave_ray)
         stack.callback(processes.kill_descendants)
@@ -95,7 +95,7 @@ def _undeploy(config: Config, watch: RayWatch) -> None:
 
 
 def _handle_stop_signals(handler: Any) -> None:
-    for number in STOP_SIGNALS:
+    for number in processes.STOP_SIGNALS:
         signal.signal(number, handler)
 
 

@@ -99,8 +99,7 @@ def _check_ray_port() -> None:
 
 
 def _marked() -> dict[str, str]:
-    # Without SPT_NOENV, a process that sets its title overwrites the environment that others can read.
-    return os.environ | {MARK: str(home()), "SPT_NOENV": "1", PYTHON_VARIABLE: f"{home()}/bin/python"}
+    return os.environ | processes.KEEP_ENVIRONMENT | {MARK: str(home()), PYTHON_VARIABLE: f"{home()}/bin/python"}
 
 
 def _start_ray(address: str, *options: str) -> None:

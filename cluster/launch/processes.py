@@ -7,6 +7,9 @@ from contextlib import suppress
 
 import psutil
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Without it, a process that sets its title overwrites the environment that others can read, and with that any mark.
+KEEP_ENVIRONMENT = {"SPT_NOENV": "1"}
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl

@@ -32,17 +32,25 @@ HAPROXY = {
     # Serve kills a proxy that is not ready after three of these, which fails the start. A busy node needs over 3 x 5 s.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",  # likewise, for a proxy that has started
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",  # a dead proxy actor is replaced after three, of 10 s by default
 }
 # Workers go on serving for this long without the head.
 WITHOUT_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": "660"}
 FLEET_ENVIRONMENT = NO_REPORTS | HAPROXY | WITHOUT_HEAD | {"RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor"}
 
 
+def _as_driver() -> dict[str, str]:
+    """Ray ends a process abruptly when its raylet is gone. Without this variable, it judges that by whether the parent is
+    process 1, as ours is under systemd. A raylet sets the variable anew for its workers.
+    """
+    return {"RAY_RAYLET_PID": str(os.getpid())}
+
+
 def prepare_private_ray(folder: Path) -> None:
     """Ray reads these when it is imported. With its own ports and files, it can run beside any other cluster."""
     ingress_port = 20000 + secrets.randbelow(100) * 100
     os.environ |= NO_REPORTS | LOOPBACK_ONLY | HAPROXY | launcher_variables(folder)
-    os.environ |= {
+    os.environ |= _as_driver() | {
         "VLLM_RPC_BASE_PATH": str(folder),
         # Ray would start a worker for each core, which lacks our runtime environment and so is never used.
         "RAY_enable_worker_prestart": "0",
@@ -129,7 +137,7 @@ def start_ray(folder: Path) -> None:
 
 
 def join_ray(address: str) -> None:
-    os.environ |= NO_REPORTS
+    os.environ |= NO_REPORTS | _as_driver()
     import ray
 
     try:
