@@ -3,10 +3,12 @@
 import gc
 import os
 import sys
+import threading
 from functools import partial
 
 import ray
 from ray import serve
+from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 from starlette.types import ASGIApp
 
 from actors.directory import find_pods
@@ -14,8 +16,11 @@ from actors.ray_runtime import RayRuntime
 from cluster.compat.accepting import accept_in_bulk
 from cluster.config.credentials import HF_TOKEN
 from cluster.config.settings import Config
+from cluster.errors import say
 from cluster.launch.preflight import routers_hub_variables
 from cluster.launch.proxy.launcher import uses_launcher
+from cluster.launch.proxy.proxies import attach_restarters
+from cluster.launch.waiting import wait_for_own_proxy
 from cluster.router.admin.pod_logs import read_log
 from cluster.router.server import RouterApp
 
@@ -43,12 +48,17 @@ class RouterActor:
             find_pods=partial(find_pods, config.name),
             behind_our_proxy=uses_launcher(),
         )
+        self._proxy_check = threading.Thread(target=wait_for_own_proxy, args=[config, say], daemon=True)
+        if RAY_SERVE_ENABLE_HA_PROXY:
+            threading.Thread(target=attach_restarters, args=[config], daemon=True).start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
     def check_health(self) -> None:
         self._app.check_health()
+        if self._proxy_check.ident is None:  # Serve's first check is the last step of a start
+            self._proxy_check.start()
 
     def record_autoscaling_stats(self) -> dict[str, float]:
         return {"cpu_share": self._app.lease.cpu.share}

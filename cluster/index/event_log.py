@@ -11,7 +11,7 @@ from cluster.index.schema import RECORDS_KEPT_S, Names
 
 KEPT_EVENTS = 200
 ENDED_KEPT_S = 600  # until every router has seen that the pod is gone
-EventKind = Literal["ready", "drained", "died", "lost", "scaled", "command", "router_stopped"]
+EventKind = Literal["ready", "drained", "died", "lost", "scaled", "command", "router_stopped", "proxy_restarted"]
 
 
 class ClusterEvent(Struct):

@@ -6,6 +6,7 @@ import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from http.client import HTTPException
 from math import inf
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ from cluster.errors import WarmpodError
 from cluster.index.history import decode_all
 from cluster.index.schema import REDIS_AWAY, Failure, Names, RouterState
 from cluster.launch import ray_cluster
+from cluster.launch.proxy import proxies
+from cluster.launch.proxy.silence import Silence, is_routers_answer
 from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
 from cluster.protocol.pod_info import PodInfo
 
@@ -50,6 +53,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
     assert config.redis
     started = said_at = time.monotonic()
     said, asked_serve_at = "", -inf
+    silence = Silence(config.log_dir, say)
     failure_keys = [Names(config.name).key("failures", group.name) for group in config.groups]
     with Redis.from_url(config.redis, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 0)) as redis:
         with suppress(RedisError):
@@ -64,6 +68,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
             progress = ""
             try:
                 status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
+                silence.end()
                 progress = " ".join(status["problems"]) or "Replacing what has changed."
                 if status["state"] == "ready":
                     applications = _applications_unless_failed(config)
@@ -77,7 +82,11 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                     for message in status["notes"] + status["problems"]:
                         say(message)
                     return
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, HTTPException) as error:
+                if progress or is_routers_answer(error) or not has_running_router(applications):
+                    silence.end()
+                else:
+                    silence.go_on(error)
                 progress = progress or explain_silence(applications, error)  # a failed /health leaves the problems
             with suppress(RedisError):
                 progress = " ".join([*describe_phases(redis, Names(config.name)), progress])
@@ -85,6 +94,20 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                 said, said_at = progress, time.monotonic()
                 say(f"[{said_at - started:3.0f} s] {progress}")
             time.sleep(0.5)
+
+
+def wait_for_own_proxy(config: Config, say: Say) -> None:
+    """For a router that has started. On Kubernetes no launch waits, and clients use the proxies beside the routers."""
+    silence = Silence(config.log_dir, say)
+    while proxies.find_own_proxy():
+        try:
+            open_url(f"{base_url(config)}/dashboard", None).close()
+            return
+        except TimeoutError:
+            return  # it may be full, and replacing it would cut every answer
+        except (OSError, HTTPException) as error:
+            silence.go_on(error)
+        time.sleep(ASK_SERVE_EVERY_S)
 
 
 def _applications_unless_failed(config: Config) -> list[Any]:
@@ -114,12 +137,17 @@ def describe_phases(redis: Any, names: Names) -> list[str]:
     ]
 
 
-def explain_silence(applications: Iterable[Any], error: Exception) -> str:
+def has_running_router(applications: Iterable[Any]) -> bool:
+    return any(routers.replica_states.get("RUNNING") for routers in _routers_of(applications))
+
+
+def explain_silence(applications: list[Any], error: Exception) -> str:
     """Why no router gave its status, by what Serve knows of the routers."""
-    for application in applications:
-        routers = application.deployments.get(ROUTERS_DEPLOYMENT)
-        if routers and routers.replica_states.get("RUNNING"):
-            return f"A router has started, and does not answer through Ray Serve's proxy yet: {error}"
-        if routers and routers.message:
-            return f"Ray Serve is starting a router. {routers.message}"
-    return "Ray Serve is starting a router."
+    if has_running_router(applications):
+        return f"A router has started, and does not answer through Ray Serve's proxy yet: {error}"
+    messages = [routers.message for routers in _routers_of(applications) if routers.message]
+    return " ".join(["Ray Serve is starting a router.", *messages])
+
+
+def _routers_of(applications: Iterable[Any]) -> list[Any]:
+    return [each.deployments[ROUTERS_DEPLOYMENT] for each in applications if ROUTERS_DEPLOYMENT in each.deployments]
