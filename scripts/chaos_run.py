@@ -1,8 +1,8 @@
 """Seeded traffic on a fleet of two hosts in namespaces, while its parts are killed, frozen and cut off, one at a time.
 
 First come the heavy loads of `chaos_loads`, with no fault. Then every answer is compared with a cold run. It exits
-with 1 after a load that harms others, a wrong answer, a hang, a failure that the fault does not excuse, or predictions
-that are not exact within 10 s of a recovery.
+with 1 after a load that harms others, a wrong answer, a hang, a failure that the fault does not excuse, a fault that
+status does not name, an endpoint that stays closed, or predictions that are not exact within 10 s of a recovery.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -26,6 +27,8 @@ from cluster.cli.tiny_model import write_tiny_model
 from cluster.index.schema import LEASE_S
 from cluster.launch.processes import find_marked
 from cluster.launch.ray_cluster import NO_REPORTS
+from scripts.chaos_endpoint import hold_silent_connections, kill_haproxy
+from scripts.chaos_index import ADDRESS_PORT, managed_index, url_of
 from scripts.chaos_loads import run_loads
 from tests.support.client import compared_tokens, wait_for
 from tests.support.fleet import fleet_on_hosts
@@ -39,8 +42,9 @@ FAULTS = [
     *("freeze pod", "freeze engine", "freeze router", "freeze index", "freeze store"),
     *("kill router", "kill index", "cut host", "freeze pod", "freeze pod", "freeze router", "freeze index"),
     *("freeze engine", "kill store"),
+    *("kill haproxy", "silent connections", "demote index", "fill index", "move index"),
 ]
-WORDS = {"pod": "cluster.pod", "engine": "VLLM::EngineCore", "router": ":router", "index": "redis-server"}
+WORDS = {"pod": "cluster.pod", "engine": "VLLM::EngineCore", "router": ":router"}
 
 
 class Traffic:
@@ -62,6 +66,8 @@ class Traffic:
                     outcome = "excused: a broken stream that cannot be resumed"
                 elif outcome.startswith("lost") and "kill router" in met:
                     outcome = "excused: inside a killed router"
+                elif outcome == "lost: no answer" and "kill haproxy" in met:
+                    outcome = "excused: HAProxy was dead"
                 elif outcome != "right":
                     print(f"  {outcome}: {body}, during {met}")
                 self.outcomes[outcome] += 1
@@ -78,8 +84,9 @@ class Traffic:
             reply = self.cluster.http.post("/v1/completions", json=body, timeout=HANG_S)
         except httpx.HTTPError as error:
             return "hang" if isinstance(error, httpx.TimeoutException) else "lost: no answer"
-        if not reply.is_success:  # only a router answers in JSON
-            kind = "refused" if reply.text.startswith("{") else "lost"
+        if not reply.is_success:
+            is_proxys = not reply.text.startswith("{") or "No router is ready" in reply.text
+            kind = "lost" if is_proxys and reply.status_code != 404 else "refused"
             return f"{kind}: status {reply.status_code} {reply.text[:120]!r}"
         lines = [line[6:] for line in reply.text.splitlines() if line.startswith("data: {")]
         chunks = list(map(json.loads, lines if body["stream"] else [reply.text]))
@@ -108,6 +115,7 @@ class Traffic:
 
 def processes_of(hosts, part):
     found = find_marked("WARMPOD_TEST_STORE", str(hosts.folder)) if part == "store" else []
+    found = hosts.index.processes() if part == "index" else found
     named = []
     for process in found or hosts.processes(HEAD) + hosts.processes(WORKER):
         with suppress(psutil.Error):
@@ -116,8 +124,22 @@ def processes_of(hosts, part):
     return named
 
 
-def strike(hosts, fault, rng):
-    """Returns once the fault is over, if it ends by itself."""
+def strike(hosts, cluster, fault, rng):
+    """Returns what went wrong, once the fault is over if it ends by itself."""
+    checked = {
+        "kill haproxy": partial(kill_haproxy, hosts),
+        "silent connections": hold_silent_connections,
+        "demote index": hosts.index.demote,
+        "fill index": hosts.index.fill,
+        "move index": hosts.index.move,
+    }
+    if fault in checked:
+        return [f"{fault}: {wrong}" for wrong in checked[fault](cluster)]
+    kill_freeze_or_cut(hosts, fault, rng)
+    return []
+
+
+def kill_freeze_or_cut(hosts, fault, rng):
     action, part = fault.split()
     if action == "cut":
         hosts.run("ip", "link", "set", "link11", "down")
@@ -139,32 +161,36 @@ def has_recovered(cluster):
         return status["state"] == "ready" and not status["problems"] and len(status["routers"]) == 2
 
 
-def main(seed, requests, faults, loads):
+def main(seed, requests, faults, only, loads):
     rng, slowest_s = random.Random(seed), 0
+    chosen = [name.replace("-", " ") for name in only] if only else FAULTS
+    faults = len(chosen) if faults is None else faults
     os.environ |= NO_REPORTS
     with tempfile.TemporaryDirectory(prefix="chaos-") as name:
         write_tiny_model("gdn", model := Path(name, "model"))
         with (
-            fleet_on_hosts(Path(name), str(model), resume_streams=True) as hosts,
+            fleet_on_hosts(Path(name), str(model), resume_streams=True, redis=url_of(ADDRESS_PORT)) as hosts,
+            managed_index(Path(name)) as hosts.index,
             ThreadPoolExecutor(CLIENTS) as threads,
         ):
             hosts.ray_up()
             cluster = hosts.client(HEAD)
             harms = run_loads(cluster, processes_of(hosts, "router")) if loads else []
+            harms = [f"Under load: {harm}" for harm in harms]
             traffic = Traffic(cluster, rng)
             clients = [threads.submit(traffic.run, client, rng.random()) for client in range(CLIENTS)]
             try:
-                for number, fault in enumerate(islice(cycle(rng.sample(FAULTS, len(FAULTS))), faults), 1):
+                for number, fault in enumerate(islice(cycle(rng.sample(chosen, len(chosen))), faults), 1):
                     time.sleep(rng.uniform(1, 3))
                     over = [float("inf")]
                     traffic.faults.append((fault, started := time.monotonic(), lambda over=over: over[0]))
-                    strike(hosts, fault, rng)
+                    harms += strike(hosts, cluster, fault, rng)
                     over[0] = time.monotonic()
                     wait_for(lambda: has_recovered(cluster), START_S, 0.5)
                     recovery_s, exact_s = time.monotonic() - started, traffic.seconds_until_exact()
                     slowest_s = max(slowest_s, exact_s)
                     print(
-                        f"{number:3} {fault:<14} recovered after {recovery_s:3.0f} s, exact {exact_s:4.1f} s later;",
+                        f"{number:3} {fault:<18} recovered after {recovery_s:3.0f} s, exact {exact_s:4.1f} s later;",
                         end=" ",
                     )
                     print(f"{traffic.outcomes.total()} requests so far")
@@ -175,7 +201,7 @@ def main(seed, requests, faults, loads):
                 client.result()
     print(*(f"{count:6} {outcome}" for outcome, count in traffic.outcomes.most_common()), sep="\n")
     for harm in harms:
-        print(f"Under load: {harm}")
+        print(harm)
     excused = all(each.startswith(("right", "excused")) for each in traffic.outcomes)
     return bool(harms) or slowest_s > EXACT_WITHIN_S or not excused
 
@@ -184,6 +210,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--requests", type=int, default=2000, help="the least")
-    parser.add_argument("--faults", type=int, default=20)
+    parser.add_argument("--faults", type=int, help="how many; by default, each of the list once")
+    names = sorted({fault.replace(" ", "-") for fault in FAULTS})
+    parser.add_argument("--only", nargs="+", choices=names, metavar="FAULT", help=f"any of {', '.join(names)}")
     parser.add_argument("--loads", action=argparse.BooleanOptionalAction, default=True, help="the heavy ones")
     sys.exit(main(**vars(parser.parse_args())))
