@@ -20,7 +20,7 @@ from cluster.errors import say
 from cluster.launch.preflight import routers_hub_variables
 from cluster.launch.proxy.launcher import uses_launcher
 from cluster.launch.proxy.proxies import attach_restarters
-from cluster.launch.waiting import wait_for_own_proxy
+from cluster.launch.waiting import wait_for_route
 from cluster.router.admin.pod_logs import read_log
 from cluster.router.server import RouterApp
 
@@ -48,7 +48,7 @@ class RouterActor:
             find_pods=partial(find_pods, config.name),
             behind_our_proxy=uses_launcher(),
         )
-        self._proxy_check = threading.Thread(target=wait_for_own_proxy, args=[config, say], daemon=True)
+        self._route_check = threading.Thread(target=wait_for_route, args=[config, say], daemon=True)
         if RAY_SERVE_ENABLE_HA_PROXY:
             threading.Thread(target=attach_restarters, args=[config], daemon=True).start()
 
@@ -57,8 +57,8 @@ class RouterActor:
 
     def check_health(self) -> None:
         self._app.check_health()
-        if self._proxy_check.ident is None:  # Serve's first check is the last step of a start
-            self._proxy_check.start()
+        if self._route_check.ident is None:  # Serve's first check is the last step of a start
+            self._route_check.start()
 
     def record_autoscaling_stats(self) -> dict[str, float]:
         return {"cpu_share": self._app.lease.cpu.share}

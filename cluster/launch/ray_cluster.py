@@ -40,8 +40,8 @@ FLEET_ENVIRONMENT = NO_REPORTS | HAPROXY | WITHOUT_HEAD | {"RAY_DEFAULT_PYTHON_V
 
 
 def _as_driver() -> dict[str, str]:
-    """Ray ends a process abruptly when its raylet is gone. Without this variable, it judges that by whether the parent is
-    process 1, as ours is under systemd. A raylet sets the variable anew for its workers.
+    """Ray ends a process abruptly when its raylet is gone. Without this variable, it judges that by whether the parent
+    is process 1, as ours is under systemd. A raylet sets the variable anew for its workers.
     """
     return {"RAY_RAYLET_PID": str(os.getpid())}
 

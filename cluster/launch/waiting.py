@@ -9,6 +9,7 @@ from contextlib import suppress
 from http.client import HTTPException
 from math import inf
 from typing import Any, TypeVar
+from urllib.error import HTTPError
 
 from msgspec import msgpack
 from redis import Redis, RedisError
@@ -96,17 +97,18 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
             time.sleep(0.5)
 
 
-def wait_for_own_proxy(config: Config, say: Say) -> None:
+def wait_for_route(config: Config, say: Say) -> None:
     """For a router that has started. On Kubernetes no launch waits, and clients use the proxies beside the routers."""
+    url = base_url(config.model_copy(update=proxies.address()))  # a fleet's routers are not told the port
     silence = Silence(config.log_dir, say)
     while proxies.find_own_proxy():
         try:
-            open_url(f"{base_url(config)}/dashboard", None).close()
+            open_url(f"{url}/dashboard", None).close()
             return
-        except TimeoutError:
-            return  # it may be full, and replacing it would cut every answer
-        except (OSError, HTTPException) as error:
+        except HTTPError as error:
             silence.go_on(error)
+        except (OSError, HTTPException):
+            pass  # Serve replaces a proxy that does not start, and to replace a full one would cut all of its answers
         time.sleep(ASK_SERVE_EVERY_S)
 
 

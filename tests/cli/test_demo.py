@@ -4,12 +4,17 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
+from cluster.launch.preflight import check_port
+from cluster.launch.processes import free_port
+from tests.support.client import wait_for
 from tests.support.prompts import tokens
 from tests.support.ray_nodes import existing_ray
-from tests.support.real import ROOT, WARMPOD, Command, real_cluster
+from tests.support.real import ROOT, START_S, WARMPOD, Command, real_cluster
 
 pytestmark = pytest.mark.engine
 
@@ -25,6 +30,42 @@ def check_demo(folder, program):
 
 def test_the_demo_prints_a_row_with_hits_for_each_pod(tmp_path):
     check_demo(tmp_path, WARMPOD)
+
+
+@pytest.fixture
+def temporary():
+    """The environment of a command whose temporary folders can be listed. A longer path would not be used."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield {"TMPDIR": folder, "XDG_STATE_HOME": f"{folder}/state"}
+
+
+def folders_left(environment):
+    return list(Path(environment["TMPDIR"]).glob("warmpod-*"))
+
+
+@pytest.mark.long
+def test_the_demo_ends_well_when_process_1_has_started_it(tmp_path, temporary):
+    namespace = ["--pid", "--fork", "--mount-proc", "--kill-child"]
+    script = f"{shlex.quote(WARMPOD)} demo; exit $?"
+    demo = Command(tmp_path, *namespace, "sh", "-c", script, program="unshare", environment=temporary)
+    assert demo.finish() == 0, demo.output
+    assert folders_left(temporary) == []
+
+
+@pytest.mark.long
+def test_a_killed_cluster_leaves_no_process_no_port_and_no_folder(tmp_path, temporary):
+    port = free_port()
+    demo = Command(tmp_path, "demo", "--keep", "--port", port, environment=temporary)
+    try:
+        wait_for(lambda: "Ready:" in demo.output or demo.process.poll() is not None, START_S)
+        assert len(folders_left(temporary)) == 2, demo.output
+        demo.process.kill()
+        wait_for(lambda: not demo.processes())
+    finally:
+        demo.process.kill()
+        demo.finish()
+    check_port("127.0.0.1", port)
+    assert folders_left(temporary) == []
 
 
 @pytest.mark.long

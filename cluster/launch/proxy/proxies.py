@@ -27,6 +27,14 @@ def find_own_proxy() -> Any | None:
     return find_proxies().get(ray.get_runtime_context().get_node_id())
 
 
+def address() -> dict[str, Any]:
+    """The `host` and `port` of every proxy."""
+    from ray.serve.context import _get_global_client
+
+    options = _get_global_client().http_config
+    return {"host": options.host, "port": options.port}
+
+
 def attach_restarters(config: Config) -> None:
     """Gives each proxy a restarter, also those that come later. It never returns."""
     from ray.exceptions import RayError
