@@ -108,16 +108,17 @@ async def test_streams_beyond_the_open_files_are_relayed(fleet, pod):
     file = Path(proxy.api.config_file_path)
     file.write_text(re.sub(r"(be_conn\(warmpod_carrier\) lt) \d+", r"\1 1", file.read_text()))
     await proxy.api._graceful_reload()  # the launcher leaves a file alone that has our rules
-    asking, streams = [], []
+    streams = []
     for _ in range(2):
-        body = {"prompt": "a", "stream": True}
-        asking.append(asyncio.create_task(proxy.post("/v1/completions", json=body, headers=KEY)))
-        streams.append(await pod.streams.get())
-        streams[-1].put_nowait(EVENT)
-        await eventually(lambda: pod.collections)
-    for events in streams:
+        request = proxy.build_request("POST", "/v1/completions", json={"prompt": "a", "stream": True}, headers=KEY)
+        asking = asyncio.create_task(proxy.send(request, stream=True))
+        events = await pod.streams.get()
+        events.put_nowait(EVENT)
+        streams.append((events, await asking))
+    for events, reply in streams:
+        events.put_nowait(EVENT)
         events.put_nowait(None)
-    assert [(await each).content for each in asking] == [EVENT, EVENT]
+        assert await reply.aread() == EVENT * 2
     assert len(pod.collections) == 1
 
 
