@@ -6,8 +6,10 @@ import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from http.client import HTTPException
 from math import inf
 from typing import Any, TypeVar
+from urllib.error import HTTPError
 
 from msgspec import msgpack
 from redis import Redis, RedisError
@@ -19,6 +21,8 @@ from cluster.errors import WarmpodError
 from cluster.index.history import decode_all
 from cluster.index.schema import REDIS_AWAY, Failure, Names, RouterState
 from cluster.launch import ray_cluster
+from cluster.launch.proxy import proxies
+from cluster.launch.proxy.silence import Silence, is_routers_answer
 from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
 from cluster.protocol.pod_info import MIXED_WEIGHTS, PodInfo
 
@@ -50,6 +54,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
     assert config.redis
     started = said_at = time.monotonic()
     said, asked_serve_at = "", -inf
+    silence = Silence(config.log_dir, say)
     failure_keys = [Names(config.name).key("failures", group.name) for group in config.groups]
     with Redis.from_url(config.redis, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 0)) as redis:
         with suppress(RedisError):
@@ -64,6 +69,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
             progress = ""
             try:
                 status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
+                silence.end()
                 progress = " ".join(status["problems"]) or "Replacing what has changed."
                 if status["state"] == "ready":
                     applications = _applications_unless_failed(config)
@@ -78,7 +84,11 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                     for message in status["notes"] + status["problems"]:
                         say(message)
                     return
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, HTTPException) as error:
+                if progress or is_routers_answer(error) or not has_running_router(applications):
+                    silence.end()
+                else:
+                    silence.go_on(error)
                 progress = progress or explain_silence(applications, error)  # a failed /health leaves the problems
             with suppress(RedisError):
                 progress = " ".join([*describe_phases(redis, Names(config.name)), progress])
@@ -86,6 +96,21 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                 said, said_at = progress, time.monotonic()
                 say(f"[{said_at - started:3.0f} s] {progress}")
             time.sleep(0.5)
+
+
+def wait_for_route(config: Config, say: Say) -> None:
+    """For a router that has started. On Kubernetes no launch waits, and clients use the proxies beside the routers."""
+    url = base_url(config.model_copy(update=proxies.address()))  # a fleet's routers are not told the port
+    silence = Silence(config.log_dir, say)
+    while proxies.find_own_proxy():
+        try:
+            open_url(f"{url}/dashboard", None).close()
+            return
+        except HTTPError as error:
+            silence.go_on(error)
+        except (OSError, HTTPException):
+            pass  # Serve replaces a proxy that does not start, and to replace a full one would cut all of its answers
+        time.sleep(ASK_SERVE_EVERY_S)
 
 
 def _applications_unless_failed(config: Config) -> list[Any]:
@@ -115,12 +140,17 @@ def describe_phases(redis: Any, names: Names) -> list[str]:
     ]
 
 
-def explain_silence(applications: Iterable[Any], error: Exception) -> str:
+def has_running_router(applications: Iterable[Any]) -> bool:
+    return any(routers.replica_states.get("RUNNING") for routers in _routers_of(applications))
+
+
+def explain_silence(applications: list[Any], error: Exception) -> str:
     """Why no router gave its status, by what Serve knows of the routers."""
-    for application in applications:
-        routers = application.deployments.get(ROUTERS_DEPLOYMENT)
-        if routers and routers.replica_states.get("RUNNING"):
-            return f"A router has started, and does not answer through Ray Serve's proxy yet: {error}"
-        if routers and routers.message:
-            return f"Ray Serve is starting a router. {routers.message}"
-    return "Ray Serve is starting a router."
+    if has_running_router(applications):
+        return f"A router has started, and does not answer through Ray Serve's proxy yet: {error}"
+    messages = [routers.message for routers in _routers_of(applications) if routers.message]
+    return " ".join(["Ray Serve is starting a router.", *messages])
+
+
+def _routers_of(applications: Iterable[Any]) -> list[Any]:
+    return [each.deployments[ROUTERS_DEPLOYMENT] for each in applications if ROUTERS_DEPLOYMENT in each.deployments]
