@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -29,11 +28,12 @@ from cluster.config.settings import Config
 from cluster.errors import WarmpodError, say
 from cluster.launch import preflight
 from cluster.launch.doctor.diagnose import diagnose
-from cluster.launch.local import STOP_SIGNALS, running_cluster
+from cluster.launch.janitor import folder_with_janitor
+from cluster.launch.local import running_cluster
 from cluster.launch.manifests import kuberay, ray_up
 from cluster.launch.manifests import serve as serve_target
 from cluster.launch.origin import load_with_origin
-from cluster.launch.processes import free_port
+from cluster.launch.processes import STOP_SIGNALS, free_port
 from cluster.launch.waiting import base_url
 
 app = typer.Typer(
@@ -110,11 +110,11 @@ def demo(
     port = port or (8000 if keep else free_port())
     preflight.check_port("127.0.0.1", port)
     preflight.check_vllm()
-    with tempfile.TemporaryDirectory(prefix="warmpod-demo-") as folder, writing_model(folder) as await_model:
+    with folder_with_janitor("warmpod-demo-") as folder, writing_model(str(folder)) as await_model:
         say("Writing a tiny Gated DeltaNet hybrid with random weights")
         flags = ["--served-model-name", "demo", "--enforce-eager", "--kv-cache-memory-bytes", "256M"]
         flags += ["--gpu-memory-utilization", "0.2"]
-        settings = {"model": folder, "pods": 2, "pods_per_gpu": 2, "port": port, "vllm_flags": flags}
+        settings = {"model": str(folder), "pods": 2, "pods_per_gpu": 2, "port": port, "vllm_flags": flags}
         with running_cluster(load_config(None, settings), say, await_model=await_model) as running:
             print_status(send_traffic(running, "demo", say))
             if keep:

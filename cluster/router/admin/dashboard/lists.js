@@ -37,7 +37,7 @@ function events(view) {
   const columns = [
     { title: "Time", cell: (event) => moment(event.at) },
     { title: "Pod", cell: (event) => event.pod && podLink(event.pod) },
-    { title: "Event", cell: (event) => h("span", { class: `text ${["died", "lost"].includes(event.kind) ? "bad" : ""}` }, prose(event.message)) },
+    { title: "Event", cell: (event) => h("span", { class: `text ${["died", "lost", "proxy_restarted"].includes(event.kind) ? "bad" : ""}` }, prose(event.message)) },
   ];
   const rows = !view.events ? unavailable(view) : view.events.length ? scrolling("Events", table(columns, view.events)) : empty("No event in this window.");
   return [h("h2", {}, "Events"), rows];
