@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -30,6 +31,18 @@ def pytest_collection_modifyitems(config, items):
 def _private_digests(tmp_path_factory):
     """Digests of the tests' short-lived weights stay out of the user's cache."""
     os.environ["WARMPOD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _private_state_of_module(tmp_path_factory):
+    """Usage and logs stay out of the user's folder, also those of a cluster that a whole module shares."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def _private_state_of_test(monkeypatch):
+    """No test finds another's usage."""
+    monkeypatch.setenv("XDG_STATE_HOME", f"{os.environ['XDG_STATE_HOME']}/{uuid.uuid4().hex}")
 
 
 @pytest.fixture

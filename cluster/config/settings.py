@@ -222,6 +222,7 @@ class Config(_Pods):
     allow_no_key: bool = False
     allow_untested_vllm: bool = False
     log_dir: str = Field(default_factory=lambda: default_log_dir())
+    state_dir: Text = Field(default_factory=lambda: f"{_state_home()}/state")  # on the head
 
     @field_validator("redis")
     @classmethod
@@ -255,9 +256,9 @@ class Config(_Pods):
             raise ValueError("must be off, host, Redis or Valkey URLs, or a folder's path such as ./cache")
         return str(Path(folder).expanduser().absolute())
 
-    @field_validator("record")
+    @field_validator("record", "state_dir")
     @classmethod
-    def _check_record(cls, path: str) -> str:
+    def _check_path(cls, path: str) -> str:
         return _from_anywhere(path)
 
     @field_validator("access_log")
@@ -382,7 +383,11 @@ def as_redis_url(url: str) -> str:
 
 
 def default_log_dir() -> str:
-    return f"{os.environ.get('XDG_STATE_HOME') or '~/.local/state'}/warmpod/logs"
+    return f"{_state_home()}/logs"
+
+
+def _state_home() -> str:
+    return f"{os.environ.get('XDG_STATE_HOME') or '~/.local/state'}/warmpod"
 
 
 def is_loopback(host: str) -> bool:

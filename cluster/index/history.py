@@ -51,6 +51,10 @@ class History:
         entries = await self._redis.xrange(self._names.history(name), min=int(start * 1000), count=1)
         return next(iter(_samples(entries)), None)
 
+    async def first_from(self, start: float, name: str) -> Counters | None:
+        entries = await self._redis.xrange(self._names.history(name), min=int(start * 1000), count=1)
+        return next(iter(_samples(entries).values()), None)
+
     async def last_before(self, moment: float, names: list[str]) -> list[Counters]:
         """Zero for a pod that had not started."""
         pipe = self._redis.pipeline(transaction=False)

@@ -9,7 +9,6 @@ from cachetools import FIFOCache
 from msgspec import msgpack
 from msgspec.structs import replace
 from redis import RedisError
-from redis.asyncio.client import Pipeline
 
 from cluster.index import leases
 from cluster.index.counters import Counters
@@ -43,15 +42,14 @@ class Publisher:
         self.holdings = [Holdings(info.layout, tier) for tier in TIERS] if info.layout else []
         self.engine = EngineLoad()
         self.shares: dict[str, RouterLoad] = {}
-        self.counters = Counters()
+        self.counters = Counters()  # of its engine and its pool
+        self.served = Counters()  # of its requests
         self.announced: list[str] = []
         self.store_news: list[StoreNews] = []
         self.number = 0
         self._unsent_news: list[StoreNews] = []
         self._unsent_images: dict[str, HeldImage] = {}
         self._latest_images: FIFOCache[str, HeldImage] = FIFOCache(SNAPSHOT_IMAGES)
-        self._usage: dict[str, list[int]] = {}
-        self._usage_changed, self._usage_written_at = False, 0.0
         self._written = 0
         self._wrote = asyncio.Condition()
         self._redis, self._names = redis, names
@@ -70,12 +68,6 @@ class Publisher:
         self._latest_images.update(images)
         self.wake()
 
-    def add_usage(self, tenant: str, model: str, counts: list[int]) -> None:
-        before = self._usage.get(f"{tenant} {model}", [0] * len(counts))
-        self._usage[f"{tenant} {model}"] = [earlier + more for earlier, more in zip(before, counts, strict=True)]
-        self._usage_changed = True
-        self.wake()
-
     async def flush(self) -> None:
         """Returns once the present state is in Redis."""
         number = self.wake()
@@ -87,7 +79,7 @@ class Publisher:
         while leases.not_cancelled():
             try:
                 if away:
-                    await self._redis.delete(self._names.updates(self.info.id))  # it may be what Redis objects to
+                    await self._start_over()
                 await self._write()
                 away, self._written = False, self.number
                 async with self._wrote:
@@ -96,15 +88,28 @@ class Publisher:
                 if not away:
                     log.warning("Cannot write to the index, and will send a snapshot when it is back: %s", error)
                 away, self._until_snapshot = True, 0
-                self._keep_only_uses()
+                self._drop_unsent()
                 await asyncio.sleep(RENEW_S / 4)
             if self._until_snapshot > 0:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(RENEW_S):  # `wait_for` can swallow a cancellation
                         await self._changed.wait()
 
-    def _keep_only_uses(self) -> None:
-        """The evictor's scan will find what was written or lost, but not which entries were used."""
+    async def _start_over(self) -> None:
+        """Deletes the stream, which may be what Redis objects to.
+
+        A Redis at `maxmemory` takes a deletion alone, but not with a write. So no snapshot is built in vain.
+        """
+        names, pod = self._names, self.info.id
+        pipe = self._redis.pipeline().delete(names.updates(pod))
+        await pipe.hset(names.nodes, pod, self.info.node).expire(names.nodes, RECORDS_KEPT_S).execute()
+
+    def _drop_unsent(self) -> None:
+        """A snapshot takes the place of the changes, and routers let their tickets expire."""
+        for tier in self.holdings:
+            tier.forget_changes()
+        self.announced.clear()
+        # The evictor's scan will find what was written or lost, but not which entries were used.
         news = [*self._unsent_news, *self.store_news][-MOST_UNSENT_NEWS:]
         self._unsent_news = list(map(_without_writes, news))
         self.store_news.clear()
@@ -120,7 +125,7 @@ class Publisher:
             # A write that fails uses its number up, so that routers see the gap.
             pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")
             entries = [tier.entries() for tier in self.holdings]
-            pipe.hset(names.progress, pod, msgpack.encode(Progress(update.number, self.counters, entries)))
+            pipe.hset(names.progress, pod, msgpack.encode(Progress(update.number, self.counters, entries, self.served)))
             self._unsent_news += self.store_news
             self.store_news.clear()
             if self._unsent_news:
@@ -137,7 +142,6 @@ class Publisher:
                 pipe.xtrim(names.updates(pod), maxlen=kept_updates, approximate=False)
                 self._snapshot_number = update.number
                 self._until_snapshot = max(SNAPSHOT_EVERY, sum(len(change.added) for change in changes))
-        self._write_usage(pipe, snapshot_due)
         if snapshot_due or self.info is not self._renewed_info or time.monotonic() - self._renewed_at >= RENEW_S / 2:
             self._renewed_info, self._renewed_at = self.info, time.monotonic()
             leases.renew(pipe, names, "pods", pod, self.info)
@@ -148,17 +152,6 @@ class Publisher:
         self._unsent_news.clear()
         if not had_snapshot and not snapshot_due:
             self._until_snapshot = 0  # Redis was emptied, or the lease ran out
-
-    def _write_usage(self, pipe: Pipeline, snapshot_due: bool) -> None:
-        """It goes with the update that says that the pod is idle, so the usage of a settled cluster is whole."""
-        is_due = time.monotonic() - self._usage_written_at >= RENEW_S or (self._usage_changed and not self.shares)
-        if not (self._usage and (is_due or snapshot_due)):
-            return
-        names, pod = self._names.of_usage, self.info.id
-        pipe.hset(names.progress, pod, msgpack.encode(Progress(self.number, Counters(usage=self._usage))))
-        pipe.expire(names.progress, RECORDS_KEPT_S)
-        leases.renew(pipe, names, "pods", pod, Counters())
-        self._usage_changed, self._usage_written_at = False, time.monotonic()
 
     def _next_update(self) -> Update:
         self._changed.clear()

@@ -19,7 +19,7 @@ TOTALS, USAGE = "", "(usage)"  # they stand beside the pods' ids in the history
 REDIS_AWAY = "Redis is away, so the index is out of date"
 UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)  # what decoding a damaged record raises
 RECORDS_KEPT_S = 24 * 3600  # after the cluster's last pod
-GONE_PODS = "(gone)"  # in `progress`, where a router that knows nothing of folding adds it up like any pod
+GONE_PODS = "(gone)"  # in `progress`
 STORE_LAYOUT = Layout(
     Scheme(1, b""), (CacheGroup("full", 1, (0,)),), 1, 1
 )  # the store is listed as one plain set of keys
@@ -42,7 +42,7 @@ class Names:
 
     @property
     def progress(self) -> str:
-        """A hash from pod id to `Progress`. Pods that are long gone are folded into one, `GONE_PODS`."""
+        """A hash from a pod's or router's id to `Progress`. Those long gone are folded into one, `GONE_PODS`."""
         return self.key("progress")
 
     @property
@@ -87,11 +87,6 @@ class Names:
         """The evictor publishes the store's contents as the only pod of a cluster of its own."""
         return Names(f"{self.cluster}:store")
 
-    @property
-    def of_usage(self) -> "Names":
-        """Usage grows with the tenants, so pods write it apart from their other counters, and less often."""
-        return Names(f"{self.cluster}:usage")
-
 
 class RequestRecord(Struct, kw_only=True):
     """A request as its router saw it, for the recent list and the access log. What is not known is none."""
@@ -135,9 +130,16 @@ class Update(Struct):
 
 
 class Progress(Struct):
+    """The running sums of a pod or a router. A request enters the totals by the router that logs it."""
+
     number: int
-    counters: Counters
+    counters: Counters  # its part of the totals
     entries: list[list[int]] = field(default_factory=list)  # for each tier, in each group of its layout
+    served: Counters = field(default_factory=Counters)  # a pod's requests, for its own row
+
+    @property
+    def row(self) -> Counters:
+        return self.counters + self.served
 
 
 class RouterState(Struct):
@@ -151,7 +153,7 @@ class RouterState(Struct):
     lag_s: float = 0  # from a pod's writing of an update to this router's applying it, for the last one
     waiting: int = 0
     refused: dict[int, int] = field(default_factory=dict)  # requests since it started, by status
-    folds_counters: bool = False  # one that does not would count a pod twice, were it folded now
+    progress: int = 0  # the number of its last `Progress`
     directives: int | None = None  # the number of the last that it has applied; an earlier release follows none
     phase: str = ""  # what it is loading, if anything
     cpu_share: float = 0  # of one core, lately

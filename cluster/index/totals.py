@@ -1,7 +1,8 @@
-"""The cluster's counters: each pod's own, and one sum for all the pods that are gone.
+"""The cluster's counters: each pod's and each router's own, and one sum for all that are gone.
 
 Any router may fold a dead pod's counters into that sum, in a transaction that fails if another router came first. It
 leaves a receipt. A pod that was only cut off writes all its counts again, and the receipt says what to take back out.
+The routers' counters are kept in the same way, so here "pods" includes them.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from redis.asyncio.client import Pipeline
 from cluster.index import leases
 from cluster.index.counters import Counters
 from cluster.index.history import decode_all
-from cluster.index.schema import GONE_PODS, RECORDS_KEPT_S, Names, Progress, RouterState
+from cluster.index.schema import GONE_PODS, RECORDS_KEPT_S, Names, Progress
 
 FOLD_AFTER_S = 600  # without a lease, while Redis answers
 TRACES_KEPT_S = 7 * 24 * 3600  # a folded pod's receipt, and the node of its log
@@ -31,7 +32,7 @@ class _Stored:
     gone: Progress  # its number counts the times that it has changed
     pods: dict[str, Progress]
     receipts: dict[str, Progress]
-    unleased: set[str]  # pods with a record but no lease; none while some router knows nothing of folding
+    unleased: set[str]  # pods with a record but no lease
 
 
 class Totals:
@@ -77,7 +78,7 @@ class Totals:
     async def _read_and_fold(self, pipe: Pipeline) -> None:
         names, due = self._names, self._due()
         # The hash itself changes with every request. A pod that comes back renews its lease with its first write.
-        await pipe.watch(names.folds, *(names.key("pods", pod) for pod in due))
+        await pipe.watch(names.folds, *(names.key(kind, pod) for pod in due for kind in ("pods", "routers")))
         stored = await self._fetch()
         dead = sorted(due & stored.unleased)
         nodes = await pipe.hmget(names.nodes, dead) if dead else []
@@ -118,7 +119,7 @@ class Totals:
     async def _fetch(self) -> _Stored:
         redis, names, asked = self._redis, self._names, list(self.pods)
         pipe = redis.pipeline().hgetall(names.progress).hkeys(names.nodes)
-        pipe.sunion(names.key("pods"), names.key("starting"))
+        pipe.sunion(names.key("pods"), names.key("starting"), names.key("routers"))
         for pod in asked:
             pipe.get(names.receipt(pod))
         progress, with_node, with_lease, *found = await pipe.execute()
@@ -132,10 +133,6 @@ class Totals:
         recorded = records.keys() | {pod.decode() for pod in with_node}
         leased = {pod.decode() for pod in with_lease}
         unleased = recorded - leased - {GONE_PODS}
-        if unleased:
-            routers = decode_all(await leases.read(redis, names, "routers"), RouterState)
-            if not all(router.folds_counters for router in routers.values()):
-                unleased.clear()
         return _Stored(gone, pods, decode_all(receipts, Progress), unleased)
 
     def _merge(self, pipe: Pipeline, stored: _Stored) -> tuple[Progress, dict[str, Progress], dict[str, Progress]]:
@@ -160,7 +157,7 @@ class Totals:
 async def read_receipt(redis: leases.Client, names: Names, pod: str) -> Counters | None:
     """The last counters of a pod that was folded."""
     receipts = decode_all({pod: await redis.get(names.receipt(pod)) or b""}, Progress)
-    return receipts[pod].counters if receipts else None
+    return receipts[pod].row if receipts else None
 
 
 async def find_node(redis: leases.Client, names: Names, pod: str) -> str:

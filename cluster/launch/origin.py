@@ -46,7 +46,7 @@ def read_again(origin: Origin) -> Reread:
 
 
 def _fixed(config: Config) -> dict[str, Any]:
-    return dict(_without_adapters(config.model_dump(mode="json", exclude=RELOADED | {"log_dir"})))
+    return dict(_without_adapters(config.model_dump(mode="json", exclude=RELOADED | {"log_dir", "state_dir"})))
 
 
 def _without_adapters(settings: Any) -> Any:

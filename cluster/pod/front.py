@@ -23,6 +23,7 @@ from cluster.pod.hand_over import take_over
 from cluster.pod.held_stream import HeldStreams
 from cluster.pod.metering.meter import Meter
 from cluster.pod.metering.metered_answer import MeteredAnswer
+from cluster.pod.metering.records import Records
 from cluster.pod.per_rank.rank import Rank, pod_gauges
 from cluster.pod.prefill_leg import PrefillLeg, stop_after_prompt
 from cluster.pod.tracker import TrackedRequest
@@ -34,6 +35,7 @@ from cluster.protocol.pod_api import (
     FAILED_HEADER,
     HINTS_HEADER,
     INTERNAL_FIELDS,
+    REQUEST_ID_HEADER,
     SIGNATURE_HEADER,
     SUSPECT,
     TOKEN_HEADER,
@@ -62,6 +64,7 @@ class Front:
     def attach(self, app: ASGIApp, ranks: Sequence[Rank]) -> None:
         """The self-test attaches its own first, so that its requests are in no count of the pod's."""
         self._app, self._ranks = app, {rank.core.rank: rank for rank in ranks}
+        self._records = {rank.core.rank: Records(rank.tracker, self._meter, rank.read_reports) for rank in ranks}
         self._token = pod_api.token_for(self._secret, ranks[0].publisher.info.url)
         if self._flow:
             self._flow.slots = ranks[0].publisher.info.slots
@@ -88,18 +91,21 @@ class Front:
             return await Response(status_code=503, headers={FAILED_HEADER: "1"})(scope, receive, send)
         serve = partial(self._serve, rank, hints)
         if hints.hold_rest:
-            return await self._held_streams.serve(serve, scope, receive, send)
+            on_router_lost = partial(self._records[number].give_to_any_router, hints.ticket)
+            return await self._held_streams.serve(serve, scope, receive, send, on_router_lost)
         await serve(scope, receive, send)
 
     async def _serve(self, rank: Rank, hints: Hints, scope: Scope, receive: Receive, send: Send) -> None:
-        tracked = rank.tracker.open(hints)
+        records = self._records[rank.core.rank]
+        tracked = rank.tracker.open(hints, Headers(scope=scope).get(REQUEST_ID_HEADER, ""), scope["path"])
+        records.open(tracked)
         token = current_request.set(tracked)
         _current_rank.set(rank)
         app, send = self._app, self._unless_dead(send, tracked)
         if hints.decode_url:
-            app = partial(PrefillLeg(self._engine, tracked, self._to_pods).run, self._app)
-        elif self._meter:
-            send = MeteredAnswer(send, tracked, self._meter, rank.read_reports).send
+            app = partial(PrefillLeg(self._engine, tracked, records, self._to_pods).run, self._app)
+        else:
+            send = MeteredAnswer(send, tracked, records).send
         try:
             await app(scope, await _take_tokens(tracked, scope, receive), send)
         except ClientDisconnect:
@@ -110,8 +116,7 @@ class Front:
                 self._flow.forget(tracked)
             rank.read_reports()  # so that routers hear of its blocks no later than of its end
             rank.tracker.close(tracked)
-            if self._meter:
-                self._meter.bill(tracked, rank.publisher)
+            records.close(tracked)
 
     @cached_property
     def _to_pods(self) -> aiohttp.ClientSession:
@@ -134,6 +139,11 @@ class Front:
                 return JSONResponse({"done": done, "update": rank.publisher.wake()})
             case "POST", pod_api.TAKE_OVER_PATH:
                 return await take_over(rank.core, rank.publisher, await request.body())
+            case "POST", pod_api.SUMMARY_PATH:
+                late = await self._records[rank.core.rank].take((await request.body()).decode(errors="replace"))
+                return Response(json.encode([late] if late else []))
+            case "POST", pod_api.UNCLAIMED_PATH:
+                return Response(json.encode(self._records[rank.core.rank].take_unclaimed()))
             case "GET", pod_api.GAUGES_PATH:
                 return JSONResponse(pod_gauges([each.tracker for each in self._ranks.values()]))
             case "GET", pod_api.INFO_PATH:
@@ -180,8 +190,7 @@ class Front:
             request.trace_headers |= {} if hints.restore else {NO_RESTORE: ""}
             reads_cache = not request.params.skip_reading_prefix_cache
             rank.tracker.submit(tracked, request.external_req_id, request.request_id, reads_cache)
-            if self._meter and not hints.decode_url:
-                self._meter.add(tracked, rank.publisher, request)
+            self._records[rank.core.rank].add(tracked, request)
             if tracked.answered:
                 from cluster.pod.answer_replay import replay_answer  # it imports names that may be gone
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import secrets
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from starlette.datastructures import Headers
@@ -16,13 +18,20 @@ class HeldStreams:
     def __init__(self) -> None:
         self._uncollected: dict[str, _HeldStream] = {}  # by ticket
 
-    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        """Runs a router's request. An answer that is no stream goes to the router whole."""
+    async def serve(
+        self, app: ASGIApp, scope: Scope, receive: Receive, send: Send, on_router_lost: Callable[[], None]
+    ) -> None:
+        """Runs a router's request. An answer that is no stream goes to the router whole.
+
+        At the end of a stream that went on without its router, it calls `on_router_lost`.
+        """
         stream = _HeldStream(receive, send)
         self._uncollected[stream.ticket] = stream
         try:
             await app(scope, stream.receive, stream.send)
             await stream.finish()
+            if stream.has_outlived_router:
+                on_router_lost()
         finally:
             self._uncollected.pop(stream.ticket, None)
             await stream.close()
@@ -45,10 +54,19 @@ class _HeldStream:
         self._summary: Summary | None = None
         self._is_held = False  # the router has the first events and the ticket
         self._is_whole = False
+        self._router_left_at: float | None = None
+        self._proxy_left_at: float | None = None
         self._holding: asyncio.Task[None] | None = None
         self._following_router: asyncio.Task[None] | None = None
         self._decided = asyncio.Event()  # it is collected, or never will be
         self._abandoned, self._closed = asyncio.Event(), asyncio.Event()
+
+    @property
+    def has_outlived_router(self) -> bool:
+        """If both left at about one time, then the client left, or the router gave this pod up."""
+        if self._router_left_at is None or self._to_proxy is None:
+            return False
+        return self._proxy_left_at is None or self._proxy_left_at - self._router_left_at > OVERTAKING_S
 
     async def receive(self) -> Message:
         if self._following_router:
@@ -100,8 +118,8 @@ class _HeldStream:
             start, self._start = self._start, None
             await self._to_router(start)
             last += self._first_events
-        elif not (self._is_whole or self._summary):
-            last = CLIENT_LEFT_EVENT
+        elif not self._is_whole:
+            last += CLIENT_LEFT_EVENT
         await self._to_router({"type": "http.response.body", "body": last})
 
     async def close(self) -> None:
@@ -124,6 +142,7 @@ class _HeldStream:
     async def _follow_router(self) -> None:
         """A stream that is collected outlives its router."""
         await _until_disconnected(self._from_router)
+        self._router_left_at = time.monotonic()
         if self._is_held:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._decided.wait(), OVERTAKING_S)
@@ -133,6 +152,7 @@ class _HeldStream:
 
     async def _follow_proxy(self, from_proxy: Receive) -> None:
         await _until_disconnected(from_proxy)
+        self._proxy_left_at = time.monotonic()
         self._abandoned.set()
 
 

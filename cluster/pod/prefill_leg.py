@@ -11,10 +11,12 @@ from msgspec import msgpack
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cluster.pod.metering.records import Records
 from cluster.pod.tracker import TrackedRequest
 from cluster.pool.peers import Offer
 from cluster.protocol.pod_api import PREFILLED_HEADER, TAKE_OVER_PATH
 from cluster.protocol.reports import LegProgress
+from cluster.protocol.summary import as_header
 
 SAVE_S = 10.0  # from the prompt's end until its last pages are in host memory
 OFFER_S = 5.0
@@ -27,8 +29,8 @@ def stop_after_prompt(sampling_params: Any) -> None:
 
 
 class PrefillLeg:
-    def __init__(self, engine: Any, tracked: TrackedRequest, to_pods: aiohttp.ClientSession) -> None:
-        self._engine, self._tracked, self._to_pods = engine, tracked, to_pods
+    def __init__(self, engine: Any, tracked: TrackedRequest, records: Records, to_pods: aiohttp.ClientSession) -> None:
+        self._engine, self._tracked, self._records, self._to_pods = engine, tracked, records, to_pods
         self._saved = asyncio.Event()
         self._unsent: deque[Offer] = deque()
         self._sending: asyncio.Task[None] | None = None
@@ -41,7 +43,7 @@ class PrefillLeg:
         try:
             await app(scope, receive, _discard)
             if await self._await_save():
-                headers[PREFILLED_HEADER] = str(self._tracked.counted.hit_tokens)
+                headers[PREFILLED_HEADER] = as_header(await self._records.summarize(self._tracked))
         finally:
             self._sends_ahead = False
         await Response(status_code=204, headers=headers)(scope, receive, send)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from cachetools import FIFOCache
 from msgspec import convert
 from msgspec.structs import replace
 
@@ -19,29 +18,38 @@ from cluster.protocol.reports import EndedPrefill, LegProgress, Report, StoreNew
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 from cluster.routing.reasons import habit_tokens, split_computed
 
-MOST_UNREPORTED = 256
-
 
 @dataclass(eq=False)
 class TrackedRequest:
     """One HTTP request. It may hold several prompts."""
 
     hints: Hints
+    request_id: str = ""
+    route: str = ""
     announced: bool = False
     scored: bool = False
-    prompts: set[str] = field(default_factory=set)
+    prompts: dict[str, str] = field(default_factory=dict)  # the engine's id of each one's first sequence
     waiting: set[str] = field(default_factory=set)  # the engine's ids of the prompts not yet prefilled
     opened_at: float = field(default_factory=time.monotonic)
-    counted: Counters = field(default_factory=Counters)  # over its prompts so far
+    # These three are over its prompts so far.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    counted: Counters = field(default_factory=Counters)
+    is_counted_by_prefill_pod: bool = False
     prompt: list[int] = field(default_factory=list)  # the ids that the router handed over
     answered: list[int] = field(default_factory=list)  # by a pod that then failed
     images: dict[str, HeldImage] = field(default_factory=dict)  # what the router did not know, by source
-    sequences: dict[str, list[Any]] = field(default_factory=dict)  # vLLM's states of them, by prompt
-    sequence_ids: list[str] = field(default_factory=list)
+    sequences: dict[str, Any] = field(default_factory=dict)  # vLLM's states of them, by the engine's id
     adapter: str | None = None
     took_ids: bool = False
     closed: bool = False
+    unclaimed: bool = False  # its summary is for any router
     on_progress: Callable[[LegProgress], None] | None = None  # set if its prompt is computed for a decode pod
+
+    def forget_counts(self) -> None:
+        """Whatever a background response does next is summarized apart."""
+        self.prompt_tokens = self.cached_tokens = 0
+        self.counted, self.sequences = Counters(), {}
 
 
 class RequestTracker:
@@ -49,38 +57,36 @@ class RequestTracker:
         self.publisher = publisher
         self._contents = Contents(publisher.holdings) if publisher.holdings else None
         self._prefilling: dict[str, tuple[TrackedRequest, bool]] = {}  # with whether the prompt reads the cache
-        # Those of closed requests. An answer can overtake the report of its prefill, and an abandoned one has none.
-        self._unreported: FIFOCache[str, tuple[TrackedRequest, bool]] = FIFOCache(MOST_UNREPORTED)
         self._legs: dict[str, Callable[[LegProgress], None]] = {}  # by the engine's id
         self._unpriced_tokens = 0
-        self._progress_at, self._reporting = time.monotonic(), False  # an engine without our hook reports nothing
+        self._progress_at = time.monotonic()
+        self.has_hook = False  # until its first report
 
-    def open(self, hints: Hints) -> TrackedRequest:
+    def open(self, hints: Hints, request_id: str = "", route: str = "") -> TrackedRequest:
         share = self.publisher.shares.setdefault(hints.router, RouterLoad())
         share.requests += 1
         share.extra_weight += hints.weight - 1
         share.queued_tokens += hints.compute_tokens
         share.answer_tokens += hints.answer_tokens * hints.weight
         self.publisher.wake()
-        return TrackedRequest(hints)
+        return TrackedRequest(hints, request_id, route, unclaimed=hints.background)
 
     def submit(self, tracked: TrackedRequest, prompt_id: str, request_id: str, reads_cache: bool) -> None:
         """With `n` above 1, the engine gets a prompt once for each choice. It counts once, as it does in `usage`."""
         self._report_images(tracked)
-        if prompt_id not in tracked.prompts and not tracked.closed:  # a background response outlives its request
+        if prompt_id not in tracked.prompts:
             if not (self._prefilling or self.publisher.engine.requests):
                 self._progress_at = time.monotonic()
-            tracked.prompts.add(prompt_id)
+            tracked.prompts[prompt_id] = request_id
             tracked.waiting.add(request_id)
             self._prefilling[request_id] = tracked, reads_cache
             if tracked.on_progress:
                 self._legs[request_id] = tracked.on_progress
 
     def close(self, tracked: TrackedRequest) -> None:
+        """It is no longer its router's load. Reports of its prompts count until `end`."""
         self._report_images(tracked)  # vLLM may have refused the prompt for their length
         tracked.closed, tracked.prompt, tracked.answered = True, [], []
-        for request_id in tracked.waiting:
-            self._unreported[request_id] = self._prefilling.pop(request_id)
         if tracked.on_progress:
             self._legs = {name: follow for name, follow in self._legs.items() if follow is not tracked.on_progress}
         self._announce(tracked)
@@ -92,15 +98,25 @@ class RequestTracker:
             del self.publisher.shares[tracked.hints.router]
         self.publisher.wake()
 
+    def end(self, tracked: TrackedRequest) -> None:
+        """Adds its counts to the pod's own row. The prompts that were not computed count nowhere."""
+        while tracked.waiting:
+            del self._prefilling[tracked.waiting.pop()]
+        if not tracked.prompt_tokens:
+            return
+        self._score(tracked)
+        if tracked.hints.billed:
+            self.publisher.served += tracked.counted
+            self.publisher.wake()
+
     def apply(self, report: Report) -> None:
-        self.publisher.engine, self._progress_at, self._reporting = report.load, time.monotonic(), True
+        self.publisher.engine, self._progress_at, self.has_hook = report.load, time.monotonic(), True
         if self._contents:
             for event in report.events:
                 self._contents.apply(event)
         for prefill in report.prefills:
-            prompts = self._prefilling if prefill.request_id in self._prefilling else self._unreported
-            if prefill.request_id in prompts:
-                self._count(prefill, *prompts.pop(prefill.request_id))
+            if prefill.request_id in self._prefilling:
+                self.count(prefill)
         for progress in report.legs:
             if follow := self._legs.get(progress.request_id):
                 follow(progress)
@@ -122,32 +138,33 @@ class RequestTracker:
         return {
             "queued_s": queued_tokens / (engine.prefill_tokens_per_s or USUAL_PREFILL_TOKENS_PER_S),
             "fullness": max(engine.requests / self.publisher.info.slots, engine.held_share),
-            "stalled_s": time.monotonic() - self._progress_at if self._reporting and busy else 0,
+            "stalled_s": time.monotonic() - self._progress_at if self.has_hook and busy else 0,
         }
 
-    def _count(self, prefill: EndedPrefill, tracked: TrackedRequest, reads_cache: bool) -> None:
-        hints = tracked.hints
-        counted = self._prompt_counters(_before_prefill_pod(prefill, hints), hints, reads_cache)
-        tracked.counted += counted
+    def count(self, prefill: EndedPrefill) -> None:
+        tracked, reads_cache = self._prefilling.pop(prefill.request_id)
+        hints, own = tracked.hints, _as_client_sees_it(prefill, tracked.hints)
+        hit_tokens, hit_before_split = own.local_tokens + own.external_tokens, hints.scheduler_hints.most_cached_tokens
+        tracked.prompt_tokens += own.prompt_tokens
+        tracked.cached_tokens += hit_tokens
         if hints.prefilled:
             tail_tokens = prefill.prompt_tokens - prefill.local_tokens - prefill.external_tokens
-            self.publisher.counters += Counters(split_requests=1, split_tail_tokens=tail_tokens)
-        else:
-            counted.saved_s = self._saved_s(counted.hit_tokens)
-            counted.failed_splits = int(hints.scheduler_hints.most_cached_tokens is not None)
-            self.publisher.counters += counted
+            tracked.counted += Counters(split_requests=1, split_tail_tokens=tail_tokens)
+        elif hit_before_split is not None:
+            tracked.counted.failed_splits += 1
+        # If the restore fell short of the prefill pod's hit, that hit was of no use.
+        tracked.is_counted_by_prefill_pod = hints.prefilled and hit_tokens == hit_before_split
+        if not tracked.is_counted_by_prefill_pod:
+            tracked.counted += self._prompt_counters(own, hints, reads_cache)
         tracked.waiting.remove(prefill.request_id)
-        if not (tracked.waiting or tracked.scored):
-            tracked.scored = True
-            self._announce(tracked)
-            if not hints.decode_url:
-                self._count_request(tracked)
+        if not tracked.waiting:
+            self._score(tracked)
 
     def _prompt_counters(self, prefill: EndedPrefill, hints: Hints, reads_cache: bool) -> Counters:
         info, hit_tokens = self.publisher.info, prefill.local_tokens + prefill.external_tokens
         bounds = _take_bounds(hints.miss_bounds, prefill.prompt_tokens)
         computed = split_computed(bounds, info.layout, hit_tokens, reads_cache)
-        counted = Counters(computed=computed)
+        counted = Counters(computed=computed, saved_s=self._saved_s(hit_tokens))
         if bounds.habit:
             counted.habits = {bounds.habit: habit_tokens(bounds, computed)}
         if reads_cache:
@@ -165,11 +182,18 @@ class RequestTracker:
         tokens, self._unpriced_tokens = self._unpriced_tokens, 0
         return tokens / speed
 
-    def _count_request(self, tracked: TrackedRequest) -> None:
-        hints, hit_tokens = tracked.hints, tracked.counted.hit_tokens
+    def _score(self, tracked: TrackedRequest) -> None:
+        """Counts the request itself, once. Of a split request, the decode pod does."""
+        if tracked.scored:
+            return
+        tracked.scored = True
+        self._announce(tracked)
+        hints, hit_tokens = tracked.hints, tracked.cached_tokens
+        if hints.decode_url:
+            return
         ttft_s = hints.routing_s + time.monotonic() - tracked.opened_at
         error_tokens = abs(hints.predicted_tokens - hit_tokens) if hints.exact else 0
-        self.publisher.counters += Counters(
+        tracked.counted += Counters(
             requests=1,
             tokenized_once=int(tracked.took_ids),
             ttft_s=ttft_s,
@@ -193,14 +217,14 @@ class RequestTracker:
             self.publisher.announced.append(tracked.hints.ticket)
 
 
-def _before_prefill_pod(prefill: EndedPrefill, hints: Hints) -> EndedPrefill:
-    """The hit, less what a prefill pod computed for this very request."""
-    most_tokens = hints.scheduler_hints.most_cached_tokens
-    if most_tokens is None:
-        return prefill
+def _as_client_sees_it(prefill: EndedPrefill, hints: Hints) -> EndedPrefill:
+    """A resumed answer's tokens are no prompt, and what a prefill pod computed for this very request is no hit."""
+    prompt_tokens = most_tokens = prefill.prompt_tokens - hints.answered_tokens
+    if hints.scheduler_hints.most_cached_tokens is not None:
+        most_tokens = min(most_tokens, hints.scheduler_hints.most_cached_tokens)
     local_tokens = min(prefill.local_tokens, most_tokens)
     external_tokens = min(prefill.external_tokens, most_tokens - local_tokens)
-    return replace(prefill, local_tokens=local_tokens, external_tokens=external_tokens)
+    return EndedPrefill(prefill.request_id, prompt_tokens, local_tokens, external_tokens)
 
 
 def _take_bounds(miss_bounds: list[MissBounds], prompt_tokens: int) -> MissBounds:

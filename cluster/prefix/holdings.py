@@ -68,6 +68,11 @@ class Holdings:
                 keys.clear()
         return changes
 
+    def forget_changes(self) -> None:
+        """For when a snapshot will follow."""
+        for keys in self._touched:
+            keys.clear()
+
     def snapshot(self) -> list[Change]:
         """The changes that lead from nothing to the present state."""
         return [

@@ -67,7 +67,7 @@ class Hints(Struct):
     weight: int = 1  # what it costs, in plain requests
     images: list[ImageQuestion] = field(default_factory=list)
     decode_url: str = ""  # this pod only computes the prompt, and that one will answer
-    prefilled: bool = False  # another pod has computed the prompt, and has counted its tokens
-    billed: bool = True  # it counts in its tenant's usage
-    wants_summary: bool = False
+    prefilled: bool = False  # another pod has computed the prompt
+    billed: bool = True  # it is a client's, and counts in the figures
+    background: bool = False  # it goes on after its answer
     hold_rest: bool = False  # a proxy will collect the stream after its first events (held_streams.py)

@@ -111,8 +111,8 @@ class Handler:
         if outcome != "answered":
             self.retries.note_failure(request, failures, pod, outcome)
             self.retries.allow_another(request, failures, can_move=True)
-        cached_tokens = receipt.hit_tokens if receipt.succeeded else plan.hints.predicted_tokens
-        return Prefilled(pod, hints, receipt.succeeded, cached_tokens, took_s=time.monotonic() - began_at)
+        cached_tokens = receipt.summary.cached_tokens if receipt.summary else plan.hints.predicted_tokens
+        return Prefilled(pod, hints, receipt.succeeded, cached_tokens, time.monotonic() - began_at, receipt.summary)
 
     def _plan(self, request: RoutedRequest, failures: Failures) -> Plan:
         if request.pinned:

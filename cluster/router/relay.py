@@ -6,13 +6,12 @@ Behind our proxy, only a stream's first events come this way (protocol/held_stre
 from collections.abc import Callable
 
 import aiohttp
-from msgspec import json
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from cluster.protocol.held_streams import CLIENT_LEFT_EVENT, HELD_HEADER, IF_BROKEN_HEADER, REST_HEADER, REST_PATH
 from cluster.protocol.pod_api import PREFILLED_HEADER
-from cluster.protocol.summary import SUMMARY_HEADER, SUMMARY_START, Summary, take_summary
+from cluster.protocol.summary import SUMMARY_HEADER, SUMMARY_START, Summary, from_header, take_summary
 from cluster.router.refusal import Refusal
 from cluster.router.resume import Resumer, can_resume
 from cluster.routing.plan import Plan
@@ -30,11 +29,12 @@ class PrefillReceipt:
 
     def __init__(self) -> None:
         self.succeeded = False  # the pod has saved the prompt
-        self.hit_tokens = 0
+        self.summary: Summary | None = None
 
     async def pass_on(self, reply: aiohttp.ClientResponse, plan: Plan) -> None:
         self.succeeded = PREFILLED_HEADER in reply.headers
-        self.hit_tokens = int(reply.headers.get(PREFILLED_HEADER, 0))
+        if self.succeeded:
+            self.summary = from_header(reply.headers[PREFILLED_HEADER])
 
 
 class Relay:
@@ -117,7 +117,7 @@ class Relay:
 
     async def _start(self, reply: aiohttp.ClientResponse, plan: Plan) -> None:
         if SUMMARY_HEADER in reply.headers:
-            self._note(json.decode(reply.headers[SUMMARY_HEADER], type=Summary))
+            self._note(from_header(reply.headers[SUMMARY_HEADER]))
         headers = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in NOT_FOR_CLIENTS]
         headers += [
             (b"x-warmpod-pod", plan.pod.id.encode()),

@@ -37,7 +37,7 @@ class Sender:
     async def send(self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt) -> Outcome:
         """The pod's answer goes to the relay."""
         plan.hints.routing_s = time.monotonic() - request.arrived_at
-        plan.hints.wants_summary = True
+        plan.hints.background = _is_background(request) and not plan.hints.decode_url
         plan.hints.hold_rest = relay.proxy_collects
         inflight = self._inflight.open(plan.pod.id, plan.hints, request.prompts(plan.pod.render_settings))
         outcome: Outcome = "failed"
@@ -114,6 +114,10 @@ class Sender:
             hints.text_digest = rendering.token_ids.text_digest
             body = rendering.token_ids.ids + body
         return body
+
+
+def _is_background(request: RoutedRequest) -> bool:
+    return request.path == "/v1/responses" and bool(request.body and request.body.get("background"))
 
 
 def _headers(scope: Scope, plan: Plan) -> list[tuple[str, str]]:

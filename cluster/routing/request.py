@@ -58,6 +58,7 @@ class Prefilled:
     saved: bool  # it holds the whole prompt
     cached_tokens: int  # before the request came
     took_s: float = 0
+    summary: Summary | None = None  # if it is saved
 
 
 @dataclass

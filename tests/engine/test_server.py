@@ -56,9 +56,11 @@ def test_a_hit_counts_once_although_its_answer_overtakes_the_engines_report(repo
     for report in reports[:reports_in_time]:
         tracker.apply(report)
     tracker.close(tracked)
-    assert publisher.shares == {} and tracker.gauges()["stalled_s"] == 0
+    assert publisher.shares == {}
     for report in reports:
         tracker.apply(report)
-    counters = publisher.counters
+    tracker.end(tracked)
+    counters = publisher.served
     assert (counters.hbm_hit_tokens, counters.hbm_query_tokens) == (64, 80)
     assert (counters.requests, counters.exact_predictions, publisher.announced) == (1, 1, ["ticket"])
+    assert tracker.gauges()["stalled_s"] == 0

@@ -45,7 +45,6 @@ async def read_twice(router):
 
 
 async def stored_requests(redis):
-    """A router that knows nothing of folding adds these up."""
     records = decode_all(await redis.hgetall(NAMES.progress), Progress)
     return {pod.decode(): progress.counters.requests for pod, progress in records.items()}
 

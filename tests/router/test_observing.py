@@ -87,15 +87,10 @@ async def test_all_but_health_and_the_empty_shell_need_the_admin_key(fleet, pods
     assert [reply.status_code for reply in replies] == [403, 403, 403, 200, 200, 401]
 
 
-async def test_a_dead_pod_stays_in_the_totals_and_is_folded_once_no_older_router_would_count_it_twice(
-    fleet, http, monkeypatch
-):
+async def test_a_dead_pod_or_router_stays_in_the_totals_when_it_is_folded(fleet, http, monkeypatch):
     monkeypatch.setattr("cluster.index.totals.FOLD_AFTER_S", 0)
-    redis = leases.connect(fleet.redis_url)
-    older = {"ready": True, "busy": False, "applied": {}, "unreadable_updates": 0, "problems": []}
-    await leases.renew(redis.pipeline(), NAMES, "routers", "older", older, 600).execute()
-    await redis.hset(NAMES.progress, "dead", msgpack.encode(Progress(1, Counters(requests=5))))
-    for kept in (True, False):
-        assert [(await status(http))["totals"]["requests"] for _ in range(4)] == [5] * 4
-        assert await redis.hexists(NAMES.progress, "dead") == kept
-        await redis.delete(NAMES.key("routers", "older"))
+    redis, alive = leases.connect(fleet.redis_url), fleet.routers[0].lease.router_id
+    for name in ("dead", alive):
+        await redis.hset(NAMES.progress, name, msgpack.encode(Progress(1, Counters(requests=5))))
+    assert [(await status(http))["totals"]["requests"] for _ in range(4)] == [10] * 4
+    assert [await redis.hexists(NAMES.progress, name) for name in ("dead", alive)] == [False, True]

@@ -1,15 +1,12 @@
-"""The access log, the recent list and usage, with fake pods."""
+"""The access log and the recent list."""
 
 import json
 
 import pytest
-from msgspec import json as fast_json
-from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import JSONResponse
 
-from cluster.index import leases
-from cluster.protocol.summary import SUMMARY_HEADER, Summary, as_event
-from tests.support.fake import eventually, settled, status
+from cluster.protocol.summary import SUMMARY_HEADER, Summary, as_event, as_header
+from tests.support.fake import settled
 from tests.support.stub_engine import stream_of
 
 SUMMARY = Summary(90, 80, 7, queue_s=1, prefill_s=2, decode_s=3, miss="never_seen")
@@ -33,7 +30,7 @@ async def logged(fleet, tmp_path):
 
 
 async def plain(request):
-    return JSONResponse({}, headers={SUMMARY_HEADER: fast_json.encode(SUMMARY).decode()})
+    return JSONResponse({}, headers={SUMMARY_HEADER: as_header(SUMMARY)})
 
 
 @pytest.mark.parametrize("answer", [plain, stream_of(EVENT, as_event(SUMMARY) + EVENT)], ids=["plain", "stream"])
@@ -77,33 +74,3 @@ async def test_a_client_that_leaves_has_a_line(logged):
     async with http.stream("POST", "/v1/completions", json={"prompt": "a"}, headers=ONE) as reply:
         await anext(reply.aiter_raw())
     assert [line["error"] for line in await lines()] == ["The client left."]
-
-
-async def test_usage_adds_up_over_pods_and_models_and_outlasts_a_pod_and_an_emptied_redis(fleet, pods, http):
-    pods[0].publisher.add_usage("one", 'a "b" c', [1, 100, 50, 5])
-    pods[1].publisher.add_usage("one", 'a "b" c', [1, 10, 0, 1])
-    pods[1].publisher.add_usage("one", "code", [1, 1, 0, 1])
-    for pod in pods:
-        await pod.publisher.flush()
-    before = (await settled(http))["tenants"]
-    assert list(before["one"].values())[:4] == [3, 111, 50, 7]
-    assert before["one"]["models"]['a "b" c'] == {
-        "requests": 2,
-        "prompt_tokens": 110,
-        "cached_tokens": 50,
-        "output_tokens": 6,
-    }
-    families = {each.name: each.samples for each in text_string_to_metric_families((await http.get("/metrics")).text)}
-    assert [(each.labels["model"], each.value) for each in families["warmpod_tenant_output_tokens"]] == [
-        ('a "b" c', 6),
-        ("code", 1),
-    ]
-    pods[0].publishing.cancel()
-    await leases.connect(fleet.redis_url).flushall()
-    await status(http)
-    restarted = await fleet.add_router(pods=2)
-
-    async def is_whole():
-        return (await status(restarted))["tenants"] == before
-
-    await eventually(is_whole)

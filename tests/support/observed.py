@@ -10,6 +10,7 @@ import httpx
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.agreement import check_cluster
 from tests.support.browser import dashboard, rows
 from tests.support.client import wait_for
 from tests.support.passing import cmdline_of
@@ -61,6 +62,15 @@ class Observed:
             )
             page.locator("#pods a").first.click()
             assert re.fullmatch(r"[1-9]\d* checkpoints", rows(page, "cache")[1]["On the device"])
+
+    def test_usage_and_the_totals_agree_after_a_client_leaves_a_stream(self, cluster):
+        before = check_cluster(cluster)
+        body = {"prompt": tokens(100, "left"), "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with cluster.http.stream("POST", "/v1/completions", json=body) as reply:
+            next(reply.iter_lines())
+        grown = [now - then for now, then in zip(check_cluster(cluster), before, strict=True)]
+        [line] = cluster.http.get(f"/warmpod/overview?request={reply.headers['x-request-id']}").json()["recent"]
+        assert grown == [1, 100, 0, line["output_tokens"]] and line["output_tokens"]
 
     def test_explain_names_the_limiting_group_and_runs_nothing(self, cluster):
         shared = tokens(2 * cluster.pods()[0]["block_tokens"], "explained")

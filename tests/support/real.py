@@ -80,6 +80,7 @@ def real_cluster(folder, model, flags=(), stop_with=signal.SIGTERM, environment=
     port = free_port()
     flags = ["--served-model-name", "tiny", "alias", *flags]
     settings = {"model": model, "port": port, "tier": "off", "log_dir": str(folder), "vllm_flags": flags} | settings
+    settings.setdefault("state_dir", str(folder / "state"))
     (folder / "cluster.yaml").write_text(yaml.safe_dump(settings))
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))  # for the tampering
     command = Command(

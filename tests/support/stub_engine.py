@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from itertools import count
 from types import SimpleNamespace
 
@@ -42,13 +42,17 @@ class StubEngine:
             call_utility_async=self._call,
             _call_utility_async=self._call,
         )
+        self.output_processor = SimpleNamespace(request_states={})  # of the unfinished sequences
         self._numbers = count()
 
-    async def submit(self):
-        """As vLLM's API app does for a prompt. Returns the sequence."""
+    async def submit(self, state=None):
+        """As vLLM's API app does for a prompt. Returns the sequence. With a state, it runs until that is removed."""
         name, params = str(next(self._numbers)), SimpleNamespace(skip_reading_prefix_cache=False)
         sequence = SimpleNamespace(cache_salt=None, params=params, trace_headers=None, data_parallel_rank=None)
         sequence.request_id = sequence.external_req_id = name
+        sequence.lora_request = None
+        if state:
+            self.output_processor.request_states[name] = state
         await self.engine_core.add_request_async(sequence)
         return sequence
 
@@ -80,7 +84,7 @@ class StubPod:
         self.publishers = [Publisher(leases.connect(redis_url), NAMES, each) for each in rank_infos(self.info)]
         self.publisher = self.publishers[0]
         self._trackers = [RequestTracker(publisher) for publisher in self.publishers]
-        self.front = Front(self.engine, SECRET, pulse=None, off=["flow", "suspects", "metering"])
+        self.front = Front(self.engine, SECRET, pulse=None, off=["flow", "suspects"])
         cores = [RankCore(self.engine, rank, hook=None) for rank in range(pod_info.ranks)]
         self.front.attach(self._app, [Rank(*pair, lambda: None) for pair in zip(cores, self._trackers, strict=True)])
         settings = {"log_level": "critical", "lifespan": "off", "ws": "none", "timeout_graceful_shutdown": 0}
@@ -120,13 +124,27 @@ class StubPod:
     async def answer(self, request):
         return JSONResponse({"pod": self.id})
 
-    async def prefill(self, prompt_tokens, hit_tokens=0):
+    async def prefill(self, prompt_tokens, hit_tokens=0, state=None):
         """For an `answer`: the engine takes a prompt, and its hook reports that it is computed and saved."""
-        sequence = await self.engine.submit()
+        sequence = await self.engine.submit(state)
         ended = EndedPrefill(sequence.request_id, prompt_tokens, hit_tokens, external_tokens=0)
         saved = LegProgress(sequence.request_id, saved=True)
         tracker = self._trackers[sequence.data_parallel_rank or 0]
         tracker.apply(Report([], [ended], tracker.publisher.engine, legs=[saved]))
+        return sequence
+
+    @asynccontextmanager
+    async def generating(self, prompt_tokens, hit_tokens=0):
+        """For an `answer`: a sequence that runs until the block ends. Yields the list of its output tokens."""
+        output = []
+        state = SimpleNamespace(prompt_len=prompt_tokens, num_cached_tokens=hit_tokens, num_cache_creation_tokens=0)
+        state.is_prefilling, state.stats = False, None
+        state.detokenizer = SimpleNamespace(num_output_tokens=output.__len__)
+        sequence = await self.prefill(prompt_tokens, hit_tokens, state)
+        try:
+            yield output
+        finally:
+            del self.engine.output_processor.request_states[sequence.request_id]
 
     async def __call__(self, scope, receive, send):
         self.arrived.append(Request(scope))

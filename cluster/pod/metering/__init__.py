@@ -1,1 +1,1 @@
-"""What each request used: for the tenants' usage, for the router's log, and for the client."""
+"""Each request's record, from which its router makes the access log's line, the usage and the totals."""

@@ -11,9 +11,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
+from cluster.errors import WarmpodError
 from cluster.index.mirror import Mirror, MirroredPod
 from cluster.protocol.pod_api import DRAIN_PATH, RESET_PATH
 from cluster.protocol.ranks import whole_id
+from cluster.protocol.tenancy import tenant_name
 from cluster.router.admin import dashboard
 from cluster.router.admin.explain import Explainer
 from cluster.router.admin.metrics import metrics
@@ -23,6 +25,8 @@ from cluster.router.admin.status import Status
 from cluster.router.checks.access import Access
 from cluster.router.control.cache_commands import CacheCommands
 from cluster.router.control.fleet_commands import FleetCommands
+from cluster.router.records.ledger import parse_days
+from cluster.router.records.usage import Usage
 from cluster.router.refusal import Refusal
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 
@@ -41,6 +45,7 @@ class AdminEndpoints:
     logs: PodLogs
     cache: CacheCommands
     fleet: FleetCommands
+    usage: Usage
 
     def routes(self) -> list[BaseRoute]:
         return [
@@ -49,6 +54,7 @@ class AdminEndpoints:
             self._for_viewer("/metrics", self._metrics),
             self._for_viewer("/warmpod/status", self._read_status),
             self._for_viewer("/warmpod/overview", self._overview),
+            Route("/warmpod/usage", self._usage),
             self._command("/warmpod/explain", self.explainer.explain),
             self._command("/warmpod/warm", self.cache.warm),
             self._command("/warmpod/pins/{id}/unpin", self.cache.unpin),
@@ -93,6 +99,25 @@ class AdminEndpoints:
         query = request.query_params
         choice = Choice(min(_number(request, "window"), HOUR_S), query.get("pod", ""), query.get("request", ""))
         return JSONResponse(await self.overview.read(choice))
+
+    async def _usage(self, request: Request) -> Response:
+        tenant = self._whose_usage(request)
+        try:
+            days = parse_days(request.query_params.get("from"), request.query_params.get("to"))
+        except WarmpodError as error:
+            raise Refusal(400, str(error)) from error
+        try:
+            return JSONResponse(await self.usage.rows(days, tenant))
+        except WarmpodError as error:
+            raise Refusal(503, str(error)) from error
+
+    def _whose_usage(self, request: Request) -> str | None:
+        """None stands for all tenants."""
+        try:
+            self.access.require_viewer(request.headers)
+        except Refusal:
+            return tenant_name(self.access.require_client(request.headers))
+        return None
 
     async def _metrics(self, request: Request) -> Response:
         status, infos = await self.status.read(), [pod.info for pod in self.mirror.pods.values()]

@@ -74,7 +74,7 @@ class Overview:
             "totals": figures(counters[TOTALS]),
             "pods": [row | figures(counters[row["id"]]) for row in rows],
             "gone": figures(counters[TOTALS] - sum((counters[row["id"]] for row in rows), Counters())),
-            "usage": usage_rows(counters[USAGE]),
+            "usage": await self._usage_since(since, ever.get(USAGE)),
             "events": [event for event in status["events"] if event["at"] >= since and _is_about(event, pod)],
         }
         if choice.request_id:
@@ -87,6 +87,14 @@ class Overview:
             view["advice"] = advice_for(counters[pod], infos, self._config.placement) if infos else None
             view["series"] = _series(await history.since(since or now - HOUR_S, pod) | {now: ever[pod]})
         return view
+
+    async def _usage_since(self, since: float, ever: Counters | None) -> list[dict[str, Any]] | None:
+        """Usage is older than the samples, so a missing sample does not mean that there was none."""
+        if ever is None:
+            return None
+        if not since:
+            return usage_rows(ever)
+        return usage_rows(ever - (await self._history.first_from(since, USAGE) or ever))
 
     async def _in_window(
         self, ever: dict[str, Counters], now: float, window_s: int

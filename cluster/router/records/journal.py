@@ -1,26 +1,27 @@
-"""Makes one record of each request when it ends: for the access log, the recent list and the trace."""
+"""Writes each request down when it ends: in the access log, the usage, the totals, the recent list and the trace."""
 
 import asyncio
 import time
-from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import msgpack
-from redis import RedisError
+from msgspec import convert
 from starlette.datastructures import MutableHeaders
 from starlette.types import Scope
 
-from cluster.index import leases
-from cluster.index.schema import RECENT_REQUESTS, RECORDS_KEPT_S, Names, RequestRecord
+from cluster.index.counters import Counters
+from cluster.index.schema import RequestRecord
+from cluster.protocol.pod_api import REQUEST_ID_HEADER
+from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.summary import END_WAIT_S, LateSummary, Summary
+from cluster.router.records.late_summaries import LateSummaries
 from cluster.router.records.line_file import LineFile
+from cluster.router.records.shared_records import SharedRecords
 from cluster.router.records.spans import Spans
-from cluster.routing.request import RoutedRequest
+from cluster.router.records.usage import Usage
+from cluster.routing.request import Attempt, Prefilled, RoutedRequest
 
-REQUEST_ID_HEADER = "x-request-id"
 CLIENT_LEFT = 499  # as nginx has it
-WRITE_EVERY_S = 0.05
 LONGEST_TEXT = 200
 
 
@@ -40,19 +41,33 @@ class JournalEntry:
 
 
 class Journal:
-    def __init__(self, access_log: str | None, spans: Spans) -> None:
-        self.spans = spans
+    def __init__(
+        self, access_log: str | None, spans: Spans, usage: Usage, shared: SharedRecords, late: LateSummaries
+    ) -> None:
+        self.spans, self.usage, self.shared, self._late = spans, usage, shared, late
         self._file = LineFile(access_log) if access_log else None
-        self._unsent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
-        self._added, self._sending = asyncio.Event(), False
+        self._asking: set[asyncio.Task[None]] = set()
 
     @property
     def busy(self) -> bool:
-        return bool(self._unsent or self._sending or (self._file and self._file.busy))
+        return bool(self._asking or self._late.busy or self.usage.busy or (self._file and self._file.busy))
 
     @property
     def problems(self) -> list[str]:
-        return list(filter(None, [self._file.problem if self._file else None, self.spans.problem]))
+        return list(filter(None, [self._file.problem if self._file else None, self.spans.problem, self.usage.problem]))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.spans.run())
+            tasks.create_task(self.usage.run())
+            tasks.create_task(self.shared.run())
+            tasks.create_task(self._late.keep_claiming(self._add_claimed))
+
+    async def close(self) -> None:
+        """Call it after the last request."""
+        if self._asking:
+            await asyncio.wait(self._asking, timeout=END_WAIT_S)
+        await asyncio.gather(self.usage.save(), self.shared.write(), asyncio.to_thread(self.spans.close))
 
     def begin(self, scope: Scope) -> JournalEntry:
         """Ray Serve has given the request an id unless the client did, and puts it on the answer too."""
@@ -61,37 +76,48 @@ class Journal:
         return JournalEntry(request_id, route, self.spans.begin(f"{scope['method']} {route}", headers))
 
     def end(self, entry: JournalEntry) -> None:
-        record = _record(entry)
-        if entry.span:
-            self.spans.end(entry.span, record)
+        request = entry.request or RoutedRequest()
+        record, attempt = _record(entry, request), request.attempt
+        if attempt and not (entry.whole or entry.error or request.broken_by):
+            task = asyncio.create_task(self._add_abandoned(record, entry.span, attempt, request.prefilled))
+            self._asking.add(task)
+            task.add_done_callback(self._asking.discard)
+        else:
+            self._add(record, entry.span, _fill_in(record, attempt, request.prefilled))
+
+    async def _add_abandoned(
+        self, record: RequestRecord, span: Any, attempt: Attempt, prefilled: Prefilled | None
+    ) -> None:
+        """A summary that came with the answer may be that of its first prompts only."""
+        if not attempt.hints.background:
+            attempt.summary = await self._late.of_ticket(attempt.pod, attempt.hints.ticket) or attempt.summary
+        self._add(record, span, _fill_in(record, attempt, prefilled))
+
+    def _add_claimed(self, pod: PodInfo, late: LateSummary) -> None:
+        record = RequestRecord(
+            at=time.time(),
+            request_id=late.request_id[:LONGEST_TEXT],
+            tenant=late.tenant,
+            route=late.route[:LONGEST_TEXT],
+            status=200,
+            pod=pod.id,
+            total_s=round(late.total_s, 6),
+        )
+        self._add(record, None, _take_counts(record, late.summary, None))
+
+    def _add(self, record: RequestRecord, span: Any, counters: Counters) -> None:
+        """Nothing is counted in any other place, so the three always agree."""
+        if span:
+            self.spans.end(span, record)
         if self._file:
             self._file.add(record)
-        self._unsent.append(record)
-        self._added.set()
-
-    async def keep_recent(self, redis: leases.Client, names: Names) -> None:
-        while leases.not_cancelled():
-            await self._added.wait()
-            self._added.clear()
-            with suppress(RedisError, OSError):  # the mirror reports it
-                await self.send_recent(redis, names)
-            await asyncio.sleep(WRITE_EVERY_S)
-
-    async def send_recent(self, redis: leases.Client, names: Names) -> None:
-        if not self._unsent:
-            return
-        pipe = redis.pipeline().lpush(names.recent, *map(msgpack.encode, self._unsent))
-        pipe.ltrim(names.recent, 0, RECENT_REQUESTS - 1).expire(names.recent, RECORDS_KEPT_S)
-        self._unsent.clear()
-        self._sending = True
-        try:
-            await pipe.execute()
-        finally:
-            self._sending = False
+        if record.prompt_tokens and record.tenant and record.model:
+            counts = 1, record.prompt_tokens, record.cached_tokens or 0, record.output_tokens or 0
+            self.usage.add(record.at, record.tenant, record.model, counts)
+        self.shared.add(record, counters)
 
 
-def _record(entry: JournalEntry) -> RequestRecord:
-    request, total_s = entry.request or RoutedRequest(), time.monotonic() - entry.began_at
+def _record(entry: JournalEntry, request: RoutedRequest) -> RequestRecord:
     record = RequestRecord(
         at=time.time(),
         request_id=entry.request_id,
@@ -100,7 +126,7 @@ def _record(entry: JournalEntry) -> RequestRecord:
         route=entry.route,
         status=entry.status,
         error=_error(entry, request),
-        total_s=round(total_s, 6),
+        total_s=round(time.monotonic() - entry.began_at, 6),
     )
     if request.prefilled:
         record.prefill_pod = request.prefilled.pod.id
@@ -109,15 +135,30 @@ def _record(entry: JournalEntry) -> RequestRecord:
     record.model = record.model or next(iter(attempt.pod.names), attempt.pod.model)
     record.pod, record.reason = attempt.pod.id, attempt.hints.reason
     record.predicted_tokens = attempt.hints.predicted_tokens
-    if not (summary := attempt.summary):
-        return record
-    record.prompt_tokens, record.cached_tokens = summary.prompt_tokens, summary.cached_tokens
-    record.output_tokens, record.miss = summary.output_tokens, summary.miss
+    return record
+
+
+def _fill_in(record: RequestRecord, attempt: Attempt | None, prefilled: Prefilled | None) -> Counters:
+    """Gives the record its pod's figures, and returns its part of the totals."""
+    if not (attempt and attempt.summary and attempt.summary.prompt_tokens):
+        return Counters()
+    summary = attempt.summary
     if summary.queue_s is not None and summary.prefill_s is not None and summary.decode_s is not None:
-        elsewhere_s = request.prefilled.took_s if request.prefilled else 0
+        elsewhere_s = prefilled.took_s if prefilled else 0
         record.queue_s = round(attempt.hints.routing_s - elsewhere_s + summary.queue_s, 6)
         record.prefill_s, record.decode_s = round(elsewhere_s + summary.prefill_s, 6), round(summary.decode_s, 6)
-    return record
+    return _take_counts(record, summary, prefilled.summary if prefilled else None)
+
+
+def _take_counts(record: RequestRecord, summary: Summary, of_prefill_pod: Summary | None) -> Counters:
+    record.model = summary.model or record.model
+    record.prompt_tokens, record.cached_tokens = summary.prompt_tokens, summary.cached_tokens
+    record.output_tokens, record.miss = summary.output_tokens, summary.miss
+    counters = convert(summary.counts, Counters)
+    if summary.is_counted_by_prefill_pod and of_prefill_pod:
+        record.miss = of_prefill_pod.miss
+        counters += convert(of_prefill_pod.counts, Counters)
+    return counters
 
 
 def _error(entry: JournalEntry, request: RoutedRequest) -> str | None:
