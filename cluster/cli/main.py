@@ -20,6 +20,7 @@ from cluster.cli.logs import print_log
 from cluster.cli.remote import LOCAL_URL, AdminKey, AsJson, Remote, Url, ViewKey
 from cluster.cli.simulate import simulate
 from cluster.cli.table import new_console, new_table, print_explanation, print_findings, print_status
+from cluster.cli.usage import usage
 from cluster.cli.verify import verify as run_checks
 from cluster.cli.watch import watch_status
 from cluster.compat.importing import importing_for_good
@@ -35,6 +36,8 @@ from cluster.launch.manifests import serve as serve_target
 from cluster.launch.origin import load_with_origin
 from cluster.launch.processes import free_port
 from cluster.launch.waiting import base_url
+
+LAST_USAGE_S = 0.5  # for the routers to save the usage of their last requests
 
 app = typer.Typer(
     help="Serve an LLM from several vLLM pods, routed by the exact cached prefix.",
@@ -63,6 +66,7 @@ deploy = typer.Typer(help="Launch a fleet.", no_args_is_help=True)
 app.add_typer(deploy, name="deploy")
 app.add_typer(changing.app)
 app.command()(simulate)
+app.command()(usage)
 
 
 @app.command()
@@ -115,6 +119,7 @@ def demo(
         flags = ["--served-model-name", "demo", "--enforce-eager", "--kv-cache-memory-bytes", "256M"]
         flags += ["--gpu-memory-utilization", "0.2"]
         settings = {"model": folder, "pods": 2, "pods_per_gpu": 2, "port": port, "vllm_flags": flags}
+        settings["state_dir"] = f"{folder}/state"  # or else its usage would join a real cluster's
         with running_cluster(load_config(None, settings), say, await_model=await_model) as running:
             print_status(send_traffic(running, "demo", say))
             if keep:
@@ -235,6 +240,8 @@ def _serve_until_stopped(config: Config) -> None:
         while True:
             time.sleep(60)
     say("Stopping")
+    with suppress(KeyboardInterrupt):
+        time.sleep(LAST_USAGE_S)
 
 
 def main() -> None:

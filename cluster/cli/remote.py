@@ -19,6 +19,13 @@ AdminKey = Annotated[str | None, Option(envvar="WARMPOD_ADMIN_KEY", help="The ad
 ViewKey = Annotated[
     str | None, Option(envvar=["WARMPOD_ADMIN_KEY", "WARMPOD_VIEW_KEY"], help="The admin key or the view key.")
 ]
+AnyKey = Annotated[
+    str | None,
+    Option(
+        envvar=["WARMPOD_ADMIN_KEY", "WARMPOD_VIEW_KEY", "WARMPOD_API_KEY"],
+        help="The admin key or the view key. A tenant's key gets that tenant's rows.",
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

@@ -16,6 +16,7 @@ from cluster.protocol.tenancy import DEFAULT_TENANT
 from cluster.routing.reasons import LABELS
 
 COLUMNS = ("Pod", "State", "In flight", "HBM hit rate", "hit/query", "External hit rate", "hit/query")
+USAGE_COLUMNS = ("Tenant", "Model", "Requests", "Prompt tokens", "Cached", "Output")
 PATHS = {"host": "host memory", "peer": "other pods", "store": "the store"}
 STATUS_STYLES = {"ok": "green", "warning": "yellow", "failure": "bold red"}
 PIPE_WIDTH = 200  # a file or a pipe gets whole rows
@@ -99,7 +100,7 @@ def _usage(tenants: dict[str, Any]) -> list[Text | Table]:
     """A cluster with no tenants gets no table."""
     if not tenants.keys() - {DEFAULT_TENANT}:
         return []
-    table = new_table(("Tenant", "Model", "Requests", "Prompt tokens", "Cached", "Output"), text_columns=2)
+    table = new_table(USAGE_COLUMNS, text_columns=2)
     for name, tenant in tenants.items():
         for model, counts in (tenant["models"] or {"": tenant}).items():
             table.add_row(Text(name), Text(model), *(f"{counts[field]:,}" for field in USAGE_FIELDS))
