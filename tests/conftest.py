@@ -1,5 +1,6 @@
 import os
 import uuid
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
@@ -43,6 +44,13 @@ def _private_state_of_module(tmp_path_factory):
 def _private_state_of_test(monkeypatch):
     """No test finds another's usage."""
     monkeypatch.setenv("XDG_STATE_HOME", f"{os.environ['XDG_STATE_HOME']}/{uuid.uuid4().hex}")
+
+
+@pytest.fixture(scope="module")
+def running():
+    """Holds a module's cluster, so that its last test can stop that one and start another."""
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture

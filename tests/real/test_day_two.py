@@ -6,7 +6,7 @@ import secrets
 import signal
 import subprocess
 from collections import Counter, defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -59,12 +59,6 @@ def start(folder, tiny_model, collector):
         return real_cluster(folder, tiny_model("gdn"), flags, **settings | changes)
 
     return start
-
-
-@pytest.fixture(scope="module")
-def running():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -37,12 +37,6 @@ def start(log, tiny_model):
     settings = {"tenants": {"one": "key-one"}, "admin_key": "admin", "access_log": str(log)}
     settings |= {"resume_streams": True, "stored_responses": 3}
     return lambda **more: real_cluster(log.parent, tiny_model("gdn"), ["--max-model-len", "4096"], **settings | more)
-
-
-@pytest.fixture(scope="module")
-def running():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture(scope="module")

@@ -47,7 +47,7 @@ class Overview:
                 if self._status.is_current:
                     await self._history.add(self._status.all_counters())
                     await asyncio.sleep(SAMPLE_S - await self._history.now() % SAMPLE_S)
-            await asyncio.sleep(0.1 if self._mirror.error is None else 1)
+            await asyncio.sleep(0.1 if self._mirror.problem is None else 1)
 
     async def read(self, choice: Choice) -> dict[str, Any]:
         status = await self._status.read()
