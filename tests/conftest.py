@@ -1,4 +1,6 @@
 import os
+import uuid
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
@@ -30,6 +32,25 @@ def pytest_collection_modifyitems(config, items):
 def _private_digests(tmp_path_factory):
     """Digests of the tests' short-lived weights stay out of the user's cache."""
     os.environ["WARMPOD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _private_state_of_module(tmp_path_factory):
+    """Usage and logs stay out of the user's folder, also those of a cluster that a whole module shares."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def _private_state_of_test(monkeypatch):
+    """No test finds another's usage."""
+    monkeypatch.setenv("XDG_STATE_HOME", f"{os.environ['XDG_STATE_HOME']}/{uuid.uuid4().hex}")
+
+
+@pytest.fixture(scope="module")
+def running():
+    """Holds a module's cluster, so that its last test can stop that one and start another."""
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture
