@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from actors.directory import find_pods
 from actors.ray_runtime import RayRuntime
+from actors.remote_ledger import RemoteLedger
 from cluster.compat.accepting import accept_in_bulk
 from cluster.config.credentials import HF_TOKEN
 from cluster.config.settings import Config
@@ -47,6 +48,7 @@ class RouterActor:
             read_log=_read_log_on,
             find_pods=partial(find_pods, config.name),
             behind_our_proxy=uses_launcher(),
+            open_ledger=RemoteLedger,
         )
         self._route_check = threading.Thread(target=wait_for_route, args=[config, say], daemon=True)
         if RAY_SERVE_ENABLE_HA_PROXY:

@@ -55,7 +55,7 @@ FEATURES = {
     ),
     "pool": Feature("has no pooled cache", needs="prediction", modules=("cluster.engine.connector", "cluster.pool")),
     "flow": Feature("lets one request take all of its slots", modules=("cluster.engine.pace",)),
-    "metering": Feature("counts no usage, and leaves `cached_tokens` to vLLM", modules=("cluster.pod.metering",)),
+    "metering": Feature("counts no output tokens in usage", modules=("cluster.pod.metering",)),
     "handed_ids": Feature("tokenizes each prompt again"),
     "images": Feature("does not report what an image held"),  # a router without it matches up to the first
     "resume": Feature("cannot go on with another pod's stream"),

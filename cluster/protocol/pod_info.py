@@ -99,6 +99,7 @@ class PodInfo(Struct, kw_only=True):
     directives: int | None = None  # the number of the last that it has applied; an earlier release follows none
     adapters: dict[str, LoadedAdapter] = field(default_factory=dict)
     reload_problems: tuple[str, ...] = ()
+    has_unclaimed: bool = False  # summaries that wait for any router (summary.py)
     can_pin: bool = False
     pins: dict[str, PinState] = field(default_factory=dict)
 

@@ -69,7 +69,7 @@ class RouterLease:
             unreadable_updates=self.mirror.unreadable_updates,
             problems=problems,
             lag_s=round(self.mirror.lag_s, 4),
-            folds_counters=True,
+            progress=self.journal.shared.progress.number,
             directives=self.compliance.applied,
             phase=self.tokenizers.phase,
             cpu_share=self.cpu.share,

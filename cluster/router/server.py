@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from random import Random
 
 from redis import RedisError
@@ -46,9 +46,14 @@ from cluster.router.handler import Handler
 from cluster.router.inflight import InflightRequests
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.pod_watch import PodWatch
+from cluster.router.records.carry_over import carry_over
 from cluster.router.records.journal import Journal
+from cluster.router.records.late_summaries import LateSummaries
+from cluster.router.records.ledger import ledger_path
 from cluster.router.records.recorder import Recorder
+from cluster.router.records.shared_records import SharedRecords
 from cluster.router.records.spans import Spans
+from cluster.router.records.usage import OpenLedger, Usage, in_this_process
 from cluster.router.refusal import Refusal
 from cluster.router.response_ids import ResponseIds
 from cluster.router.retries import Retries
@@ -73,9 +78,11 @@ class RouterApp:
         read_log: ReadLog = read_own_log,
         find_pods: FindPods = list,
         behind_our_proxy: bool = False,
+        open_ledger: OpenLedger = in_this_process,
     ) -> None:
         self._config, self._secret, self._runtime = config, secret, runtime
         self._read_log, self._find_pods, self._behind_our_proxy = read_log, find_pods, behind_our_proxy
+        self._call_ledger = open_ledger(ledger_path(config.state_dir, config.name))
         self._renderer = renderer or Renderer(config.placement)
         refusals = dict.fromkeys([Refusal, HTTPException, WarmpodError, RedisError], _refuse)
         self._own_routes = Starlette(exception_handlers=refusals, lifespan=self._lifespan)
@@ -106,9 +113,7 @@ class RouterApp:
         self._background.cancel()
         if self._mirror.error is None:
             await self._changes.note(f"The router {self.lease.router_id} was stopped.", "router_stopped")
-            with suppress(RedisError, OSError):
-                await self._journal.send_recent(self.redis, self.names)
-        await asyncio.to_thread(self._journal.spans.close)
+        await self._journal.close()
         await self._http.close()
         await self.redis.aclose()
 
@@ -156,7 +161,10 @@ class RouterApp:
             config.resume_streams,
             self._behind_our_proxy,
         )
-        self._journal = Journal(config.access_log, Spans(self._mirror))
+        self._usage = Usage(self._call_ledger)
+        shared = SharedRecords(self.redis, self.names, self._inflight.router_id)
+        late = LateSummaries(self._http, self._mirror)
+        self._journal = Journal(config.access_log, Spans(self._mirror), self._usage, shared, late)
 
     def _build_for_operators(self) -> None:
         config, access, handler, runtime = self._config, self._access, self.handler, self._runtime
@@ -194,6 +202,7 @@ class RouterApp:
             PodLogs(config.log_dir, self.redis, self.names, self._mirror, self._read_log),
             CacheCommands(access, handler.reader, self._changes, self._warmer, runtime, bool(config.store)),
             FleetCommands(config, access, self.fleet, self._changes, runtime),
+            self._usage,
         )
         self._own_routes.routes.extend(endpoints.routes())
 
@@ -210,8 +219,8 @@ class RouterApp:
             tasks.create_task(self._compliance.keep_copy())
             tasks.create_task(self._counts.run())
             tasks.create_task(self._warmer.keep_pins())
-            tasks.create_task(self._journal.keep_recent(self.redis, self.names))
-            tasks.create_task(self._journal.spans.run())
+            tasks.create_task(self._journal.run())
+            tasks.create_task(carry_over(self.redis, self._config.name, self._usage))
             tasks.create_task(self._note_lost_pods())
             tasks.create_task(self._tidy())
             tasks.create_task(Discovery(self._mirror, self._http, self._secret, self._find_pods).run())

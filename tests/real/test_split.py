@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.agreement import check_cluster
 from tests.support.client import compared_tokens, same_output, wait_for
 from tests.support.prompts import tokens
 from tests.support.real import TAMPERING, real_cluster
@@ -75,6 +76,7 @@ def test_a_split_prompt_with_a_cached_start_reports_that_start_alone(cluster):
     cluster.complete([*start, 5])
     answer = cluster.complete(start + tokens(2000, "rest"))
     assert answer.prefill_pod and answer.predicted == answer.cached == 1024
+    check_cluster(cluster)
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])

@@ -9,11 +9,14 @@ from types import SimpleNamespace
 
 from msgspec import msgpack
 
+from cluster.config.settings import Config
 from cluster.index import leases
 from cluster.index.counters import TTFT_BOUNDS, Counters, one_in_bucket
 from cluster.index.event_log import add_event
 from cluster.index.schema import SAMPLE_S, TOTALS, USAGE, Progress, RequestRecord
 from cluster.protocol.pod_info import PoolInfo
+from cluster.router.records.ledger import Ledger, RunningSum, ledger_path
+from cluster.router.records.usage import utc_day
 from tests.support.fake import NAMES, FakeCluster, settled
 
 
@@ -56,7 +59,8 @@ async def _fill(fleet, names, models, gone, hits):
         for name, each in (samples | dict(zip(every, counters, strict=True))).items():
             moment_ms = (now - ago_s) // SAMPLE_S * SAMPLE_S * 1000
             pipe.xadd(NAMES.history(name), {"counters": msgpack.encode(each)}, id=f"{moment_ms}-0")
-    pipe.hset(NAMES.of_usage.progress, "all", msgpack.encode(Progress(1, _usage(counters, models))))
+    sums = [RunningSum("all", utc_day(now), *name.split(" ", 1), row) for name, row in samples[USAGE].usage.items()]
+    Ledger(ledger_path(Config(model="fake").state_dir, NAMES.cluster)).save(sums)
     for name, each in zip(gone, counters[len(names) :], strict=True):
         pipe.hset(NAMES.progress, name, msgpack.encode(Progress(1, each)))
         await add_event(redis, NAMES, "died", f"Pod {name} died (`warmpod logs {name}`)", name, "pod")

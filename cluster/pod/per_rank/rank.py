@@ -24,7 +24,7 @@ class Rank:
 def pod_gauges(trackers: Collection[RequestTracker]) -> dict[str, float]:
     """For the pod's actor, and for Ray's autoscaler and metrics. Demand is in pods, so it is the mean of the ranks'."""
     gauges = [tracker.gauges() for tracker in trackers]
-    counters = sum((tracker.publisher.counters for tracker in trackers), Counters())
+    counters = sum((tracker.publisher.counters + tracker.publisher.served for tracker in trackers), Counters())
     return {
         "queued_s": fmean(each["queued_s"] for each in gauges),
         "fullness": fmean(each["fullness"] for each in gauges),

@@ -53,7 +53,7 @@ class Status:
     ) -> None:
         self.is_current = False  # the last reading reached Redis
         self._counts, self._warmer = counts, warmer
-        self._usage = Totals(redis, names.of_usage)
+        self._usage = lease.journal.usage
         self._config, self._redis, self._names, self._fleet, self._lease = config, redis, names, fleet, lease
         self._totals = Totals(redis, names)
         self._store_totals = Totals(redis, names.of_store)
@@ -61,6 +61,7 @@ class Status:
 
     async def read(self) -> dict[str, Any]:
         fleet, reading = self._fleet, await self._read_index()
+        await self._usage.read_totals()  # after the routers have said whether they have any left to save
         routers = reading.routers.values()
         for failure in reading.failures.values():
             for dead in fleet.mirror.find(failure.pod):  # it may not have polled since the pod's death
@@ -93,7 +94,7 @@ class Status:
             "problems": faults + [shortage.message for shortage in shortages] + notices,
             "notes": list(dict.fromkeys(note for pod in pods.values() for note in pod.info.notes)),
             "totals": figures(totals),
-            "tenants": usage_by_tenant(self._usage.counters, self._lease.compliance.access.keyring.tenants),
+            "tenants": usage_by_tenant(self._usage.totals or Counters(), self._lease.compliance.access.keyring.tenants),
             "pins": pins,
             "events": to_builtins(reading.events),
             "advice": advice_for(totals, infos, self._config.placement),
@@ -107,13 +108,13 @@ class Status:
     def counters(self, pod: str = "") -> Counters:
         """As of the last reading. The empty name stands for the totals."""
         if pod:
-            return self._totals.pods[pod].counters if pod in self._totals.pods else Counters()
+            return self._totals.pods[pod].row if pod in self._totals.pods else Counters()
         return self._totals.counters
 
     def all_counters(self) -> dict[str, Counters]:
         """As of the last reading: those of each pod that is not folded, of `TOTALS` and of `USAGE`."""
-        pods = {pod: progress.counters for pod, progress in self._totals.pods.items()}
-        return pods | {TOTALS: self._totals.counters, USAGE: self._usage.counters}
+        counters = {pod: progress.row for pod, progress in self._totals.pods.items()} | {TOTALS: self._totals.counters}
+        return counters | {USAGE: self._usage.totals} if self._usage.totals else counters
 
     def _state(self, shortages: list[Shortage], faults: list[str]) -> str:
         if faults:
@@ -130,7 +131,6 @@ class Status:
             if reading.error is None:
                 # In the order that word travels, so that none slips between two reads.
                 await self._totals.read()
-                await self._usage.read()
                 if self._config.store:
                     reading.store_inbox_items = await self._redis.llen(self._names.store_inbox)
                     await self._store_totals.read()
@@ -144,7 +144,6 @@ class Status:
         reading.routers[self._lease.router_id] = self._lease.state()
         if reading.error is not None:
             self._totals.postpone_folding()  # pods cannot renew their leases either
-            self._usage.postpone_folding()
         return reading
 
     async def _leases(self, kind: leases.Kind, record_type: type[T]) -> dict[str, T]:
@@ -187,6 +186,9 @@ class Status:
         if any(pod.latest.shares or pod.latest.engine.requests or pod.latest.engine.storing for pod in pods.values()):
             return False
         progress = self._totals.pods | self._store_totals.pods
+        for name, router in reading.routers.items():
+            if router.progress > (progress[name].number if name in progress else 0):
+                return False
         return all(
             source in progress and router.applied.get(source) == progress[source].number
             for source in pods.keys() | reading.evictors
