@@ -1,6 +1,6 @@
 """How fast pages move, as a share of what the hardware allows. Run it from the checkout: python -m scripts.bench_device
 
-It needs torch, and for the pod-to-pod rows msgspec, psutil and a transfer engine. Each figure is a median of rounds in
+It needs torch, and for the pod-to-pod rows msgspec and xxhash. Each figure is a median of rounds in
 which our code and its limit take turns, so both see the same machine. The bytes are checked after each path.
 """
 
@@ -9,12 +9,16 @@ import importlib.util
 import json
 import multiprocessing
 import random
+import secrets
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from multiprocessing.connection import Connection
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -154,39 +158,53 @@ def fill(slab: Slab) -> torch.Tensor:
     return slab.tensor
 
 
-def serve_as_source(engine: str, slab_bytes: int, sent_bytes: int, parent: Connection) -> None:
-    from cluster.pool.transport import open_engine
+def open_peer(slab: Slab, key: bytes, folder: str) -> Any:
+    from cluster.pool.transport import open_transport
+    from cluster.protocol.reports import PoolSettings
+
+    settings = PoolSettings(host_bytes=slab.size_bytes, folder=folder, peer_host=LOOPBACK, peer_key=key)
+    return open_transport(slab, settings, rank=0, on_scheduler_node=True)
+
+
+def serve_as_source(key: bytes, slab_bytes: int, sent_bytes: int, parent: Connection) -> None:
+    from cluster.pool.host import HostMemory
+    from cluster.pool.peers import PeerServer
 
     slab = Slab(slab_bytes, "cpu")
     fill(slab)
-    transport = open_engine(engine, slab, LOOPBACK)
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        parent.send((transport.endpoint, listener.getsockname()))
-        reader, _ = listener.accept()
-    while reader.recv(1):
-        reader.sendall(slab.view(0, sent_bytes))
-    transport.close()
+    with TemporaryDirectory() as folder, closing(open_peer(slab, key, folder)):
+        port = PeerServer(LOOPBACK, key, "", 1, HostMemory(0), folder, [""])
+        with socket.create_server((LOOPBACK, 0)) as listener:
+            parent.send((port.address, listener.getsockname()))
+            reader, _ = listener.accept()
+        while reader.recv(1):
+            reader.sendall(slab.view(0, sent_bytes))
 
 
-def peer_row(engine: str, shape: Shape, slab: Slab, moved_bytes: int, rounds: int) -> Row:
+def peer_row(shape: Shape, slab: Slab, moved_bytes: int, rounds: int) -> Row:
     """From another process's slab into ours, beside one TCP connection that carries as many bytes in one piece."""
-    from cluster.pool.transport import open_engine
+    from cluster.pool.peer_reader import READ_AHEAD
 
     count = moved_bytes // shape.block_bytes
     places = zip(scattered_offsets(shape, count, seed=2), scattered_offsets(shape, count, seed=3), strict=True)
     spans = [(remote, local, shape.block_bytes) for remote, local in places]
     batch = max(PEER_BATCH_BYTES // shape.block_bytes, 1)
-    transport = open_engine(engine, slab, LOOPBACK)
+    key = secrets.token_bytes(32)
     processes = multiprocessing.get_context("spawn")
     from_source, to_parent = processes.Pipe(duplex=False)
-    source = processes.Process(target=serve_as_source, args=(engine, slab.size_bytes, moved_bytes, to_parent))
+    source = processes.Process(target=serve_as_source, args=(key, slab.size_bytes, moved_bytes, to_parent))
     source.daemon = True
     source.start()
     to_parent.close()
-    endpoint, address = from_source.recv()
+    peer_address, bare_address = from_source.recv()
 
     def read() -> None:
-        for each in [transport.read(endpoint, spans[first : first + batch]) for first in range(0, count, batch)]:
+        reading: deque[Any] = deque()
+        for first in range(0, count, batch):
+            if len(reading) == READ_AHEAD:
+                reading.popleft().wait(time.monotonic() + 60)
+            reading.append(transport.read(peer_address, spans[first : first + batch]))
+        for each in reading:
             each.wait(time.monotonic() + 60)
 
     def receive() -> None:
@@ -195,32 +213,29 @@ def peer_row(engine: str, shape: Shape, slab: Slab, moved_bytes: int, rounds: in
         while left:
             left = left[bare.recv_into(left, 0, socket.MSG_WAITALL) or sys.exit("The source has ended") :]
 
-    with socket.create_connection(address) as bare:
+    with (
+        TemporaryDirectory() as folder,
+        closing(open_peer(slab, key, folder)) as transport,
+        socket.create_connection(bare_address) as bare,
+    ):
         row = compare(read, receive, moved_bytes, rounds)
         slab.tensor.zero_()
         read()
-        transport.close()
     source.join()
     expected = fill(Slab(slab.size_bytes, "cpu"))
     for remote, local, size_bytes in spans:
         if not slab.tensor[local : local + size_bytes].equal(expected[remote : remote + size_bytes]):
-            sys.exit(f"Wrong bytes at offset {local} after a read of {shape.name} through {engine}")
-    return {"path": "peer" if engine == "nixl" else f"peer-{engine}"} | row
+            sys.exit(f"Wrong bytes at offset {local} after a read of {shape.name} from a peer")
+    return {"path": "peer"} | row
 
 
 def peer_rows(cache: Cache, slab: Slab, rounds: int) -> Iterator[Row]:
     try:
-        from cluster.pool.transport import TransportFault
+        importlib.import_module("cluster.pool.transport")
     except ImportError as error:
-        print(f"Leaving out the pod-to-pod rows: {error}", file=sys.stderr)
+        print(f"Leaving out the pod-to-pod row: {error}", file=sys.stderr)
         return
-    for engine in ("nixl", "mooncake"):
-        try:
-            yield peer_row(engine, cache.shape, slab, cache.moved_bytes, rounds)
-        except TransportFault as fault:
-            if not isinstance(fault.__cause__, ImportError):
-                raise
-            print(f"Leaving out a pod-to-pod row. {fault}", file=sys.stderr)
+    yield peer_row(cache.shape, slab, cache.moved_bytes, rounds)
 
 
 def find_device() -> torch.device:

@@ -62,10 +62,15 @@ class Loader:
         else:
             loaded.succeeded, loaded.seconds = True, time.monotonic() - started
             loaded.peer_bytes = sum(self._pages.size_bytes(copies) for _, copies in load.from_peers)
+        for read in attempt.reads:
+            read.cancel()
         return loaded
 
     def release(self, attempt: LoadAttempt) -> bool:
-        """Call it after `run`, until it says that nothing can write to the load's slots any more."""
+        """Call it after `run`, until it says that nothing can write to the load's slots any more.
+
+        Only a late read over RDMA outlasts `run`, since NIXL cannot cancel it.
+        """
         if not all(read.ended for read in attempt.reads):
             return False
         if attempt.staging:
@@ -114,7 +119,7 @@ class Loader:
     def _staged(self, batch: list[Copy], attempt: LoadAttempt) -> list[Copy]:
         try:
             attempt.staging = attempt.staging or self._staging.get_nowait()
-        except Empty:  # there is one for each thread, so the others wait for reads from a frozen peer to end
+        except Empty:  # there is one for each thread, so the others wait for late reads over RDMA to end
             raise PeerFault from None
         slots = iter(attempt.staging)
         return [replace(copy, slots=tuple(next(slots) for _ in copy.groups)) for copy in batch]

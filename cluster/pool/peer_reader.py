@@ -5,16 +5,17 @@ from collections import deque
 from collections.abc import Iterator
 
 from cluster.pool.moves import Copy
-from cluster.pool.peers import PeerClient, PeerFault, Source, in_background
+from cluster.pool.peer_port import in_background
+from cluster.pool.peers import PeerClient, PeerFault, Source
 from cluster.pool.slots import SlotPages
-from cluster.pool.transport import Read, Transport, TransportFault
+from cluster.pool.transport import Read, Transport, TransportFault, WrongChecksum
 
 Batch = tuple[Source, list[Copy]]
 
 READ_AHEAD = 3
 # A source is given up when a batch falls this far behind a speed that any recompute would beat.
-READ_GRACE_S, SLOWEST_BYTES_PER_S = 2.0, 20e6
-IDLE_SOURCE_S = 600  # then the transport lets go of it, since the pod may be gone
+READ_GRACE_S = 2.0
+SLOWEST_BYTES_PER_S = 20e6
 
 
 class SlotReused(Exception):
@@ -24,7 +25,6 @@ class SlotReused(Exception):
 class PeerReader:
     def __init__(self, transport: Transport, client: PeerClient, pages: SlotPages, rank: int) -> None:
         self._transport, self._client, self._pages, self._rank = transport, client, pages, rank
-        self._read_at: dict[bytes, float] = {}  # by endpoint
 
     def read(self, batches: list[Batch], begun: list[Read]) -> Iterator[list[Copy]]:
         """Yields each batch once its slots hold the right bytes, with the next ones on their way.
@@ -39,14 +39,11 @@ class PeerReader:
                 begun.append(reading[-1])
             self._finish(source, copies, reading.popleft())
             yield copies
-        self._forget_idle_sources()
 
     def _begin(self, source: Source, copies: list[Copy]) -> Read:
         self._client.refuse_if_paused(source.address)
-        endpoint = source.endpoints[self._rank]
-        self._read_at[endpoint] = time.monotonic()
         try:
-            return self._transport.read(endpoint, self._pages.spans(copies))
+            return self._transport.read(source.endpoints[self._rank], self._pages.spans(copies))
         except TransportFault as error:
             self._client.pause(source.address, error)
             raise PeerFault from error
@@ -55,14 +52,13 @@ class PeerReader:
         try:
             read.wait(time.monotonic() + READ_GRACE_S + self._pages.size_bytes(copies) / SLOWEST_BYTES_PER_S)
         except TransportFault as error:
+            if isinstance(error, WrongChecksum):  # it is no fault if the source wrote to the slots as it sent them
+                self._refuse_if_reused(source, copies)
             self._client.pause(source.address, error)
             raise PeerFault from error
+        self._refuse_if_reused(source, copies)
+
+    def _refuse_if_reused(self, source: Source, copies: list[Copy]) -> None:
         slots = [slot for copy in copies for slot in copy.peer_slots]
         if not in_background(self._client.unchanged(source, slots)).result():
             raise SlotReused
-
-    def _forget_idle_sources(self) -> None:
-        for endpoint, read_at in list(self._read_at.items()):
-            if time.monotonic() - read_at > IDLE_SOURCE_S:
-                self._read_at.pop(endpoint, None)
-                self._transport.forget(endpoint)

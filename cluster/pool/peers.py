@@ -8,24 +8,19 @@ import asyncio
 import hmac
 import logging
 import socket
-import threading
 import time
-from collections.abc import Coroutine
-from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import Struct
 
 from cluster.pool.host import HostMemory, Slots
+from cluster.pool.peer_port import PeerPort, connect, in_background, receive, send
 from cluster.pool.store.names import entry_name
 
 T = TypeVar("T")
 ANSWER_S = 1.0
 PAUSE_S = 2.0  # after a fault, so that each waiting request does not pay the deadline in turn
-TOKEN_BYTES, LENGTH_BYTES = 32, 4
-BACKLOG = 1024
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +33,7 @@ class Source(Struct):
     """What it takes to read slots that a pod has named."""
 
     address: str
-    endpoints: list[bytes]  # of each rank's transport
+    endpoints: list[str]  # the address at which each rank's slab is read
     clock: int  # `HostMemory.clock` before the slots were looked up
 
 
@@ -67,6 +62,12 @@ class Spare(Struct, tag=True):
     used_ns: int
 
 
+class Attach(Struct, tag=True):
+    """Give this connection to a rank, whose slab I will read."""
+
+    rank: int
+
+
 class Offered(Struct, array_like=True):
     entry: str
     slots: Slots
@@ -87,64 +88,56 @@ def peer_key(secret: str) -> bytes:
     return hmac.digest(secret.encode(), b"warmpod peers", "sha256")
 
 
-def _token(key: bytes, address: str) -> bytes:
-    """It opens one pod, so whoever listens at a dead pod's address learns nothing of use."""
-    return hmac.digest(key, address.encode(), "sha256")
+def slab_socket(folder: str, rank: int) -> str:
+    """Where a rank on the scheduler's node takes its readers' connections. Only the pod's user can enter the folder."""
+    return f"{folder}/slab-{rank}"
 
 
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="warmpod-peers", daemon=True).start()
-    return loop
+def attach(key: bytes, address: str, rank: int) -> socket.socket:
+    """A connection to the slab of another pod's rank."""
 
+    async def open_connection() -> socket.socket:
+        async with asyncio.timeout(ANSWER_S):
+            connection = await connect(key, address)
+        await send(connection, Attach(rank))
+        return connection
 
-def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
-    return asyncio.run_coroutine_threadsafe(work, _loop())
-
-
-def _frame(message: object) -> bytes:
-    body = msgpack.encode(message)
-    return len(body).to_bytes(LENGTH_BYTES) + body
-
-
-async def _read_frame(reader: asyncio.StreamReader) -> bytes:
-    return await reader.readexactly(int.from_bytes(await reader.readexactly(LENGTH_BYTES)))
+    return in_background(open_connection()).result()
 
 
 class PeerServer:
-    """It reads nothing past the token from a caller that lacks it, and answers nothing."""
+    """The one port of a scheduler and of the ranks on its node.
 
-    LONGEST_CALL_S = 10.0
+    `rank_addresses` has the address of each rank that is on another node, and so has a port of its own.
+    """
 
-    def __init__(self, node: str, key: bytes, space: str, groups: int, host: HostMemory, endpoints: list[bytes]):
-        self._space, self._groups, self._host, self._endpoints = space, groups, host, endpoints
-        listener = socket.create_server((node, 0))
-        self.address = f"{node}:{listener.getsockname()[1]}"
-        self._token = _token(key, self.address)
-        self._decoder = msgpack.Decoder(Find | Check | Spare)
-        self._server = in_background(asyncio.start_server(self._serve, sock=listener, backlog=BACKLOG)).result()
+    def __init__(
+        self, node: str, key: bytes, space: str, groups: int, host: HostMemory, folder: str, rank_addresses: list[str]
+    ) -> None:
+        self._space, self._groups, self._host, self._folder = space, groups, host, folder
+        self._port = PeerPort(node, key, self._serve)
+        self.address = self._port.address
+        self._endpoints = [address or self.address for address in rank_addresses]
 
     def source(self) -> Source:
         """Call it before looking slots up."""
         return Source(self.address, self._endpoints, self._host.clock)
 
     def close(self) -> None:
-        async def close() -> None:
-            self._server.close()
+        self._port.close()
 
-        in_background(close()).result()
+    async def _serve(self, connection: socket.socket) -> None:
+        question = await receive(connection, Find | Check | Spare | Attach)
+        if isinstance(question, Attach):
+            self._pass_to_rank(connection, question.rank)
+        else:
+            await send(connection, self._answer(question))
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        try:
-            async with asyncio.timeout(self.LONGEST_CALL_S):
-                if hmac.compare_digest(await reader.readexactly(TOKEN_BYTES), self._token):
-                    question = self._decoder.decode(await _read_frame(reader))
-                    writer.write(_frame(self._answer(question)))
-                writer.close()
-                await writer.wait_closed()
-        except (OSError, EOFError, DecodeError):
-            writer.transport.abort()
+    def _pass_to_rank(self, connection: socket.socket, rank: int) -> None:
+        with socket.socket(socket.AF_UNIX) as worker:
+            worker.setblocking(False)  # a frozen worker must not hold this thread up
+            worker.connect(slab_socket(self._folder, rank))
+            socket.send_fds(worker, [b"+"], [connection.fileno()])
 
     def _answer(self, question: Find | Check | Spare) -> Found | bool:
         match question:
@@ -191,15 +184,12 @@ class PeerClient:
 
     async def _ask(self, address: str, question: Struct, answer_type: type[T]) -> T:
         self.refuse_if_paused(address)
-        node, _, port = address.rpartition(":")
         try:
             async with asyncio.timeout(ANSWER_S):
-                reader, writer = await asyncio.open_connection(node, int(port))
-                try:
-                    writer.write(_token(self._key, address) + _frame(question))
-                    return msgpack.decode(await _read_frame(reader), type=answer_type)
-                finally:
-                    writer.transport.abort()
-        except (OSError, EOFError, DecodeError, ValueError) as error:  # TimeoutError is an OSError
+                with await connect(self._key, address) as connection:
+                    await send(connection, question)
+                    answer: T = await receive(connection, answer_type)
+                    return answer
+        except (OSError, ValueError) as error:  # TimeoutError is an OSError
             self.pause(address, error)
             raise PeerFault from error

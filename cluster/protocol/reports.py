@@ -28,7 +28,6 @@ class PoolSettings(Struct, kw_only=True):
     partial_hits: bool | None = None
     adapters: list[str] = field(default_factory=list)  # the paths of the LoRA adapters that go with a kind of media
     hardware: str = ""
-    device: str = "cpu"
     folder: str = ""  # only the pod's own processes can read it
     peer_host: str = ""  # where it listens for other pods; nowhere if `peer_restore` is off
     peer_key: bytes = b""

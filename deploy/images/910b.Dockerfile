@@ -5,16 +5,14 @@ FROM $BASE
 RUN python3 -c "import sys; sys.version_info[:2] == (3, 12) or sys.exit('The base must have Python 3.12, as the head has')"
 # KubeRay and Ray's podman workers skip the entry point, so the image itself must carry CANN's variables.
 RUN test -d "${ASCEND_HOME_PATH:?The base must set the variables of CANN with ENV}"
-RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers libcurl4 libnuma1 wget \
+RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers libnuma1 wget \
     && rm -rf /var/lib/apt/lists/*
 COPY . /opt/warmpod/source
 # The base's Ray gives way to that of the other images, and what its packages require of each other stays true.
 RUN python3 -P /opt/warmpod/source/cluster/launch/constraints.py >/opt/warmpod/constraints.txt \
     && grep -o '^ray==[^ ]*' /opt/warmpod/source/deploy/requirements/cpu.txt >>/opt/warmpod/constraints.txt
-# A build of Mooncake that the base already has is kept.
-RUN extra=$(python3 -c "import importlib.util as u; print('' if u.find_spec('mooncake') else '[mooncake]')") \
-    && pip install --no-cache-dir --constraint /opt/warmpod/constraints.txt "/opt/warmpod/source$extra"
-# For Mooncake. The base adds this folder only in root's .bashrc. The linter cannot see the base's variables.
+RUN pip install --no-cache-dir --constraint /opt/warmpod/constraints.txt "/opt/warmpod/source[nixl]"
+# The base adds this folder of its libraries only in root's .bashrc. The linter cannot see the base's variables.
 # tally ignore=buildkit/UndefinedVar
 ENV LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/usr/local/lib
 RUN python3 -m cluster.launch.proxy.launcher /opt/warmpod

@@ -1,7 +1,7 @@
 # From the root of the checkout: docker build -f deploy/images/cpu.Dockerfile -t warmpod:cpu .
 # For the head of Ascend pods, add --build-arg PINS=cpu-vllm-0.30, and name it warmpod:cpu-vllm-0.30.
 FROM python:3.12-slim-bookworm
-RUN apt-get update && apt-get install -y --no-install-recommends g++ ibverbs-providers libcurl4 libnuma1 wget \
+RUN apt-get update && apt-get install -y --no-install-recommends g++ ibverbs-providers libnuma1 wget \
     && rm -rf /var/lib/apt/lists/*
 ARG PINS=cpu
 COPY deploy/requirements /opt/warmpod/pins

@@ -1,7 +1,7 @@
 # From the root of the checkout: docker build -f deploy/images/cuda.Dockerfile -t warmpod:cuda .
 # The pins bring CUDA's libraries and nvcc. Triton and nvcc compile with gcc.
 FROM python:3.12-slim-bookworm
-RUN apt-get update && apt-get install -y --no-install-recommends g++ ibverbs-providers libcurl4 libnuma1 wget \
+RUN apt-get update && apt-get install -y --no-install-recommends g++ ibverbs-providers libnuma1 wget \
     && rm -rf /var/lib/apt/lists/*
 COPY deploy/requirements /opt/warmpod/pins
 RUN pip install --no-cache-dir --no-deps --require-hashes -r /opt/warmpod/pins/gpu.txt

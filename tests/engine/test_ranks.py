@@ -24,7 +24,7 @@ def test_each_rank_has_its_own_channel_and_host_memory_and_restores_from_the_oth
     try:
         assert [(each.channel, each.hello.pool.host_bytes) for each in ranks] == [(n, host_bytes // 2) for n in (0, 1)]
         # The workers of all ranks start at once, so none may write where another's scheduler reads.
-        assert len({file.read_bytes() for file in tmp_path.rglob("rank-*")}) == 4
+        assert len(list(tmp_path.rglob("rank-*"))) == len(list(tmp_path.rglob("slab-*"))) == 4
         index = Index(*ranks)
         assert run_routed(index, 1, PROMPT) == (0, 0)
         predicted, hit = run_routed(index, 0, PROMPT)

@@ -12,7 +12,7 @@ from scripts import bench_device
 def test_it_reports_every_path_for_both_shapes_without_vllm_or_ray():
     program = """
 import sys
-sys.modules["vllm"] = sys.modules["ray"] = sys.modules["mooncake"] = None
+sys.modules["vllm"] = sys.modules["ray"] = sys.modules["nixl"] = None
 from scripts.bench_device import main
 main()
 """

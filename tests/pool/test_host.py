@@ -1,8 +1,7 @@
 """The table of host memory, and the port where peers ask about it."""
 
-import socket
+from contextlib import closing
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -69,35 +68,15 @@ def test_a_new_pod_at_the_same_address_vouches_for_nothing_that_the_old_one_name
     assert not HostMemory(1).unchanged([0], clock)
 
 
-@pytest.fixture
-def server():
-    host = HostMemory(1)
-    put(host, entry_name(SPACE, 0, b"hash"))
-    server = peers.PeerServer(NODE, KEY, SPACE, 1, host, [b"endpoint"])
-    yield server
-    server.close()
+def test_only_a_pod_of_the_cluster_is_told_where_entries_are(tmp_path):
+    host, entry = HostMemory(1), entry_name(SPACE, 0, b"hash")
+    put(host, entry)
+    server = peers.PeerServer(NODE, KEY, SPACE, 1, host, str(tmp_path), ["", "another-node:1"])
 
+    def find(key):
+        return peers.in_background(peers.PeerClient(key).find([server.address], [b"hash"])).result()
 
-def answer_to(server, sent):
-    with socket.create_connection((NODE, int(server.address.rpartition(":")[2]))) as connection:
-        connection.sendall(sent)
-        try:
-            connection.shutdown(socket.SHUT_WR)
-            return connection.recv(1000)
-        except OSError:  # it has hung up already
-            return b""
-
-
-def test_only_a_caller_with_this_pods_token_and_a_whole_question_is_answered(server):
-    question, token = peers._frame(peers.Find([b"hash"])), peers._token(KEY, server.address)
-    refused = [
-        b"",
-        question,
-        b"GET / HTTP/1.1\r\n\r\n" * 3,
-        peers._token(peers.peer_key("another"), server.address) + question,
-        peers._token(KEY, f"{NODE}:1") + question,
-        token + question[:-1],
-        token + peers._frame({"type": "Unknown"}),
-    ]
-    assert [answer_to(server, sent) for sent in refused] == [b""] * len(refused)
-    assert b"endpoint" in answer_to(server, token + question)
+    with closing(server):
+        assert find(peers.peer_key("another")) == []
+        [found] = find(KEY)
+    assert (found.slots, found.source.endpoints) == ({entry: (0,)}, [server.address, "another-node:1"])

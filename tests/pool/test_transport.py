@@ -1,290 +1,276 @@
-"""Both engines for real, between processes on loopback."""
+"""Reads from slab to slab, over real connections on loopback."""
 
-import multiprocessing
 import os
-import signal
-import socket
-import subprocess
+import random
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
-import msgspec
 import psutil
 import pytest
 
+from cluster.pool import peers
+from cluster.pool.host import HostMemory
 from cluster.pool.slab import Slab
-from cluster.pool.transport import TransportFault, allowlist, nixl_engine, open_engine, open_transport
-from cluster.pool.transport.base import Endpoint
-from cluster.pool.transport.interfaces import interface_of, new_listeners
+from cluster.pool.transport import TransportFault, WrongChecksum, link, open_transport, rdma, reader
+from cluster.pool.transport.server import SlabServer
+from cluster.protocol.reports import PoolSettings
+from tests.support.client import wait_for
 
 SLAB_BYTES = 16 << 20
-PATTERN = bytes(range(251))
-# Each source is forked from one process that has imported torch and nothing else.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch"])
-SOURCE = f"""
-import time
-from cluster.pool.slab import Slab
-from cluster.pool.transport import TransportFault, open_engine
-slab = Slab({SLAB_BYTES}, "cpu")
-slab.view(0, slab.size_bytes)[:] = (bytes(range(251)) * (slab.size_bytes // 250))[: slab.size_bytes]
-transport = open_engine(engine, slab, "127.0.0.1")
-parent.send(transport.endpoint)
-while True:
-    read = transport.read(parent.recv(), [(0, 0, 4 << 20)])
-    try:
-        read.wait(time.monotonic() + 1)
-        parent.send("read")
-    except TransportFault:
-        parent.send("late")
-"""
-
-
-def source_bytes(offset, size_bytes):
-    return (PATTERN * (size_bytes // 251 + 2))[offset % 251 :][:size_bytes]
+NODE = "127.0.0.1"
+OTHER_NODE = "127.0.0.2"  # it stands for a fleet's address, where RDMA is looked for
 
 
 def soon(seconds=20):
     return time.monotonic() + seconds
 
 
-def wait_until(condition):
-    deadline = soon()
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def freeze(process):
-    os.kill(process.pid, signal.SIGSTOP)
-    wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
-
-
-def listening_ports(pid):
-    return {each.laddr.port for each in psutil.Process(pid).net_connections() if each.status == psutil.CONN_LISTEN}
-
-
-def accepts(port, from_address):
-    try:
-        socket.create_connection(("127.0.0.1", port), 0.3, (from_address, 0)).close()
-    except TimeoutError:
-        return False
-    return True
-
-
-@pytest.fixture(params=["nixl", "mooncake"])
-def engine(request):
-    if request.param == "mooncake":
-        pytest.importorskip("mooncake.engine", exc_type=ImportError, reason="Mooncake needs libibverbs and libcurl")
-    return request.param
+def listening_ports():
+    return {each.laddr.port for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
 
 
 @pytest.fixture
-def start_source(engine):
-    started = []
+def pod(monkeypatch):
+    """Each has its own random bytes. A pod that is not on its scheduler's node is one rank with a port of its own."""
+    monkeypatch.setattr(peers, "ANSWER_S", 20)
+    seeds = iter(range(100))
 
-    def start():
-        ours, theirs = PROCESSES.Pipe()
-        process = PROCESSES.Process(target=exec, args=[SOURCE, {"engine": engine, "parent": theirs}])
-        process.start()
-        theirs.close()
-        started.append(process)
-        process.pipe, process.endpoint = ours, ours.recv()
-        return process
+    def start(secret="secret", node=NODE, on_scheduler_node=True):
+        slab, key = Slab(SLAB_BYTES, "cpu"), peers.peer_key(secret)
+        memory = slab.view(0, SLAB_BYTES)
+        memory[:] = random.Random(next(seeds)).randbytes(SLAB_BYTES)
+        folder = stack.enter_context(TemporaryDirectory())
+        settings = PoolSettings(host_bytes=SLAB_BYTES, folder=folder, peer_host=node, peer_key=key)
+        transport = stack.enter_context(closing(open_transport(slab, settings, 0, on_scheduler_node)))
+        address = transport.address
+        if on_scheduler_node:
+            server = peers.PeerServer(node, key, "space", 1, HostMemory(1), folder, [""])
+            address = stack.enter_context(closing(server)).address
+        return SimpleNamespace(memory=memory, transport=transport, read=transport.read, address=address)
 
-    yield start
-    for process in started:
-        process.kill()
-        process.join()
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture
-def slab():
-    return Slab(SLAB_BYTES, "cpu")
+def stall(monkeypatch):
+    """The next answer stops before its bytes, until `go_on` is set."""
+    answer, stall = SlabServer._answer, SimpleNamespace(reached=threading.Event(), go_on=threading.Event())
+
+    def answer_late(*args):
+        if not stall.reached.is_set():
+            stall.reached.set()
+            stall.go_on.wait()
+        answer(*args)
+
+    monkeypatch.setattr(SlabServer, "_answer", answer_late)
+    yield stall
+    stall.go_on.set()
 
 
-@pytest.fixture
-def reader(engine, slab):
-    transport = open_engine(engine, slab, "127.0.0.1")
-    yield transport
-    transport.close()
+def reads_whole(reading, source):
+    reading.read(source.address, [(0, 0, SLAB_BYTES)]).wait(soon())
+    return bytes(reading.memory) == bytes(source.memory)
 
 
-def test_many_threads_read_from_two_sources_at_once(reader, slab, start_source):
-    sources, expected = [start_source(), start_source()], bytearray(SLAB_BYTES)
+def test_many_threads_read_from_two_sources_at_once(pod):
+    ours, sources = pod(), [pod(), pod(on_scheduler_node=False)]
+    expected = bytearray(ours.memory)
 
     def read(number):
+        source = sources[number % 2]
         spans = [(number * 7919 + part * 13, number * 200_000 + part * 5000, 4900 + part) for part in range(40)]
         for remote, local, size_bytes in spans:
-            expected[local : local + size_bytes] = source_bytes(remote, size_bytes)
-        read = reader.read(sources[number % 2].endpoint, spans)
-        if number % 16 == 0:
-            reader.forget(sources[0].endpoint)
+            expected[local : local + size_bytes] = source.memory[remote : remote + size_bytes]
+        read = ours.read(source.address, spans)
         read.wait(soon())
         assert read.ended
 
-    with ThreadPoolExecutor(64) as threads:
+    with ThreadPoolExecutor(32) as threads:
         list(threads.map(read, range(64)))
-    assert slab.view(0, SLAB_BYTES) == expected
+    assert bytes(ours.memory) == expected
 
 
-def test_a_frozen_source_is_late_until_it_thaws_and_delays_no_other(reader, slab, start_source):
-    frozen, other = start_source(), start_source()
-    reader.read(frozen.endpoint, [(0, 0, 8)]).wait(soon())
-    freeze(frozen)
-    late = reader.read(frozen.endpoint, [(5, 4096, 1 << 20)])
-    with pytest.raises(TransportFault, match="in time"):
-        late.wait(soon(0.2))
-    reader.forget(frozen.endpoint)
-    reader.read(other.endpoint, [(9, 0, 100)]).wait(soon())
-    assert slab.view(0, 100) == source_bytes(9, 100) and not late.ended
-    os.kill(frozen.pid, signal.SIGCONT)
-    wait_until(lambda: late.ended)
-    assert slab.view(4096, 1 << 20) == source_bytes(5, 1 << 20)
+def test_a_pod_opens_one_port_and_leaves_none_behind(tmp_path):
+    before, key = listening_ports(), peers.peer_key("secret")
+    settings = PoolSettings(host_bytes=4096, folder=str(tmp_path), peer_host=NODE, peer_key=key)
+    ranks = [open_transport(Slab(4096, "cpu"), settings, rank, True) for rank in range(8)]
+    server = peers.PeerServer(NODE, key, "space", 1, HostMemory(1), str(tmp_path), [""] * 8)
+    assert len(listening_ports() - before) == 1
+    for each in (server, *ranks):
+        each.close()
+    assert not listening_ports() - before
 
 
-def test_a_source_killed_in_mid_read_fails_that_read_and_no_other(reader, slab, start_source):
-    killed = start_source()
-    reader.read(killed.endpoint, [(0, 0, 8)]).wait(soon())
-    freeze(killed)
-    reads = [reader.read(killed.endpoint, [(0, 0, 1 << 20), (7, 1 << 20, 1 << 20)]) for _ in range(2)]
-    killed.kill()
-    for read in reads:
-        with pytest.raises(TransportFault, match="failed"):
-            read.wait(soon())
-    wait_until(lambda: all(read.ended for read in reads))
-    reader.forget(killed.endpoint)
+@pytest.mark.parametrize("on_scheduler_node", [True, False])
+def test_a_pod_of_another_cluster_reads_nothing(pod, on_scheduler_node):
+    source = pod(on_scheduler_node=on_scheduler_node)
     with pytest.raises(TransportFault, match="Cannot reach"):
-        reader.read(killed.endpoint, [(0, 0, 8)])
-    reader.read(start_source().endpoint, [(3, 0, 100)]).wait(soon())
-    assert slab.view(0, 100) == source_bytes(3, 100)
+        pod(secret="another").read(source.address, [(0, 0, 8)])
+    assert reads_whole(pod(), source)
 
 
-def test_a_reader_that_is_gone_when_its_read_is_answered_does_not_harm_the_source(engine, reader, slab, start_source):
-    source, gone = start_source(), start_source()
-    gone.pipe.send(source.endpoint)
-    gone.pipe.recv()
-    source.pipe.send(gone.endpoint)
-    source.pipe.recv()
-    freeze(source)
-    gone.pipe.send(source.endpoint)
-    assert gone.pipe.recv() == "late"
-    gone.kill()
-    gone.join()
-    os.kill(source.pid, signal.SIGCONT)
-    for _ in range(2):
-        reader.read(source.endpoint, [(3, 0, 4 << 20)]).wait(soon(5))
-    assert source.is_alive() and slab.view(0, 100) == source_bytes(3, 100)
+def test_a_connection_serves_the_next_read_unless_it_has_been_idle_for_long(pod, monkeypatch):
+    ours, source, connections = pod(), pod(), []
+    monkeypatch.setattr(reader, "attach", lambda *args: connections.append(args) or peers.attach(*args))
+    assert [reads_whole(ours, source) and len(connections) for _ in range(2)] == [1, 1]
+    monkeypatch.setattr(reader, "MAX_IDLE_S", -1)
+    assert reads_whole(ours, source) and len(connections) == 2
 
 
-def test_a_source_listens_on_loopback_for_holders_of_its_token_and_rests_while_idle(reader, start_source):
-    source = start_source()
-    lines = subprocess.check_output(["ss", "-Hltunp"], text=True).splitlines()
-    addresses = [line.split()[4] for line in lines if f"pid={source.pid}," in line]
-    assert addresses and all(address.startswith("127.0.0.1:") or "%lo:" in address for address in addresses)
-
-    endpoint = msgspec.msgpack.decode(source.endpoint, type=Endpoint)
-    with pytest.raises(TransportFault, match="refused the token"):
-        reader.read(msgspec.msgpack.encode(msgspec.structs.replace(endpoint, token="0" * 32)), [(0, 0, 8)])
-    engine_ports = listening_ports(source.pid) - {endpoint.allowlist_port}
-    assert engine_ports and not any(accepts(port, "127.0.0.1") for port in engine_ports)
-    reader.read(source.endpoint, [(0, 0, 8)]).wait(soon())
-
-    busy_s = sum(psutil.Process(source.pid).cpu_times()[:2])
-    assert not any(accepts(port, "127.0.0.2") for port in engine_ports)
-    time.sleep(0.5)
-    assert sum(psutil.Process(source.pid).cpu_times()[:2]) - busy_s < 0.1
+def test_a_late_read_delays_no_other_and_writes_nothing_once_it_is_cancelled(pod, stall):
+    ours, source = pod(), pod()
+    late = ours.read(source.address, [(0, 4096, 1 << 20)])
+    stall.reached.wait()
+    with pytest.raises(TransportFault, match="in time"):
+        late.wait(soon(0.01))
+    ours.read(source.address, [(9, 0, 100)]).wait(soon())
+    assert ours.memory[:100] == source.memory[9:109] and not late.ended
+    before = bytes(ours.memory)
+    late.cancel()
+    assert late.ended
+    stall.go_on.set()
+    ours.read(source.address, [(9, 0, 100)]).wait(soon())
+    assert bytes(ours.memory) == before
 
 
-def test_a_read_that_makes_no_sense_is_refused(reader):
-    own = msgspec.msgpack.decode(reader.endpoint, type=Endpoint)
-    for endpoint, span, cause in [
-        (b"junk", (0, 0, 8), "unreadable"),
-        (reader.endpoint, (SLAB_BYTES - 4, 0, 8), "outside the source's slab"),
-        (msgspec.msgpack.encode(msgspec.structs.replace(own, engine="other")), (0, 0, 8), "uses other"),
-    ]:
-        with pytest.raises(TransportFault, match=cause):
-            reader.read(endpoint, [span])
-    with pytest.raises(ValueError, match="outside a slab"):
-        reader.read(reader.endpoint, [(0, SLAB_BYTES - 4, 8)])
-    reader.read(reader.endpoint, []).wait(soon(0))
+def test_a_source_that_goes_in_mid_read_fails_that_read_and_no_other(pod, stall):
+    ours, gone = pod(), pod()
+    read = ours.read(gone.address, [(0, 0, 1 << 20)])
+    stall.reached.wait()
+    gone.transport.close()
+    with pytest.raises(TransportFault, match="hung up"):
+        read.wait(soon())
+    assert read.ended and reads_whole(ours, pod())
 
 
-def test_a_transport_leaves_no_port_and_no_variable_behind(engine, slab):
-    ports, variables = listening_ports(os.getpid()), dict(os.environ)
-    transport = open_engine(engine, slab, "localhost")
-    assert os.environ == variables and listening_ports(os.getpid()) - ports
-    endpoint = transport.endpoint
-    transport.close()
-    wait_until(lambda: listening_ports(os.getpid()) <= ports)
-    with pytest.raises(TransportFault, match="closed"):
-        transport.read(endpoint, [(0, 0, 8)])
+def test_a_source_lets_go_of_a_reader_that_takes_no_bytes(pod, monkeypatch):
+    monkeypatch.setattr(link, "MAX_SILENCE_S", 1)
+    source, threads = pod(), set(threading.enumerate())
+    with closing(link.Link(peers.attach(peers.peer_key("secret"), source.address, 0))) as frozen:
+        frozen._connection.settimeout(20)
+        frozen.receive(link.Welcome)
+        frozen.send(link.Fetch([(0, SLAB_BYTES)] * 8, with_bytes=True))
+        wait_for(lambda: set(threading.enumerate()) <= threads)
 
 
-def test_an_operators_own_nixl_agent_works_beside_ours_and_the_process_ends_cleanly():
-    program = """
-import ctypes, os, time
-os.environ["UCX_NET_DEVICES"] = "lo"
-from cluster.pool.slab import Slab
-from cluster.pool.transport import open_engine
-ours = open_engine("nixl", slab := Slab(4096, "cpu"), "127.0.0.1")
-from nixl import nixl_agent
-slab.view(0, 4)[:] = b"page"
-source, reader = nixl_agent("source"), nixl_agent("reader")
-theirs, own = [(slab.address, 4, 0)], [(slab.address + 8, 4, 0)]
-source.register_memory([(*theirs[0], "")], "DRAM")
-reader.register_memory([(*own[0], "")], "DRAM")
-name = reader.add_remote_agent(source.get_agent_metadata())
-read = reader.initialize_xfer("READ", reader.get_xfer_descs(own, "DRAM"), reader.get_xfer_descs(theirs, "DRAM"), name)
-reader.transfer(read)
-while reader.check_xfer_state(read) == "PROC":
-    time.sleep(0.01)
-assert slab.view(8, 4) == b"page"
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
+def flip_a_bit(piece):
+    piece[len(piece) // 2] ^= 1
 
 
-def test_each_device_gets_its_engine_or_else_the_other(slab, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cluster.pool.transport.mooncake_engine", None)
-    transport = open_transport(slab, "127.0.0.1", "910b")
-    transport.close()
-    assert transport.engine == "nixl"
-    monkeypatch.setitem(sys.modules, "cluster.pool.transport.nixl_engine", None)
-    with pytest.raises(TransportFault, match=r"No transfer engine is installed\. Cannot start mooncake.*start nixl"):
-        open_transport(slab, "127.0.0.1", "910b")
+def swap_two_words(piece):
+    """TCP's own checksum misses this."""
+    piece[:16] = bytes(piece[8:16]) + bytes(piece[:8])
 
 
-def test_an_address_of_no_interface_is_named(slab):
-    with pytest.raises(TransportFault, match=r"0\.0\.0\.0: no network interface"):
-        open_transport(slab, "0.0.0.0", "cpu")
+@pytest.mark.parametrize("damage", [flip_a_bit, swap_two_words])
+def test_damaged_bytes_are_noticed(pod, monkeypatch, damage):
+    ours, source, receive_into = pod(), pod(), link.Link.receive_into
+
+    def receive_damaged(self, room):
+        receive_into(self, room)
+        if len(room) == 5000:
+            damage(room)
+
+    monkeypatch.setattr(link.Link, "receive_into", receive_damaged)
+    with pytest.raises(WrongChecksum):
+        ours.read(source.address, [(0, 0, 4096), (8192, 8192, 5000), (0, 1 << 20, 4096)]).wait(soon())
+    assert reads_whole(ours, source)
 
 
-@pytest.mark.parametrize(("chosen", "ports"), [("all", "a:1,b:1,"), ("b:1,eth9", "b:1,"), ("^b:1", "a:1,")])
-def test_nixl_gets_the_pods_interface_and_the_rdma_ports_that_the_operator_allows(tmp_path, monkeypatch, chosen, ports):
-    for name in "ab":
-        (tmp_path / name / "ports" / "1").mkdir(parents=True)
-    monkeypatch.setattr(nixl_engine, "RDMA_DEVICES", tmp_path)
+def test_a_read_outside_either_slab_is_refused(pod):
+    ours, source = pod(), pod()
+    before = bytes(ours.memory)
+    for offset in (-8, SLAB_BYTES - 4):
+        with pytest.raises(TransportFault, match="hung up"):
+            ours.read(source.address, [(offset, 0, 8)]).wait(soon())
+        with pytest.raises(ValueError, match="outside a slab"):
+            ours.read(source.address, [(0, offset, 8)])
+    assert bytes(ours.memory) == before
+
+
+def test_a_folder_that_cannot_hold_the_socket_is_named(tmp_path):
+    settings = PoolSettings(host_bytes=4096, folder=str(tmp_path / "missing"), peer_host=NODE)
+    with pytest.raises(TransportFault, match="missing"):
+        open_transport(Slab(4096, "cpu"), settings, 0, True)
+
+
+@pytest.fixture
+def adapters(tmp_path, monkeypatch):
+    """The node seems to have RDMA ports, which UCX cannot find."""
+    for name, state in {"a": "4: ACTIVE", "b": "4: ACTIVE", "c": "1: DOWN"}.items():
+        (tmp_path / name / "ports/1").mkdir(parents=True)
+        (tmp_path / name / "ports/1/state").write_text(state)
+    monkeypatch.setattr(rdma, "RDMA_DEVICES", tmp_path)
+    monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "ports"), [("all", ["a:1", "b:1"]), ("b:1,eth0", ["b:1"]), ("^b:1", ["a:1"]), ("none", [])]
+)
+def test_nixl_gets_only_the_active_rdma_ports_that_the_operator_allows(adapters, monkeypatch, chosen, ports):
     monkeypatch.setenv("UCX_NET_DEVICES", chosen)
-    loopback = interface_of("127.0.0.1")
-    assert nixl_engine.network_devices(loopback) == "lo,none"
-    other = loopback._replace(name="eth0", address=loopback.address + (1 << 24))
-    assert nixl_engine.network_devices(other) == f"eth0,{ports}none"
+    assert rdma.rdma_ports() == ports
 
 
-def test_an_address_is_allowed_only_for_a_while_and_keeps_its_connections(monkeypatch):
-    with new_listeners() as listeners:
-        server, unrelated = (socket.create_server(("127.0.0.1", 0), backlog=4096) for _ in range(2))
-        server.set_inheritable(True)
-    port, allowed = server.getsockname()[1], allowlist.Allowlist(interface_of("127.0.0.1"), listeners)
-    allowed.allow([f"127.0.1.{number}" for number in range(1, 201)])
-    client = socket.create_connection(("127.0.0.1", port), 5, ("127.0.1.200", 0))
-    accepted, _ = server.accept()
-    assert not accepts(port, "127.0.1.1") and accepts(unrelated.getsockname()[1], "127.0.1.1")
-    monkeypatch.setattr(allowlist, "ALLOWED_S", 0)
-    allowed.allow(["127.0.1.200"])
-    wait_until(lambda: not accepts(port, "127.0.1.200"))
-    client.sendall(b"x")
-    accepted.settimeout(5)
-    assert accepted.recv(1) == b"x"
-    allowed.close()
+@pytest.mark.parametrize("cause", ["NIXL_ERR_BACKEND", "ModuleNotFoundError"])
+def test_where_rdma_cannot_be_set_up_the_connection_is_used_and_nixl_opens_no_port(pod, adapters, monkeypatch, cause):
+    if cause == "ModuleNotFoundError":
+        monkeypatch.setitem(sys.modules, "nixl", None)
+    before, variables = listening_ports(), dict(os.environ)
+    ours = pod(node=OTHER_NODE)
+    assert cause in ours.transport.rdma_fault and len(listening_ports() - before) == 1 and os.environ == variables
+    on_loopback = pod()
+    assert not on_loopback.transport.rdma_fault and reads_whole(ours, on_loopback)
+
+
+class TestThroughNixl:
+    """UCX's own TCP, on loopback, stands in for an adapter."""
+
+    @pytest.fixture
+    def sent(self, monkeypatch):
+        """Whether each answer had its bytes on the connection."""
+        answer, sent = SlabServer._answer, []
+        monkeypatch.setattr(rdma, "rdma_ports", lambda: ["lo"])
+        monkeypatch.setattr(SlabServer, "_answer", lambda *args: sent.append(args[2].with_bytes) or answer(*args))
+        return sent
+
+    def test_it_carries_the_bytes_only_if_both_ends_have_it(self, sent, pod):
+        ours, source, plain = pod(node=OTHER_NODE), pod(node=OTHER_NODE), pod()
+        ours.read(source.address, [(5, 100, 4000), (1 << 20, 8192, 1 << 20)]).wait(soon())
+        assert ours.memory[100:4100] == source.memory[5:4005]
+        assert reads_whole(ours, plain) and reads_whole(plain, source)
+        assert sent == [False, True, True]
+
+    def test_its_bytes_are_checked_too(self, sent, pod, monkeypatch):
+        ours, source, finish = pod(node=OTHER_NODE), pod(node=OTHER_NODE), rdma.Rdma._finish
+        monkeypatch.setattr(rdma.Rdma, "_finish", lambda *args: finish(*args) or flip_a_bit(ours.memory[:4096]))
+        with pytest.raises(WrongChecksum):
+            ours.read(source.address, [(0, 0, 4096)]).wait(soon())
+
+    def test_a_source_that_it_cannot_reach_is_read_over_the_connection_from_then_on(self, sent, pod, monkeypatch):
+        ours, source, tries = pod(node=OTHER_NODE), pod(node=OTHER_NODE), []
+        monkeypatch.setattr(rdma.Rdma, "_connect", lambda *args: tries.append(args) or b"no such agent")
+        assert reads_whole(ours, source) and reads_whole(ours, source)
+        assert (sent, len(tries)) == ([True, True], 1)
+
+    def test_a_source_that_was_let_go_is_read_again(self, sent, pod, monkeypatch):
+        ours, source = pod(node=OTHER_NODE), pod(node=OTHER_NODE)
+        monkeypatch.setattr(rdma, "FORGET_S", -1)
+        assert reads_whole(ours, source) and reads_whole(ours, source) and sent == [False, False]
+
+    def test_a_cancelled_read_has_not_ended_while_its_bytes_can_land(self, sent, pod, monkeypatch):
+        ours, source, finish = pod(node=OTHER_NODE), pod(node=OTHER_NODE), rdma.Rdma._finish
+        begun = threading.Barrier(2, timeout=20)
+        monkeypatch.setattr(rdma.Rdma, "_finish", lambda *args: (begun.wait(), begun.wait(), finish(*args)))
+        read = ours.read(source.address, [(0, 0, 4096)])
+        begun.wait()
+        read.cancel()
+        assert not read.ended
+        begun.wait()
+        wait_for(lambda: read.ended)

@@ -38,6 +38,7 @@ class Mover:
         rank: int,
         ranks: int,
         backends: dict[str, str],
+        on_scheduler_node: bool,
     ) -> None:
         """`backends` names the attention back end that vLLM chose for each layer."""
         layers = [group.layer_names for group in config.kv_cache_groups]
@@ -59,8 +60,10 @@ class Mover:
         self._transport: Transport | None = None
         if settings.peer_host:
             try:
-                self._transport = open_transport(slab, settings.peer_host, settings.device)
-                memory.transport, memory.endpoint = self._transport.engine, self._transport.endpoint
+                self._transport = open_transport(slab, settings, rank, on_scheduler_node)
+                memory.transport = self._transport.engine
+                memory.address = self._transport.address
+                memory.rdma_fault = self._transport.rdma_fault
                 reader = PeerReader(self._transport, PeerClient(settings.peer_key), self._pages, rank)
             except TransportFault as fault:
                 memory.transport_fault = str(fault)

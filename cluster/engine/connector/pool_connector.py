@@ -90,7 +90,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         rank = get_world_group().rank % ranks
         layers = self._vllm_config.compilation_config.static_forward_context
         backends = {name: repr(layers[name].get_attn_backend()) for name in kv_caches.keys() & layers.keys()}
-        self._mover = Mover(self._settings, kv_caches, self._kv_cache_config, rank, ranks, backends)
+        on_scheduler_node = self._vllm_config.parallel_config.node_rank_within_dp == 0
+        self._mover = Mover(self._settings, kv_caches, self._kv_cache_config, rank, ranks, backends, on_scheduler_node)
 
     def unregister_kv_caches(self) -> None:
         self._mover = None

@@ -12,7 +12,8 @@ from typing import Any
 from cluster.engine.connector.lookup import Lookup, RestorePlan
 from cluster.pool.loads import Loads
 from cluster.pool.moves import Copy
-from cluster.pool.peers import PeerClient, in_background
+from cluster.pool.peer_port import in_background
+from cluster.pool.peers import PeerClient
 from cluster.pool.store.names import with_owner
 from cluster.prefix.layout import floor_to
 from cluster.protocol.hints import NO_RESTORE

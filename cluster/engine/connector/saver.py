@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from cluster.engine.connector.work import Outcome, Work
 from cluster.pool.host import HostMemory
 from cluster.pool.moves import Copy
-from cluster.pool.peers import PeerClient, in_background
+from cluster.pool.peer_port import in_background
+from cluster.pool.peers import PeerClient
 from cluster.pool.store.names import entry_name, with_owner
 from cluster.prefix.layout import Layout, floor_to
 from cluster.routing.placement import entries_of

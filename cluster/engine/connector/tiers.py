@@ -55,12 +55,12 @@ class Tiers:
         self._server = self._listen(settings, space, layout, memories) if shared_space and settings.peer_host else None
         peers = PeerClient(settings.peer_key) if self._server else None
         partial_hits = partial_hits_by_default(layout) if settings.partial_hits is None else settings.partial_hits
-        transfer_engines = {memory.transport for memory in memories}
+        wire_formats = {memory.transport for memory in memories}
         self.info = PoolInfo(
             space=space if store else None,
             partial_hits=partial_hits,
             host_bytes=settings.host_bytes,
-            peer_space=peer_space_of(space, transfer_engines) if self._server else None,
+            peer_space=peer_space_of(space, wire_formats) if self._server else None,
             peer_address=self._server.address if self._server else "",
         )
 
@@ -96,10 +96,13 @@ class Tiers:
     ) -> PeerServer | None:
         fault = next((memory.transport_fault for memory in memories if memory.transport_fault), None)
         if fault is None:
-            endpoints = [memory.endpoint for memory in memories]
+            if rdma_fault := next((memory.rdma_fault for memory in memories if memory.rdma_fault), None):
+                self.problems.append(f"reaches other pods over TCP, since RDMA could not be set up: {rdma_fault}")
+            addresses = [memory.address for memory in memories]
+            groups = len(layout.groups)
             try:
                 return PeerServer(
-                    settings.peer_host, settings.peer_key, space, len(layout.groups), self._host, endpoints
+                    settings.peer_host, settings.peer_key, space, groups, self._host, settings.folder, addresses
                 )
             except OSError as error:
                 fault = str(error)

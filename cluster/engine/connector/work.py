@@ -48,9 +48,10 @@ class RankMemory(Struct):
     slots: int
     slot_bytes: int
     pages: str  # a digest of how its tensors hold a block
-    transport: str = ""  # the name of its transfer engine
-    endpoint: bytes = b""  # of its transport
+    transport: str = ""  # the name of its wire format
+    address: str = ""  # of its own port, if it is not on the scheduler's node
     transport_fault: str = ""
+    rdma_fault: str = ""
 
     def write(self, folder: str, rank: int) -> None:
         write_whole(Path(folder, RANK_FILE.format(rank)), msgpack.encode(self))

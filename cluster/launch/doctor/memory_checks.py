@@ -77,7 +77,7 @@ def _lock_limit(node: Examined) -> Finding:
         return ok("memlock", f"{stated}, which holds the pooled cache.")
     return warning(
         "memlock",
-        f"{stated}, so the RDMA adapter cannot register the pooled cache, and pods could not read each other's.",
+        f"{stated}, so the RDMA adapter cannot register the pooled cache, and pods would use TCP.",
         "Set `memlock unlimited` in /etc/security/limits.conf, or LimitMEMLOCK=infinity in systemd. A container needs "
         "`--ulimit memlock=-1` or the capability IPC_LOCK.",
     )

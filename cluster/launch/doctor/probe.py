@@ -103,11 +103,13 @@ def _pin_memory(device: str) -> dict[str, str]:
 
 def _open_transport(device: str) -> dict[str, str]:
     from cluster.pool.slab import Slab
-    from cluster.pool.transport import open_transport
+    from cluster.pool.transport.rdma import Rdma, rdma_ports
 
-    transport = open_transport(Slab(1 << 20, "cpu"), "127.0.0.1", device)
-    transport.close()
-    return {"engine": transport.engine}
+    ports = rdma_ports()
+    if not ports:
+        return {"engine": "TCP"}
+    Rdma(Slab(1 << 20, "cpu"), ports)
+    return {"engine": "NIXL over RDMA"}
 
 
 def _load_vllm(device: str) -> dict[str, str]:

@@ -136,9 +136,6 @@ def _variable(node: Examined, name: str) -> str | None:
 
 def _transfer_engine(step: StepResult) -> Finding:
     if step.error:
-        return warning(
-            "transfer engine",
-            f"Pods could not restore from each other: {step.error}",
-            "Install warmpod's `nixl` or `mooncake` extra. Mooncake also needs libibverbs1, libcurl4 and libnuma1.",
-        )
-    return ok("transfer engine", f"{step.facts['engine']} starts. All pods that share a cache need the same engine.")
+        detail = f"NIXL cannot use this node's RDMA, so pods would restore from each other over TCP: {step.error}"
+        return warning("transfer engine", detail, "Install warmpod's `nixl` extra, and see the check `rdma`.")
+    return ok("transfer engine", f"Pods would restore from each other through {step.facts['engine']}.")
