@@ -60,6 +60,10 @@ _TABLE: dict[str, list[Row]] = {
     "serving": [
         ("pydantic_core.core_schema", "list_schema dict_schema"),
         ("multiprocessing.util", "spawnv_passfds"),
+        ("multiprocessing.process:BaseProcess", "_config"),
+        ("torch.distributed.rendezvous", "TCPStore"),
+        ("vllm.distributed.utils", "TCPStore"),
+        ("vllm.utils.network_utils", "aiter_requires_tcp_store"),
         ("uvicorn:Server", "startup capture_signals"),
         ("uvicorn:Config", "http_protocol_class"),
         ("vllm.entrypoints.launchers.api_server.app_state", "init_app_state"),
@@ -222,6 +226,7 @@ _TABLE: dict[str, list[Row]] = {
     "pool": [
         (SCHEDULER, "recompute_kv_load_failures defer_block_free"),
         ("vllm.config:VllmConfig", "max_concurrent_batches"),
+        ("vllm.config:ParallelConfig", "node_rank_within_dp"),
         ("vllm.config:KVTransferConfig", "is_kv_producer"),
         (CONNECTORS, "KVConnectorMetadata KVConnectorTransferResults"),
         (f"{CONNECTORS}:KVConnectorWorkerMetadata", "aggregate"),

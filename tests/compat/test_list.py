@@ -38,7 +38,7 @@ returncode run_forever
 scope search seek send_signal set set_defaults setsockopt shape should_exit single_word snapshot_download sndhwm socket
 split_special_tokens ssl st_ctime_ns st_ino st_mtime_ns st_size stdin stride sub substitute tell to_json_string
 to_str truncate user user_middleware value warning chunk clamp is_set movedim new_zeros raise_for_status to
-add_route enter_context errors path_params makefile model_validate sendall
+add_route enter_context errors path_params makefile model_validate sendall detach set_timeout server
 """
 
 
