@@ -17,16 +17,13 @@ ENGINE_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def engine_environment(group: Group, device: Profile, token: str | None) -> dict[str, str]:
-    defaults = ENGINE_DEFAULTS
-    if nodes_per_pod(group.flags) > 1:
-        defaults = defaults | network_variables(ray.util.get_node_ip_address())
-    return (
-        defaults | without_secrets(os.environ) | device.environment | ({HF_TOKEN: token} if token else {}) | group.env
-    )
+    address = ray.util.get_node_ip_address() if nodes_per_pod(group.flags) > 1 else "127.0.0.1"
+    inherited = ENGINE_DEFAULTS | network_variables(address) | without_secrets(os.environ)
+    return inherited | device.environment | ({HF_TOKEN: token} if token else {}) | group.env
 
 
 def network_variables(address: str) -> dict[str, str]:
-    """Left alone, gloo goes by the host's name, which often means loopback, and NCCL takes any interface."""
+    """Left alone, gloo goes by the host's name, which may mean any address, and NCCL takes any interface."""
     interface = _interface_with(address)
     return {
         "VLLM_HOST_IP": address,

@@ -103,7 +103,6 @@ def _pool(config: Config, group: Group, node_pods: int, info: PodInfo, secret: s
         host_bytes=host_bytes,
         store=config.store,
         partial_hits=config.enable_partial_hash_hits,
-        device=info.device,
         peer_host=info.node if config.peer_restore else "",
         peer_key=peer_key(secret),
     )

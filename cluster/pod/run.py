@@ -26,6 +26,7 @@ from cluster.compat.features import OFF_VARIABLE
 from cluster.compat.tokenizing import add_shortcut, fingerprint, plain_backend
 from cluster.config.vllm_args import add_cache_defaults, parse_flags
 from cluster.engine.kv_role import keep_embeds_opt_in
+from cluster.engine.rendezvous import keep_rendezvous_private
 from cluster.index import leases
 from cluster.index.directives import DirectiveCopy
 from cluster.index.mirror import POLL_S
@@ -96,6 +97,8 @@ async def run(spec: PodSpec) -> None:
         from cluster.engine.headless import run_workers
 
         run_workers(args)
+    if len(spec.info.nodes) <= 1:
+        keep_rendezvous_private(os.environ["VLLM_RPC_BASE_PATH"])
     pulse.phase = LOADING
     hooks = open_hooks(hook_addresses(spec))
     async with build_async_engine_client(args) as engine:

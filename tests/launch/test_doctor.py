@@ -202,7 +202,7 @@ def test_a_310p_is_held_to_its_own_rules_and_not_to_the_pools(node):
         ("vllm", StepResult(error="ModuleNotFoundError: No module named 'vllm'"), "vllm", "failure", "not installed"),
         ("vllm", StepResult({"version": "0.11.0", "device": "cuda"}), "vllm", "failure", "allow_untested_vllm"),
         ("pin", BROKEN, "pinned memory", "warning", "ulimit -l unlimited"),
-        ("transport", BROKEN, "transfer engine", "warning", "`nixl` or `mooncake` extra"),
+        ("transport", BROKEN, "transfer engine", "warning", "`nixl` extra"),
     ],
 )
 def test_what_stops_a_pod_fails_and_what_slows_it_warns(node, step, result, name, status, words):

@@ -120,6 +120,14 @@ def test_each_rank_gets_the_host_memory_that_it_would_have_on_one_node(monkeypat
     assert host_tier_bytes(two, two.groups[0], {"GPU": 8}, 1) == 80 * GIB
 
 
+def test_the_workers_of_a_pod_on_one_node_keep_to_loopback(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    [group] = config_of("-tp 8").groups
+    environment = engine_environment(group, profile(group), None)
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_IF_IP")
+    assert [environment[name] for name in names] == ["lo", "=lo", "127.0.0.1"]
+
+
 def test_the_workers_use_their_nodes_interface_unless_the_operator_names_another(monkeypatch):
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")

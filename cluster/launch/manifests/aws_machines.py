@@ -16,7 +16,7 @@ from cluster.launch.manifests import common
 from cluster.launch.redis_server import APT_LOCK_S
 
 HEAD = "warmpod.head"  # a group's name has no dot
-# Ubuntu's image has rsync but no pip. Triton compiles against Python's headers, and the transfer engines load the rest.
+# Ubuntu's image has rsync but no pip. Triton compiles against Python's headers, and vLLM and NIXL load the rest.
 SYSTEM_PACKAGES = ["python3-pip", "python3-dev", "gcc", "libibverbs1", "libnuma1"]
 
 

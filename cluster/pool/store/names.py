@@ -42,9 +42,9 @@ def is_purged(entry: str, purges: Purges) -> bool:
     return purges.cover(bytes.fromhex(entry[-64:])[:TAG_BYTES])
 
 
-def peer_space_of(space: str, transfer_engines: set[str]) -> str:
-    """No transfer engine can read from another, so peers need the same one as well as the same space."""
-    return "+".join([space, *sorted(transfer_engines)])
+def peer_space_of(space: str, wire_formats: set[str]) -> str:
+    """Peers need the same wire format as well as the same space."""
+    return "+".join([space, *sorted(wire_formats)])
 
 
 def space_in(peer_space: str) -> str:
