@@ -21,9 +21,8 @@ from cluster.prefix.holdings import TIERS
 from cluster.prefix.key_log import Steps
 from cluster.prefix.layout import Layout
 from cluster.protocol.images import HeldImage
-from cluster.protocol.pod_info import EngineLoad, PodInfo, RouterLoad
+from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import whole_id
-from cluster.protocol.versions import translate
 
 T = TypeVar("T")
 POLL_S = 0.25
@@ -234,9 +233,6 @@ class Mirror:
             self._on_announced(ticket)
         if update.images:
             self.on_images(update.images)
-        if update.protocol == 1:
-            update.engine = translate(update.engine_v1, EngineLoad)
-            update.shares = {router: translate(load, RouterLoad) for router, load in update.shares_v1.items()}
         pod.latest = Update(update.number, engine=update.engine, shares=update.shares)
         pod.heard_at = time.monotonic()
 

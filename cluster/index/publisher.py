@@ -24,7 +24,6 @@ from cluster.prefix.holdings import TIERS, Holdings
 from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import EngineLoad, PodInfo, RouterLoad
 from cluster.protocol.reports import StoreNews
-from cluster.protocol.versions import VERSION, EngineLoadV1, RouterLoadV1, translate
 
 SNAPSHOT_EVERY = 2000  # updates plus changed keys, or the size of the last snapshot if that is more
 INBOX_ITEMS, INBOX_KEPT_S = 10_000, 60  # while the evictor is away; it scans the store for what it missed
@@ -158,10 +157,8 @@ class Publisher:
         self.number += 1
         announced, self.announced = self.announced, []
         changes = [change for tier in self.holdings for change in tier.take_changes()]
-        update = Update(self.number, changes, announced, self.engine, self.shares, time.time(), VERSION)
+        update = Update(self.number, changes, announced, self.engine, self.shares, time.time())
         update.images, self._unsent_images = self._unsent_images, {}
-        update.engine_v1 = translate(self.engine, EngineLoadV1)
-        update.shares_v1 = {router: translate(load, RouterLoadV1) for router, load in self.shares.items()}
         return update
 
 

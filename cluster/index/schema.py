@@ -9,7 +9,6 @@ from cluster.prefix.holdings import Change
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
 from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import EngineLoad, RouterLoad
-from cluster.protocol.versions import EngineLoadV1, RouterLoadV1
 
 VERSION = 1  # part of every key: raise it with any change that an older reader would misread
 LEASE_S = 10
@@ -119,14 +118,10 @@ class Update(Struct):
     number: int = 0
     changes: list[Change] = field(default_factory=list)
     announced: list[str] = field(default_factory=list)  # tickets whose prompts the changes so far cover
-    engine: EngineLoad = field(default_factory=EngineLoad, name="engine_load")
-    shares: dict[str, RouterLoad] = field(default_factory=dict, name="router_loads")
+    engine: EngineLoad = field(default_factory=EngineLoad)
+    shares: dict[str, RouterLoad] = field(default_factory=dict)
     at: float = 0  # by the pod's clock
-    protocol: int = 1
     images: dict[str, HeldImage] = field(default_factory=dict)  # by source; a snapshot has the latest
-    # A pod does not know its readers' versions, so it also gives its load as version 1 did.
-    engine_v1: EngineLoadV1 = field(default_factory=EngineLoadV1, name="engine")
-    shares_v1: dict[str, RouterLoadV1] = field(default_factory=dict, name="shares")
 
 
 class Progress(Struct):

@@ -30,7 +30,7 @@ from cluster.pod.tracker import TrackedRequest
 from cluster.prefix.keys import tenants_salt
 from cluster.protocol import pod_api
 from cluster.protocol.held_streams import REST_PATH
-from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS, Hints
+from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS, Hints, decode_hints
 from cluster.protocol.pod_api import (
     FAILED_HEADER,
     HINTS_HEADER,
@@ -43,7 +43,6 @@ from cluster.protocol.pod_api import (
 from cluster.protocol.pod_client import pod_client
 from cluster.protocol.pulse import Pulse
 from cluster.protocol.ranks import split_path
-from cluster.protocol.versions import decode_hints
 
 current_request: ContextVar[TrackedRequest | None] = ContextVar("request", default=None)
 _current_rank: ContextVar[Rank] = ContextVar("rank")

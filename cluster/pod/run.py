@@ -51,7 +51,6 @@ from cluster.protocol.pod_info import Cors, PodInfo, TraceExport
 from cluster.protocol.pulse import CONFIGURING, LOADING, PULSE_VARIABLE, TESTING, Pulse, open_pulse
 from cluster.protocol.ranks import as_rank, ranks_per_node
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, Hello, Report
-from cluster.protocol.versions import VERSION
 
 HELLO_TIMEOUT_MS = 5000
 LAST_WORDS_S = 0.1  # for requests to tell their routers how the engine died
@@ -164,7 +163,6 @@ def _ready_info(info: PodInfo, args: Namespace, engine: Any, tasks: tuple[str, .
     return replace(
         info,
         state="ready",
-        protocol=VERSION,
         pid=os.getpid(),
         names=(*(args.served_model_name or [info.model]), *(adapter.name for adapter in args.lora_modules or ())),
         tasks=tuple(tasks),

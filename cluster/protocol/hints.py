@@ -1,6 +1,6 @@
 """What a router tells a pod with each request."""
 
-from msgspec import Struct, field
+from msgspec import Struct, field, json
 
 from cluster.protocol.images import ImageQuestion
 
@@ -71,3 +71,7 @@ class Hints(Struct):
     billed: bool = True  # it is a client's, and counts in the figures
     background: bool = False  # it goes on after its answer
     hold_rest: bool = False  # a proxy will collect the stream after its first events (held_streams.py)
+
+
+def decode_hints(header: str) -> Hints:
+    return json.decode(header, type=Hints)

@@ -64,7 +64,6 @@ class PodInfo(Struct, kw_only=True):
     """A pod's lease: what it is and where."""
 
     id: str
-    protocol: int = 1  # the newest version that it speaks; a pod of version 1 does not say
     model: str
     names: tuple[str, ...] = ()  # those that a request may give as its `model`, adapters included
     render_settings: RenderSettings = field(default=RenderSettings(), name="recipe")

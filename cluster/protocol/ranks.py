@@ -1,7 +1,7 @@
 """A data-parallel pod has one address, and a cache for each rank.
 
-Each rank has a lease of its own, whose URL is a path under that address. So routers, those of earlier releases too,
-index a rank and send to it as they do a pod.
+Each rank has a lease of its own, whose URL is a path under that address. So routers index a rank and send to it as
+they do a pod.
 """
 
 import re

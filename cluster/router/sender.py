@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import aiohttp
+from msgspec import json
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from cluster.protocol.hints import Hints
 from cluster.protocol.pod_api import FAILED_HEADER, HINTS_HEADER, SUSPECT
 from cluster.protocol.ranks import rank_ids
-from cluster.protocol.versions import encode_hints
 from cluster.router.checks.body import encode_body
 from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
@@ -123,4 +123,4 @@ def _is_background(request: RoutedRequest) -> bool:
 def _headers(scope: Scope, plan: Plan) -> list[tuple[str, str]]:
     clients = Headers(scope=scope).items()
     kept = [(name, value) for name, value in clients if name not in NOT_FOR_PODS and not name.startswith("x-warmpod-")]
-    return [*kept, (HINTS_HEADER, encode_hints(plan.hints, plan.pod.protocol))]
+    return [*kept, (HINTS_HEADER, json.encode(plan.hints).decode())]

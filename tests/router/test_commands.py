@@ -10,9 +10,9 @@ from starlette.responses import JSONResponse
 from cluster.config.settings import Config
 from cluster.index import leases
 from cluster.index.event_log import add_event
+from cluster.protocol.hints import decode_hints
 from cluster.protocol.pod_api import HINTS_HEADER
 from cluster.protocol.pod_info import PinState
-from cluster.protocol.versions import decode_hints
 from tests.support.fake import NAMES, eventually, settled, status
 
 KEYS = {"admin_key": "admin", "view_key": "view", "tenants": {"one": "key-1", "two": "key-2"}}

@@ -6,8 +6,8 @@ import json
 import pytest
 from starlette.responses import JSONResponse, Response
 
+from cluster.protocol.hints import decode_hints
 from cluster.protocol.pod_api import HINTS_HEADER
-from cluster.protocol.versions import decode_hints
 from tests.router.test_peers import add_peer, save
 from tests.support.fake import eventually, settled, status
 from tests.support.stub_engine import cut

@@ -14,7 +14,6 @@ from cluster.config.settings import Config
 from cluster.prefix.keys import Call, Prompt, probes_of, prompt_keys
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
 from cluster.protocol.pod_info import PodInfo
-from cluster.protocol.versions import VERSION
 from cluster.router.control.runtime import GroupTarget, Reread
 from cluster.router.server import RouterApp
 from cluster.router.tokenize.anchors import Anchors
@@ -37,7 +36,6 @@ def keys_of(text):
 def info(pod_id, **changes):
     probes = probes_of(LAYOUT.scheme, digest)
     usual = {"model": "fake", "group": "pod", "state": "ready", "device": "cpu", "node": "127.0.0.1", "url": ""}
-    usual["protocol"] = VERSION
     return PodInfo(
         id=pod_id, **usual | {"context_tokens": 1000, "slots": 64, "layout": LAYOUT, "probes": probes} | changes
     )

@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 
 from cluster.pool.peer_reader import PeerReader
 from cluster.pool.store.backends import RedisBackend
+from cluster.protocol.hints import decode_hints
 from cluster.protocol.pod_api import HINTS_HEADER
-from cluster.protocol.versions import decode_hints
 
 
 class Middleware:
