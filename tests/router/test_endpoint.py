@@ -138,8 +138,9 @@ async def test_a_killed_haproxy_comes_back_with_its_routes_and_one_event(fleet, 
 
     proxy = await start_proxy(fleet)
     manager = SimpleNamespace(_haproxy=proxy.api, _reload_lock=asyncio.Lock(), _node_ip_address="10.0.0.1")
+    manager.event_loop = asyncio.get_running_loop()
     for _ in range(2):
-        restarter.attach(manager, "default", fleet.redis_url, is_replacement=False)
+        await asyncio.to_thread(restarter.attach, manager, "default", fleet.redis_url, is_replacement=False)
     fleet.callback(manager.warmpod_restarter.task.cancel)
     killed = proxy.api._proc
     killed.kill()
@@ -148,12 +149,3 @@ async def test_a_killed_haproxy_comes_back_with_its_routes_and_one_event(fleet, 
     async with manager._reload_lock:
         await proxy.api.reload()
     assert await messages() == ["HAProxy on 10.0.0.1 died (killed by SIGKILL), and was started again."]
-
-
-async def test_a_new_haproxy_takes_the_port_from_one_that_has_outlived_its_actor(fleet, pod):
-    proxy = await start_proxy(fleet)
-    orphan = proxy.api._proc
-    proxy.api._old_procs.append(orphan)  # for the clean-up
-    await proxy.api.start()
-    assert await orphan.wait() == 0
-    assert (await proxy.get("/health")).status_code == 200

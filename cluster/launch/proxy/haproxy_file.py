@@ -1,5 +1,4 @@
-"""Adds our rules to the file that Serve has just written for HAProxy. It is run with HAProxy's own arguments, and
-prints those that HAProxy should get too.
+"""Adds our rules to the file that Serve has just written for HAProxy. It is run with HAProxy's own arguments.
 
 A request goes from Serve's frontend to our script, and from there through that frontend again to a router. Serve's own
 ways to ask a router hold a whole body in one buffer, and cannot move a request whose pod fails.
@@ -11,10 +10,7 @@ import re
 import resource
 import shlex
 import sys
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from cluster.errors import WarmpodError
 from cluster.protocol.held_streams import CARRIED_ROUTES, PROXY_HEADER, PROXY_VERSION
@@ -138,16 +134,6 @@ def share_files(most_files: int, most_clients: int) -> tuple[int, int]:
     return clients, carried
 
 
-def find_predecessors(file: Path) -> list[str]:
-    """An HAProxy that has outlived its actor keeps the port, and Serve's next actor does not know of it."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.name() == "haproxy" and str(file) in process.cmdline():
-                found.append(str(process.pid))
-    return found
-
-
 def _find(config: str, line: str) -> re.Match[str]:
     if not (found := re.search(rf"^ +{line}$", config, re.MULTILINE)):
         raise WarmpodError(f"Serve's file for HAProxy has no line like `{line}`, so the routers will relay streams")
@@ -160,8 +146,6 @@ def _replace(found: re.Match[str], lines: str) -> str:
 
 if __name__ == "__main__":
     file = Path(sys.argv[sys.argv.index("-f") + 1])  # Serve knows its processes by this path, so the file keeps it
-    if "-sf" not in sys.argv and (predecessors := find_predecessors(file)):
-        print("-sf", *predecessors)  # they give the port up, and finish their answers
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     most_clients = int(os.environ.get(CLIENTS_VARIABLE, MAX_CLIENTS))
     file.write_text(with_our_rules(file.read_text(), len(os.sched_getaffinity(0)), most_files, most_clients))

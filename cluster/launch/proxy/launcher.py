@@ -29,7 +29,7 @@ def write_launcher(folder: Path) -> Path:
     launcher = folder.absolute() / LAUNCHER_NAME
     extend = shlex.join([sys.executable, "-P", "-m", "cluster.launch.proxy.haproxy_file"])
     draft = launcher.with_suffix(".new")  # Serve may run the launcher at any moment
-    draft.write_text(f'#!/bin/sh\nexec {shlex.quote(_BUNDLED)} "$@" $({extend} "$@")\n')
+    draft.write_text(f'#!/bin/sh\n{extend} "$@"\nexec {shlex.quote(_BUNDLED)} "$@"\n')
     draft.chmod(0o755)
     return draft.replace(launcher)
 

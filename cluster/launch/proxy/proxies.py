@@ -41,14 +41,25 @@ def attach_restarters(config: Config) -> None:
     from ray.serve.exceptions import RayServeException
 
     known: dict[str, Any] = {}
+    known_ids: set[str] = set()
     while True:
         with suppress(RayError, RayServeException):  # the controller is away
-            proxies = find_proxies()
-            for node, proxy in proxies.items():
-                if proxy != known.get(node):
-                    proxy.__ray_call__.remote(restarter.attach, config.name, config.redis, node in known)
-            known = proxies
+            if (ids := _actor_ids()) != known_ids:
+                proxies = find_proxies()
+                for node, proxy in proxies.items():
+                    if proxy != known.get(node):
+                        proxy.__ray_call__.remote(restarter.attach, config.name, config.redis, node in known)
+                known, known_ids = proxies, ids
         time.sleep(POLL_S)
+
+
+def _actor_ids() -> set[str]:
+    """For polling, since Ray writes a line to its log for each handle that it receives."""
+    import ray
+    from ray.serve.context import _get_global_client
+
+    controller = _get_global_client()._controller
+    return set(ray.get(controller.__ray_call__.remote(lambda it: it.proxy_state_manager.get_alive_proxy_actor_ids())))
 
 
 def save_own_proxy_log(log_dir: str) -> Path:

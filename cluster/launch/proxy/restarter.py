@@ -22,7 +22,12 @@ logger = logging.getLogger("ray.serve")  # the proxy's log
 
 
 def attach(manager: Any, cluster: str, redis_url: str, is_replacement: bool) -> None:
-    """Runs in the actor. Each router calls it, and the clusters on one Ray share its proxies."""
+    """Runs in the actor, but outside its event loop."""
+    manager.event_loop.call_soon_threadsafe(_attach, manager, cluster, redis_url, is_replacement)
+
+
+def _attach(manager: Any, cluster: str, redis_url: str, is_replacement: bool) -> None:
+    """Each router asks for it, and the clusters on one Ray share its proxies."""
     if not hasattr(manager, ATTRIBUTE):
         setattr(manager, ATTRIBUTE, Restarter(manager))
     restarter: Restarter = getattr(manager, ATTRIBUTE)
