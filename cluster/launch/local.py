@@ -28,7 +28,7 @@ from cluster.pool.store.backends import REDIS_FILL
 OWN_STORE_SHARE = 0.15  # of the machine's memory, taken as it fills
 CORES_PER_ROUTER = 2  # the proxy and the pods need some too
 REDIS_OWN_BYTES = 64 << 20
-LONGEST_TEMP_DIR = 24  # Ray puts sockets deep inside, and a socket's path has at most 107 bytes
+LONGEST_TEMP_DIR = 9  # Serve puts HAProxy's sockets 88 bytes further in, and HAProxy takes a path of 97 at most
 
 
 @contextmanager

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from cluster.launch.janitor import MARK
 from cluster.launch.preflight import check_port
 from cluster.launch.processes import free_port
 from tests.support.client import wait_for
+from tests.support.passing import name_of
 from tests.support.prompts import tokens
 from tests.support.ray_nodes import existing_ray
 from tests.support.real import ROOT, START_S, WARMPOD, Command, real_cluster
@@ -32,40 +34,35 @@ def test_the_demo_prints_a_row_with_hits_for_each_pod(tmp_path):
     check_demo(tmp_path, WARMPOD)
 
 
-@pytest.fixture
-def temporary():
-    """The environment of a command whose temporary folders can be listed. A longer path would not be used."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        yield {"TMPDIR": folder, "XDG_STATE_HOME": f"{folder}/state"}
-
-
-def folders_left(environment):
-    return list(Path(environment["TMPDIR"]).glob("warmpod-*"))
-
-
 @pytest.mark.long
-def test_the_demo_ends_well_when_process_1_has_started_it(tmp_path, temporary):
-    namespace = ["--pid", "--fork", "--mount-proc", "--kill-child"]
-    script = f"{shlex.quote(WARMPOD)} demo; exit $?"
-    demo = Command(tmp_path, *namespace, "sh", "-c", script, program="unshare", environment=temporary)
+def test_the_demo_ends_well_when_process_1_has_started_it(tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    namespaces = ["--pid", "--fork", "--mount-proc", "--kill-child"]
+    script = f"mount --bind temporary /var/tmp && {shlex.quote(WARMPOD)} demo; exit $?"
+    environment = {"TMPDIR": "/var/tmp", "XDG_STATE_HOME": str(tmp_path)}
+    demo = Command(tmp_path, *namespaces, "sh", "-c", script, program="unshare", environment=environment)
     assert demo.finish() == 0, demo.output
-    assert folders_left(temporary) == []
+    assert list(temporary.glob("warmpod-*")) == []
 
 
 @pytest.mark.long
-def test_a_killed_cluster_leaves_no_process_no_port_and_no_folder(tmp_path, temporary):
+def test_a_killed_cluster_leaves_no_process_no_port_and_no_folder(tmp_path):
     port = free_port()
-    demo = Command(tmp_path, "demo", "--keep", "--port", port, environment=temporary)
-    try:
-        wait_for(lambda: "Ready:" in demo.output or demo.process.poll() is not None, START_S)
-        assert len(folders_left(temporary)) == 2, demo.output
-        demo.process.kill()
-        wait_for(lambda: not demo.processes())
-    finally:
-        demo.process.kill()
-        demo.finish()
-    check_port("127.0.0.1", port)
-    assert folders_left(temporary) == []
+    with tempfile.TemporaryDirectory(dir="/tmp") as too_long_for_haproxy:
+        environment = {"TMPDIR": too_long_for_haproxy, "XDG_STATE_HOME": str(tmp_path)}
+        demo = Command(tmp_path, "demo", "--keep", "--port", port, environment=environment)
+        try:
+            wait_for(lambda: "Ready:" in demo.output or demo.process.poll() is not None, START_S)
+            assert "Ready:" in demo.output, demo.output
+            [raylet] = [process for process in demo.processes() if name_of(process) == "raylet"]
+            folders = [Path(raylet.environ()[MARK]), *Path(too_long_for_haproxy).glob("warmpod-demo-*")]
+            demo.process.kill()
+            wait_for(lambda: not demo.processes())
+        finally:
+            demo.process.kill()
+            demo.finish()
+        check_port("127.0.0.1", port)
+        assert [folder.exists() for folder in folders] == [False, False]
 
 
 @pytest.mark.long
