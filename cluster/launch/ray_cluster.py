@@ -179,7 +179,7 @@ def deploy(config: Config, origin: Origin | None = None) -> None:
 def start_serve(config: Config) -> None:
     """Serve's controller replaces a proxy that was too slow to start, but `serve.start` raises all the same."""
     from ray import serve
-    from ray.exceptions import RayActorError
+    from ray.exceptions import RayActorError, RayTaskError
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     options = {"host": config.host, "port": config.port}
@@ -187,6 +187,8 @@ def start_serve(config: Config) -> None:
         serve.start(http_options=options)
     except (TimeoutError, RayActorError):
         serve.start(http_options=options)  # it finds that controller
+    except RayTaskError as error:
+        raise WarmpodError(f"Ray Serve's proxy did not start: {error.cause}") from error
 
 
 def applications(config: Config) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from urllib.error import HTTPError
 
 import psutil
 import pytest
-from ray.exceptions import ActorDiedError
+from ray.exceptions import ActorDiedError, RayTaskError
 from ray.serve._private.common import ReplicaState
 from ray.serve.schema import ApplicationStatusOverview, DeploymentStatusOverview
 from redis import Redis
@@ -30,6 +30,15 @@ def test_a_proxy_that_serve_replaces_does_not_end_the_start(failure):
     with mock.patch("ray.serve.start", side_effect=[failure, None]), mock.patch("ray.serve.run_many") as run:
         ray_cluster.deploy(Config(model="m", device="cpu", redis="redis://127.0.0.1:1"))
     run.assert_called_once()
+
+
+def test_an_haproxy_that_cannot_start_gives_its_own_words():
+    failure = RayTaskError("ready", "Traceback", RuntimeError("HAProxy crashed during startup: cannot bind"))
+    with (
+        mock.patch("ray.serve.start", side_effect=failure),
+        pytest.raises(WarmpodError, match="start: HAProxy crashed"),
+    ):
+        ray_cluster.start_serve(Config(model="m"))
 
 
 @pytest.mark.parametrize(
