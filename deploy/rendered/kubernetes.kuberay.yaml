@@ -41,8 +41,8 @@ spec:
         max_routers: 8
         host: 0.0.0.0
         redis: redis://:${WARMPOD_SECRET}@warmpod-chat-redis:6379
-        state_dir: /var/lib/warmpod
         log_dir: ~/.local/state/warmpod/logs
+        state_dir: /var/lib/warmpod
         part: routers
       deployments:
       - name: router
@@ -178,6 +178,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -281,6 +283,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -401,6 +405,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -526,6 +532,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME

@@ -51,8 +51,8 @@ spec:
         host: 0.0.0.0
         redis: redis://:${WARMPOD_SECRET}@warmpod-mixed-redis:6379
         tier: redis://:${STORE_PASSWORD}@192.0.2.20:6379
-        state_dir: /var/lib/warmpod
         log_dir: ~/.local/state/warmpod/logs
+        state_dir: /var/lib/warmpod
         part: routers
       deployments:
       - name: router
@@ -264,6 +264,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -365,6 +367,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -483,6 +487,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -602,6 +608,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -751,6 +759,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -901,6 +911,8 @@ spec:
               value: '20'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME

@@ -372,7 +372,7 @@ def test_a_rank_reports_its_pages_layout_and_back_ends_but_not_their_number(tmp_
 
         caches = {"a": (first := tensor()), "b": first if shared else tensor()}
         config = SimpleNamespace(num_blocks=blocks, kv_cache_groups=[SimpleNamespace(layer_names=["a", "b"])])
-        mover.Mover(PoolSettings(host_bytes=1, folder=str(tmp_path)), caches, config, 0, 1, {"a": backend})
+        mover.Mover(PoolSettings(host_bytes=1, folder=str(tmp_path)), caches, config, 0, 1, {"a": backend}, True)
         return RankMemory.read(str(tmp_path), 0).pages
 
     others = [{"dtype": torch.bfloat16}, {"heads_first": False}, {"shared": True}, {"backend": "FLASHINFER"}]
