@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.checks import decisive_prompts
 from tests.support.client import same_output, wait_for
+from tests.support.open_ports import check_every_port
 from tests.support.peered import HOST_ONLY, Peered, peer_restores
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
@@ -59,6 +60,12 @@ def test_pods_listen_on_loopback_alone(cluster):
         sockets = [each for process in (server, *server.children(recursive=True)) for each in process.net_connections()]
         listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
         assert {address.ip for address in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, listening
+
+
+def test_no_port_gives_a_stranger_cache_prompt_or_control(cluster):
+    """The silent ports are Gloo's, which takes no new member once a group has formed."""
+    for guards in check_every_port(cluster):
+        assert [guard for guard in guards if guard != "silent"] == ["challenge", "http"]
 
 
 class HeldRestore:

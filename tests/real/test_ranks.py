@@ -12,6 +12,7 @@ import transformers
 
 from tests.support.checks import REQUESTS, decisive_prompts, send_mixed
 from tests.support.client import same_output, wait_for
+from tests.support.open_ports import check_every_port
 from tests.support.passing import cmdline_of
 from tests.support.peered import HOST_ONLY, Peered
 from tests.support.pooled import pod_ids
@@ -82,6 +83,12 @@ def test_a_chat_stays_on_its_rank(cluster):
 
 class TestRanksAsPeers(Peered):
     pass
+
+
+def test_no_port_gives_a_stranger_cache_prompt_or_control(cluster):
+    """The silent ports are Gloo's, which takes no new member once a group has formed."""
+    [guards] = check_every_port(cluster)
+    assert [guard for guard in guards if guard != "silent"] == ["challenge", "challenge", "http"]
 
 
 def test_a_reset_empties_one_ranks_device(cluster):
