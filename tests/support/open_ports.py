@@ -19,8 +19,10 @@ SILENCE_S = 1.0  # then a port has said all that it will
 # The processes whose ports are Ray's, by their command line. docs/security.md has the same list.
 RAYS_OWN = {
     "the head's server": r"/gcs_server ",
+    "the autoscaler's monitor": r"/autoscaler/_private/monitor\.py ",
+    "the dashboard's head": r"/dashboard/dashboard\.py ",
     "the raylet": r"/raylet ",
-    "the node's agents": r"^ray::(DashboardAgent|RuntimeEnvAgent)|/dashboard/agent\.py|/runtime_env/agent/main\.py",
+    "the node's agents": r"^ray::(DashboardAgent|RuntimeEnvAgent)",
     "Serve's HAProxy": r"^\S*haproxy ",
     "a worker": r"^ray::",
     "the driver": r"/warmpod serve ",
