@@ -30,7 +30,7 @@ PROOF_BYTES = 32
 HEADER = struct.Struct("!IQ")  # a message's length and checksum
 MAX_MESSAGE_BYTES = 256 << 20
 BACKLOG = 4096
-MAX_CALL_S = 10.0
+MAX_CALL_S = 60.0  # then the listener hangs up
 # Past this many callers that have yet to prove themselves, the oldest is dropped, once it has had the time to do so.
 MAX_UNPROVED = 512
 MIN_PROOF_S = 0.2

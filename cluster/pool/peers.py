@@ -1,6 +1,6 @@
 """How pods ask each other about their host memory. The bytes themselves go by the transport.
 
-A connection carries one question and its answer. Both ends run on a thread of their own, so that a pod answers
+A connection carries one question at a time. Both ends run on a thread of their own, so that a pod answers
 whether its scheduler is busy or asleep.
 """
 
@@ -9,18 +9,19 @@ import hmac
 import logging
 import socket
 import time
-from contextlib import suppress
-from typing import TypeVar
+from contextlib import ExitStack, suppress
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from cluster.pool.host import HostMemory, Slots
-from cluster.pool.peer_port import PeerPort, connect, in_background, receive, send
+from cluster.pool.peer_port import MAX_CALL_S, PeerPort, connect, in_background, receive, send
 from cluster.pool.store.names import entry_name
 
 T = TypeVar("T")
 ANSWER_S = 1.0
 PAUSE_S = 2.0  # after a fault, so that each waiting request does not pay the deadline in turn
+REUSE_S = MAX_CALL_S / 2  # the proofs take longer than a question, so a connection serves for many
 
 log = logging.getLogger(__name__)
 
@@ -127,10 +128,10 @@ class PeerServer:
         self._port.close()
 
     async def _serve(self, connection: socket.socket) -> None:
-        question = await receive(connection, Find | Check | Spare | Attach)
-        if isinstance(question, Attach):
-            self._pass_to_rank(connection, question.rank)
-        else:
+        while True:
+            question = await receive(connection, Find | Check | Spare | Attach)
+            if isinstance(question, Attach):
+                return self._pass_to_rank(connection, question.rank)
             await send(connection, self._answer(question))
 
     def _pass_to_rank(self, connection: socket.socket, rank: int) -> None:
@@ -152,10 +153,17 @@ class PeerServer:
                 return True
 
 
+class _Connection(NamedTuple):
+    address: str
+    socket: socket.socket
+    opened_at: float
+
+
 class PeerClient:
     def __init__(self, key: bytes) -> None:
         self._key = key
         self._paused_until: dict[str, float] = {}
+        self._idle: list[_Connection] = []
 
     async def find(self, addresses: list[str], hashes: list[bytes]) -> list[Found]:
         """Asks all at once, and leaves out those that fail."""
@@ -186,10 +194,25 @@ class PeerClient:
         self.refuse_if_paused(address)
         try:
             async with asyncio.timeout(ANSWER_S):
-                with await connect(self._key, address) as connection:
-                    await send(connection, question)
-                    answer: T = await receive(connection, answer_type)
-                    return answer
+                with ExitStack() as on_failure:
+                    connection = await self._connection_to(address)
+                    on_failure.callback(connection.socket.close)
+                    await send(connection.socket, question)
+                    answer: T = await receive(connection.socket, answer_type)
+                    on_failure.pop_all()
         except (OSError, ValueError) as error:  # TimeoutError is an OSError
             self.pause(address, error)
             raise PeerFault from error
+        self._idle.append(connection)
+        return answer
+
+    async def _connection_to(self, address: str) -> _Connection:
+        now = time.monotonic()
+        for expired in [each for each in self._idle if now - each.opened_at > REUSE_S]:
+            self._idle.remove(expired)
+            expired.socket.close()
+        for connection in self._idle:
+            if connection.address == address:
+                self._idle.remove(connection)
+                return connection
+        return _Connection(address, await connect(self._key, address), now)

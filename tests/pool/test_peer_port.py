@@ -3,10 +3,11 @@
 import asyncio
 import socket
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 
-from cluster.pool import peer_port
+from cluster.pool import peer_port, peers
 from cluster.pool.peer_port import CHALLENGE_BYTES, PROOF_BYTES, PeerPort, connect, in_background, receive, send
 
 NODE = "127.0.0.1"
@@ -122,3 +123,19 @@ def test_a_burst_of_peers_past_the_limit_on_strangers_is_answered_in_full(port, 
         return await asyncio.gather(*(ask(port.address) for _ in range(100)))
 
     assert in_background(ask_together()).result(60) == ["question"] * 100
+
+
+def test_questions_share_a_connection_until_its_listener_might_hang_up(monkeypatch, tmp_path):
+    async def count_connection(key, address):
+        connected.append(address)
+        return await connect(key, address)
+
+    connected, host = [], SimpleNamespace(clock=0, unchanged=lambda slots, clock: slots == [1])
+    monkeypatch.setattr(peers, "connect", count_connection)
+    server, client = peers.PeerServer(NODE, KEY, "space", 1, host, str(tmp_path), [""]), peers.PeerClient(KEY)
+    answers = [in_background(client.unchanged(server.source(), [slot])).result() for slot in (1, 2, 1)]
+    assert (answers, len(connected)) == ([True, False, True], 1)
+    monkeypatch.setattr(peers, "REUSE_S", 0)
+    assert in_background(client.unchanged(server.source(), [1])).result()
+    assert len(connected) == 2
+    server.close()
