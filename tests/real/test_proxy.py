@@ -73,7 +73,7 @@ def test_a_killed_haproxy_comes_back_with_no_404_and_with_an_event(cluster):
             if name_of(process) == "haproxy":
                 process.kill()
         assert statuses_until(cluster, lambda: len(events_of(cluster)) > before) == {200}  # noqa: B023
-        died = "HAProxy on 127.0.0.1 died (killed by SIGKILL), and was started again."
+        died = "HAProxy on 127.0.0.1 died, and was started again."
         assert events_of(cluster)[:deaths] == [died] * deaths
 
 

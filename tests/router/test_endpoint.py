@@ -148,4 +148,4 @@ async def test_a_killed_haproxy_comes_back_with_its_routes_and_one_event(fleet, 
     await eventually(messages)
     async with manager._reload_lock:
         await proxy.api.reload()
-    assert await messages() == ["HAProxy on 10.0.0.1 died (killed by SIGKILL), and was started again."]
+    assert await messages() == ["HAProxy on 10.0.0.1 died, and was started again."]

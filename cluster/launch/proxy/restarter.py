@@ -6,7 +6,6 @@ the actor can do this, since Serve reloads only an HAProxy that is its own child
 
 import asyncio
 import logging
-import signal
 from contextlib import suppress
 from typing import Any
 
@@ -56,15 +55,14 @@ class Restarter:
             async with self._manager._reload_lock:  # in a reload, the old process ends before Serve notes the new one
                 process = self._manager._haproxy._proc
                 if process and process.returncode is not None:
-                    await self._restart(process.returncode)
+                    await self._restart()  # in a Ray worker, the code may be 0 after a SIGKILL too
 
-    async def _restart(self, exit_code: int) -> None:
+    async def _restart(self) -> None:
         try:
             await self._manager._haproxy.start()
         except (RuntimeError, OSError):
             return  # Serve has logged why, and replaces the actor if this goes on
-        cause = f"killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exit code {exit_code}"
-        message = f"HAProxy on {self._manager._node_ip_address} died ({cause}), and was started again."
+        message = f"HAProxy on {self._manager._node_ip_address} died, and was started again."
         logger.warning(message)
         for cluster, redis_url in self.redis_urls.items():
             self.report(cluster, redis_url, message)
