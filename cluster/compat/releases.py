@@ -8,8 +8,11 @@ from cluster.errors import WarmpodError
 
 Release = tuple[int, int]
 
-V30, V32, V35 = (0, 30), (0, 32), (0, 35)
-TESTED: tuple[Release, ...] = (V30, V32, V35)
+V30 = (0, 30)
+V32 = (0, 32)
+V35 = (0, 35)
+V36 = (0, 36)
+TESTED: tuple[Release, ...] = (V30, V32, V35, V36)
 
 
 def installed_version() -> str:

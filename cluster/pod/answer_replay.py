@@ -14,7 +14,12 @@ def replay_answer(engine: Any, request: Any, answered: list[int]) -> None:
     params.min_tokens = max(params.min_tokens - len(answered), 0)
     request.prompt_token_ids = [*request.prompt_token_ids, *answered]
     output = EngineCoreOutput(request_id=request.request_id, new_token_ids=list(answered))
+    logprobs = None
     if params.logprobs is not None:  # each token needs an entry, which the router drops
         ids = numpy.array(answered)[:, None]
-        output.new_logprobs = LogprobsLists(ids, numpy.zeros(ids.shape), numpy.ones(len(answered), int))
-    engine.output_processor.process_outputs([output])
+        logprobs = LogprobsLists(ids, numpy.zeros(ids.shape), numpy.ones(len(answered), int), [0])
+    if hasattr(output, "new_logprobs"):  # up to vLLM 0.35
+        output.new_logprobs = logprobs
+        engine.output_processor.process_outputs([output])
+    else:
+        engine.output_processor.process_outputs([output], packed_logprobs=logprobs)

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from cluster.compat.releases import V30, V32, V35, check_release, nearest_tested
+from cluster.compat.releases import V30, V32, V35, V36, check_release, nearest_tested
 from cluster.compat.verdict import Verdict
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
@@ -31,22 +31,22 @@ def next_try(error, files=(), spec=SPEC, **verdict):
 
 
 @pytest.mark.parametrize(
-    "version", ["0.30.0", "0.30.0+empty", "0.30.0rc2", "0.32.0+cpu", "0.33.1.post1", "0.35.1.dev12+g1a2b3c.rocm700"]
+    "version", ["0.30.0", "0.30.0+empty", "0.30.0rc2", "0.32.0+cpu", "0.33.1.post1", "0.36.1.dev12+g1a2b3c.rocm700"]
 )
 def test_a_tested_release_passes_with_any_suffix(version):
     assert check_release(version, allow_untested=False) is None
 
 
-@pytest.mark.parametrize("version", ["0.29.9", "0.3.0", "0.36.0.dev1", "0.300.0", "1.32.0", "dev"])
+@pytest.mark.parametrize("version", ["0.29.9", "0.3.0", "0.37.0.dev1", "0.300.0", "1.32.0", "dev"])
 def test_another_release_is_refused_unless_the_operator_allows_it(version):
-    with pytest.raises(WarmpodError, match=rf"vLLM {version} is outside .* 0\.30 to 0\.35\. .*allow_untested_vllm"):
+    with pytest.raises(WarmpodError, match=rf"vLLM {version} is outside .* 0\.30 to 0\.36\. .*allow_untested_vllm"):
         check_release(version, allow_untested=False)
     assert version in check_release(version, allow_untested=True)
 
 
 def test_a_release_is_held_to_the_names_of_its_tested_neighbours():
     versions = ["0.29.0", "0.32.1", "0.33.0", "0.40.0", "dev"]
-    assert list(map(nearest_tested, versions)) == [{V30}, {V32}, {V32, V35}, {V35}, {V35}]
+    assert list(map(nearest_tested, versions)) == [{V30}, {V32}, {V32, V35}, {V36}, {V36}]
 
 
 def test_the_permission_reaches_a_fleets_pods_and_changes_nothing_else():

@@ -27,13 +27,13 @@ from cluster.pod.spec import PodSpec
 from cluster.protocol.pulse import PULSE_VARIABLE
 from cluster.router.tokenize.dry_run import DryRun
 from scripts.list_flags import list_flags
+from tests.support import releases
 from tests.support.fake import info
 from tests.support.real import ROOT, WARMPOD
 
 LISTS = Path(known_flags.__file__).with_name("release_flags")
 INSTALLED = ".".join(VLLM_VERSION.split(".")[:2])
-[OTHER] = {"0.32", "0.35"} - {INSTALLED}
-FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30": ROOT / ".tools" / "vllm-0.30"}
+FOLDERS = {release.removesuffix(".0"): folder for release, folder in releases.FOLDERS.items()}
 parser = cache(new_parser)
 
 
@@ -93,20 +93,21 @@ def test_flags_that_vllm_takes_pass_in_silence():
 
 
 @pytest.mark.parametrize(
-    ("flags", "releases"),
+    ("flags", "needed"),
     [
-        ("--async-scheduling-depth 2", "0.35"),
-        ("--disable-prefix-caching", "0.35"),
-        ("--all2all-backend mori", "0.35"),
-        ("--watchdog-config.timeout 5", "0.35"),
+        ("--async-scheduling-depth 2", "0.35 or 0.36"),
+        ("--disable-prefix-caching", "0.35 or 0.36"),
+        ("--all2all-backend mori", "0.35 or 0.36"),
+        ("--watchdog-config.timeout 5", "0.35 or 0.36"),
+        ("--enable-prefill-hold", "0.36"),
         ("--enable-mamba-fine-grained-prefix-cache", "0.30"),
         ("--mamba-cache-mode all", "0.30"),
         ("--mamba-cache-mode align", "0.30 or 0.32"),
     ],
 )
-def test_a_flag_of_only_some_releases_passes_with_a_note_that_names_them(flags, releases):
+def test_a_flag_of_only_some_releases_passes_with_a_note_that_names_them(flags, needed):
     name = re.split("[ .]", flags)[0]
-    assert check(flags) == [f"The pods `pod` need vLLM {releases} for their {name}."]
+    assert check(flags) == [f"The pods `pod` need vLLM {needed} for their {name}."]
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("deploy/examples/*.yaml")), ids=lambda path: path.stem)
@@ -118,7 +119,7 @@ def test_the_examples_flags_suit_every_release(example):
 
 def test_a_key_that_only_another_release_has_passes():
     keys = {release: flags["-cc"].words for release, flags in known_flags.flags_by_release().items()}
-    key = min((keys[OTHER] | keys["0.30"]) - keys[INSTALLED])
+    key = min(set().union(*keys.values()) - keys[INSTALLED])
     [note] = check(f"-cc.{key} 1")
     assert INSTALLED not in note
 
@@ -241,7 +242,7 @@ def test_the_command_prints_only_the_file_or_only_the_mistake_whichever_release_
     good = render("--tensor-parallel 2 --novel", "--allow-flag", "novel")
     assert (good.returncode, good.stderr) == (0, "")
     assert good.stdout.startswith("# Deploy it")
-    bad = render("--tensor-paralel-size 4 --max-model-len banana --mamba-cache-mode align", path=FOLDERS[OTHER])
+    bad = render("--tensor-paralel-size 4 --max-model-len banana --mamba-cache-mode align", path=FOLDERS["0.35"])
     assert (bad.returncode, bad.stdout) == (1, "")
     assert "did you mean --tensor-parallel-size?" in bad.stderr and "'banana'" in bad.stderr
-    assert f"vLLM {OTHER}" in bad.stderr and "mamba" not in bad.stderr
+    assert "vLLM 0.35" in bad.stderr and "mamba" not in bad.stderr

@@ -31,7 +31,7 @@ from tests.support.scheduler import _base_config
 DECIDING = {
     "VllmConfig": """
         model_config cache_config parallel_config device_config attention_config mamba_config kernel_config lora_config
-        speculative_config diffusion_config weight_transfer_config num_hash_lookahead_tokens""",
+        speculative_config diffusion_config weight_transfer_config num_hash_lookahead_tokens model_share_config""",
     "ModelConfig": """
         runner convert dtype code_revision quantization quantization_config disable_sliding_window
         model_class_overrides model_impl multimodal_config""",
@@ -40,7 +40,7 @@ DECIDING = {
     "CacheConfig": """
         effective_attention_block_size prefix_match_unit
         enable_prefix_caching prefix_caching_hash_algo kv_cache_layout cache_dtype kv_cache_dtype_skip_layers
-        is_attention_free sliding_window swa_bounded_replay kv_sharing_fast_prefill
+        is_attention_free sliding_window sliding_window_cache_dtype swa_bounded_replay kv_sharing_fast_prefill
         mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode
         use_replayssm replayssm_buffer_len use_kda_recoverssm""",
     "ParallelConfig": """
@@ -51,13 +51,15 @@ DECIDING = {
         backend backend_per_kind flash_attn_version use_trtllm_attention trtllm_ragged_backend mla_prefill_backend
         minimax_m3_msa_decode_backend minimax_m3_indexer_cp disable_flashinfer_q_quantization
         use_prefill_query_quantization indexer_kv_dtype indexer_logits_dtype indexer_sparse_logits hisparse_config
-        use_non_causal sparse_mla_force_mqa""",
-    "HiSparseConfig": "device_buffer_size eager_host_mirror",
+        use_non_causal sparse_mla_force_mqa flashinfer_paged_backend""",
+    "HiSparseConfig": "device_buffer_size eager_host_mirror auto_total_host_mem_gib",
     "MambaConfig": "backend prefill_backend enable_stochastic_rounding stochastic_rounding_philox_rounds ssu_algorithm",
     "KernelConfig": """
         moe_backend linear_backend linear_backend_per_quant sparse_indexer_topk_backend monokernel
         step5_attention_backend flashinfer_sparse_mla_kernel rdna_hybrid_w4a16_prefill_dequant
-        b12x_moe_uncompressed_scales""",
+        b12x_moe_uncompressed_scales amd_kernels""",
+    "AmdKernelsConfig": "enabled disabled_routes indexer_max_ctx",
+    "ModelShareConfig": "peers ranks_per_node fallback",
     "LoRAConfig": """
         lora_dtype target_modules enable_embedding_modules enable_tower_connector_lora enable_mixed_moe_lora_format
         enable_moe_shared_loras""",
@@ -68,7 +70,8 @@ DECIDING = {
         method custom_method speculator_options num_speculative_tokens parallel_drafting use_heterogeneous_vocab
         draft_model_config draft_parallel_config subfolder code_revision quantization kv_cache_dtype attention_backend
         moe_backend tensor_parallel_size draft_tensor_parallel_size draft_decode_context_parallel_size
-        index_share_for_mtp_iteration disable_eagle_block_drop prefill_context_kv_only""",
+        index_share_for_mtp_iteration disable_eagle_block_drop prefill_context_kv_only
+        prefill_skip_draft_verification""",
     "DiffusionConfig": "canvas_length max_denoising_steps model_options",
     "DiffusionModelOptions": "",
     "WeightTransferConfig": "backend",
@@ -79,6 +82,7 @@ DECIDING_VARIABLES = """
     ENABLE_FLA_PACKED_RECURRENT_DECODE ENABLE_HPC_OPS FLASHINFER_MOE_A2A_LOW_PRECISION_COMBINE
     FLOAT32_MATMUL_PRECISION FP8_MOE_REQUANT FP8_MOE_REQUANT_ACT GDN_DECODE_KERNEL HUMMING_INPUT_QUANT_CONFIG
     HUMMING_MOE_GEMM_TYPE HUMMING_ONLINE_QUANT_CONFIG HUMMING_USE_F16_ACCUM KIMI_K3_AUX_ATTN_RES_STREAM
+    KIMI_K3_HYBRID_EP_MOE KIMI_K3_LOW_LATENCY_DECODE ROCM_VIT_FP8_PAD_HEAD_DIM
     KV_CACHE_LAYOUT MARLIN_INPUT_DTYPE MEDIA_CONNECTOR MLA_DISABLE MOE_ROUTING_SIMULATION_STRATEGY MOE_USE_DEEP_GEMM
     MXFP4_EMULATION_DEQUANT_AT_LOAD MXFP8_EMULATION_DEQUANT_AT_LOAD PLUGINS PP_LAYER_PARTITION RELOAD_MODE
     ROCM_AITER_FLYDSL_SPARSE_MLA_MIN_TOKENS ROCM_AITER_MEGA_MOE_FUSE_SHARED_EXPERTS ROCM_AITER_MLA_ASM_PADDING

@@ -5,29 +5,24 @@ import subprocess
 import sys
 
 import pytest
-import vllm
 
 from tests.support.real import ROOT
+from tests.support.releases import FOLDERS
 
-[OTHER] = {"0.32.0", "0.35.0"} - {vllm.__version__.partition("+")[0]}
-FOLDERS = {OTHER: ROOT / ".tools" / "other-vllm", "0.30.0": ROOT / ".tools" / "vllm-0.30"}
+NEWEST = max(FOLDERS)
+BETWEEN = sorted(FOLDERS.keys() - {NEWEST, "0.30.0"})
+QUICK = "render next_turns profiles private_names self_test"
+SLOW = "identity kv_role pool peers hand_over keeping ranks split steering tokenizing renamed"
 
 
 @pytest.mark.parametrize(
     ("release", "modules"),
     [
-        (OTHER, "render next_turns profiles private_names self_test"),
+        (NEWEST, QUICK),
         ("0.30.0", "next_turns profiles private_names"),
-        pytest.param(
-            OTHER,
-            "identity kv_role pool peers hand_over keeping ranks split steering tokenizing renamed",
-            marks=pytest.mark.long,
-        ),
-        pytest.param(
-            "0.30.0",
-            "identity kv_role pool peers hand_over keeping ranks split render steering tokenizing renamed self_test",
-            marks=pytest.mark.long,
-        ),
+        *(pytest.param(release, QUICK, marks=pytest.mark.long) for release in BETWEEN),
+        *(pytest.param(release, SLOW, marks=pytest.mark.long) for release in (NEWEST, *BETWEEN)),
+        pytest.param("0.30.0", f"{SLOW} render self_test", marks=pytest.mark.long),
         *(pytest.param(release, "scheduler", marks=pytest.mark.long) for release in FOLDERS),
         *(pytest.param(release, "image_hits image_prompts", marks=pytest.mark.long) for release in FOLDERS),
     ],

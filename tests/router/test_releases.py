@@ -19,11 +19,11 @@ from cluster.router.checks.routes import (
 from cluster.router.response_ids import STORED_PATH
 from cluster.routing.fleet_view import ReadyPods
 from tests.support.fake import ByteRenderer, eventually, info, settled, status
-from tests.support.real import ROOT
+from tests.support.releases import FOLDERS
 
 SOURCES = [
     Path(importlib.util.find_spec("vllm").origin).parent,
-    *(ROOT / ".tools" / folder / "vllm" for folder in ("other-vllm", "vllm-0.30")),
+    *(folder / "vllm" for folder in FOLDERS.values()),
 ]
 ROUTE = re.compile(r"@\w+\.(?:get|post|put|delete|api_route|websocket)\(\s*\"([^\"]+)\"")
 CONTROL = """
@@ -36,7 +36,7 @@ CONTROL = """
 /v1/unload_lora_adapter /version /wake_up /weight_checker /weight_info
 """
 # The parts of vLLM's own split front end, SageMaker's second door to the served routes, and a WebSocket.
-NOT_SERVED = re.compile(r".*/(de)?render|/inference/v1/generate|/invocations|/v1/realtime")
+NOT_SERVED = re.compile(r".*/(de)?render|/inference/v1/.*|/invocations|/v1/realtime")
 SERVED_BY_VLLM = (RENDERED_ROUTES | OTHER_ROUTES) - {INPUT_TOKENS_ROUTE}
 
 

@@ -37,6 +37,7 @@ _FIELDS = {
         ray_workers_use_nsight ray_runtime_env placement_group distributed_executor_backend
         master_addr master_port node_rank nnodes world_size rank assigned_physical_gpu_ids
         numa_bind numa_bind_nodes numa_bind_cpus _numa_bind_auto distributed_timeout_seconds
+        all2all_timeout_seconds
         cpu_distributed_timeout_seconds dcp_comm_backend dcp_q_replicate _allow_auto_resolve_cp_interleave_size
         _api_process_count _api_process_rank enable_fault_tolerance fault_tolerance_config""",
     "DeviceConfig": "device",
@@ -47,7 +48,10 @@ _FIELDS = {
         indexer_decode_cp""",
     "KernelConfig": """
         ir_op_priority enable_flashinfer_autotune enable_flashinfer_mm_encoder_autotune enable_cutedsl_warmup
-        enable_jit_warmup enable_rocm_segmented_attn_autotune enable_rocm_aiter_gemm_warmup""",
+        enable_jit_warmup enable_rocm_segmented_attn_autotune enable_rocm_aiter_gemm_warmup
+        deepep_v2_do_cpu_sync deepep_v2_do_expand""",
+    "AmdKernelsConfig": "serving_transient_gib prefill_warmup",
+    "ModelShareConfig": "export port token token_file",
     "QuantSpec": "fields_set",
     "LoRAConfig": """
         max_lora_rank max_expert_lora_rank max_loras max_cpu_loras max_lora_cls_labels fully_sharded_loras
@@ -56,14 +60,14 @@ _FIELDS = {
         language_model_only limit_per_prompt enable_mm_embeds interleave_mm_strings skip_mm_profiling
         mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name
         mm_tensor_ipc mm_ipc_gpu_memory_gb mm_encoder_tp_mode mm_encoder_attn_backend
-        mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin""",
+        mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_every_wrap""",
     "SpeculativeConfig": """
         enforce_eager max_model_len num_speculative_tokens_per_batch_size prompt_lookup_max prompt_lookup_min
         disable_padded_drafter_batch use_local_argmax_reduction draft_enable_eplb resolved_draft_num_redundant_experts
         suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests suffix_decoding_max_spec_factor
         suffix_decoding_min_token_prob suffix_decoding_corpus_tokens
         rejection_sample_method synthetic_acceptance_rates synthetic_acceptance_length enable_adaptive_verification
-        draft_sample_method dspark_draft_topk draft_lm_head_quantization xpress_topc
+        draft_sample_method draft_temperature_scale dspark_draft_topk draft_lm_head_quantization xpress_topc
         fly_window_size fly_entropy_threshold fly_entropy_top_k""",
 }
 HARMLESS_FIELDS = {config: frozenset(names.split()) for config, names in _FIELDS.items()}
@@ -105,6 +109,7 @@ _VARIABLES = """
     CHAT_TEMPLATE_FUEL CHAT_TEMPLATE_RENDER_TIMEOUT COHERE2_ATTN_MOE_DUAL_STREAM_TOKEN_THRESHOLD
     COMPILE_CACHE_SAVE_FORMAT COMPILE_ON_ONE_RANK COMPUTE_NANS_IN_LOGITS CONFIDENTIAL_COMPUTE CONFIGURE_LOGGING
     CONFIG_ROOT CPU_ATTN_SPLIT_KV CPU_CI_ENV CPU_KVCACHE_SPACE CPU_NUM_OF_RESERVED_CPU CPU_OMP_THREADS_BIND
+    CUDAGRAPH_WARMUP_ONCE_PER_REGIME DSV41_EXPERT_COUNTS
     CUDART_SO_PATH CUDA_COMPATIBILITY_PATH CUSTOM_SCOPES_FOR_PROFILING DBO_COMM_SMS DCP_Q_REPLICATE DEBUG_DUMP_PATH
     DEBUG_LOG_API_SERVER_RESPONSE DEBUG_MFU_METRICS DEBUG_WORKSPACE DEEPEP_BUFFER_SIZE_MB
     DEEPEP_HIGH_THROUGHPUT_FORCE_INTRA_NODE DEEPEP_LOW_LATENCY_USE_MNNVL DEEPEP_V2_ALLOW_HYBRID_MODE

@@ -130,8 +130,8 @@ class _NoEngine:
     async def is_tracing_enabled(self) -> bool:
         return False
 
-    async def add_lora(self, lora_request: Any) -> None:
-        pass
+    async def add_lora(self, lora_request: Any) -> bool:
+        return True
 
     def generate(self, prompt: Any, params: Any, *args: Any, lora_request: Any = None, **_: Any) -> AsyncIterator[None]:
         lora = lora_request and (lora_request.lora_name, lora_request.lora_path)
