@@ -75,7 +75,7 @@ def test_the_install_steps_of_a_pinned_image_resolve(image, given, processor, tm
 def test_the_pins_serve_every_host(python, processor):
     for name in ("cpu", "cpu-vllm-0.30", "gpu"):
         assert_complete(PINS / f"{name}.txt", python, processor)
-    for name in ("dev", "uv", "vllm-0.30.0", "vllm-0.32.0", "vllm-0.35.0"):
+    for name in ("dev", "uv", "gpu-check", "vllm-0.30.0", "vllm-0.32.0", "vllm-0.35.0", "vllm-0.36.0"):
         pins = PINS / f"{name}.txt"
         assert resolve(python, processor, "--no-deps", pins) == versions(pins.read_text())
 
