@@ -205,3 +205,9 @@ def let_a_loop_index_be_cast(kernels):
 @after_import("vllm.v1.kv_offload.cpu.platforms.cuda")
 def offload_without_pinning(offloading):
     offloading._relax_stream_capture = offloading._host_register = offloading._host_unregister = nothing
+
+
+@after_import("vllm.v1.worker.gpu.warmup")
+def skip_the_warm_up(warmup):
+    """It compiles kernels and measures memory on a GPU, and takes minutes under the interpreter."""
+    warmup.warmup_kernels = warmup.run_kv_cache_sizing_warmup = nothing
