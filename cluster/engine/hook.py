@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Collection
-from copy import copy
 from typing import Any
 
 import zmq
@@ -44,15 +43,17 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collec
             self.warmpod = Reporter(self, send, off, self.warmpod_guard)
 
         def warmpod_guard(self) -> None:
+            from cluster.engine.chunks import guard_chunks  # it imports vLLM's names
+
             self.warmpod_pages = UnwrittenPages(self.kv_cache_manager)
-            _split_at_true_block_edges(self)
-            _keep_block_edge_checkpoints(self)
+            guard_chunks(self)
 
         def add_request(self, request: Any) -> None:
             if "prediction" not in off and request.sampling_params is not None:  # a pooling request has no mode
                 # In the other mode, which any client can ask for, vLLM announces blocks again, and unreal states.
                 replace_name(request, "kv_cache_report_mode", "incremental")
             request.warmpod_checkpoints = request.warmpod_superseded = ()
+            request.warmpod_exported = 0
             request.warmpod_owner = request.warmpod_pin = None
             if not (self.warmpod.steering or self.warmpod.owners):
                 super().add_request(request)
@@ -92,24 +93,3 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collec
             return done
 
     return Hooked
-
-
-def _split_at_true_block_edges(scheduler: Any) -> None:
-    """The scheduler ends a hybrid's chunks by `cache_config.block_size`, which on a CPU can be the platform's default.
-
-    Chunks that end between the true edges leave no state at a prompt's last edge, or leave an earlier one there.
-    """
-    if scheduler.need_mamba_block_aligned_split:
-        replace_name(scheduler, "cache_config", copy(scheduler.cache_config))
-        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-        scheduler.cache_config.block_size = min(each.block_size for each in managers if "Mamba" in type(each).__name__)
-
-
-def _keep_block_edge_checkpoints(scheduler: Any) -> None:
-    """A back end that checkpoints inside a pass keeps one state of a prompt: with a fine unit, the one at its end.
-
-    Prompts that share the blocks but not the end need the state at the last block edge. The scheduler ends a chunk at
-    both places when it believes that the back end cannot checkpoint (`_mamba_block_aligned_split`).
-    """
-    if scheduler.mamba_partial_cache_hit and scheduler.mamba_has_prefill_checkpoint_blocks:
-        replace_name(scheduler, "mamba_has_prefill_checkpoint_blocks", False)

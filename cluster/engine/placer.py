@@ -26,8 +26,9 @@ class Placer:
         self._cache_blocks = replace_name(coordinator, "cache_blocks", self._cache_with_checkpoints)
 
     def clip(self, request: Any, start: int, tokens: int) -> int:
-        """A Mamba state exists only where a chunk ends."""
-        stops = (at - start for at in request.warmpod_checkpoints if start < at < start + tokens)
+        """A Mamba state exists only where a chunk ends, or where it is exported."""
+        inside = (at for at in request.warmpod_checkpoints if start < at < start + tokens)
+        stops = (at - start for at in inside if at != request.warmpod_exported)
         return int(min(stops, default=tokens)) if self._stops else tokens
 
     def reorder(self, request: Any, positions: Iterable[int], last: bool) -> None:

@@ -26,7 +26,9 @@ class Steering:
         self._restored = scheduler.finished_recving_kv_req_ids
         self._placer = Placer(scheduler.kv_cache_manager, layout)
         # The last call that sets a chunk's length, for running and waiting requests alike.
-        self._reserve = replace_name(scheduler, "_reserve_prefill_lookahead", self._chunk_tokens)
+        in_036 = "_clip_prefill_chunk_end"
+        last_clip = in_036 if hasattr(scheduler, in_036) else "_reserve_prefill_lookahead"
+        self._clip = replace_name(scheduler, last_clip, self._chunk_tokens)
         self._free = replace_name(scheduler, "_free_blocks", self._end)
 
     @property
@@ -97,7 +99,7 @@ class Steering:
     def _chunk_tokens(self, request: Any, start: int, tokens: int) -> int:
         if start < request.num_prompt_tokens:
             tokens = 0 if request.request_id in self._resting else self._placer.clip(request, start, tokens)
-        return self._reserve(request, start, tokens)  # type: ignore[no-any-return]
+        return self._clip(request, start, tokens)  # type: ignore[no-any-return]
 
     def _end(self, request: Any) -> None:
         self._free(request)

@@ -1,4 +1,4 @@
-"""vLLM's real scheduler with no model behind it, on 0.32 or 0.35, feeding our hook's reports to our index."""
+"""vLLM's real scheduler with no model behind it, of any tested release, feeding our hook's reports to our index."""
 
 import atexit
 import copy
@@ -70,10 +70,12 @@ def _base_config():
     return config
 
 
-def _group(name, kind, block, span=0, inside_pass=False):
+def _group(name, kind, block, span=0, export_alignment=None, draft=0):
     attention = {"block_size": block, "num_kv_heads": 1, "head_size": 64, "dtype": torch.float32}
     state = {"block_size": block, "shapes": ((1,),), "dtypes": (torch.float32,)}
-    checkpoints = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1} if inside_pass else {}
+    checkpoints = {"num_speculative_blocks": draft}
+    if export_alignment:
+        checkpoints |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": export_alignment}
     if not IS_035:
         spec = {
             "full": lambda: interface.FullAttentionSpec(**attention),
@@ -103,7 +105,8 @@ def _image(item):
 class Engine:
     """`groups` holds (kind, block) or (kind, block, span). `draft` is how many tokens speculation looks ahead.
 
-    `data_parallel` is this scheduler's rank, and how many there are.
+    With `inside_pass`, a pass can write a checkpoint a multiple of `export_alignment` tokens after its start: 1 for
+    Mamba2, and 64 for Gated DeltaNet. `data_parallel` is this scheduler's rank, and how many there are.
     """
 
     def __init__(
@@ -120,6 +123,7 @@ class Engine:
         step_tokens=256,
         off=(),
         data_parallel=(0, 1),
+        export_alignment=1,
     ):
         config = copy.deepcopy(_base_config())
         config.scheduler_config = SchedulerConfig(
@@ -140,7 +144,8 @@ class Engine:
             if draft:
                 config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=draft)
                 config.speculative_config.method = "eagle"
-        built = [_group(f"layer{index}", *group, inside_pass=inside_pass) for index, group in enumerate(groups)]
+        mamba = {"export_alignment": export_alignment if inside_pass else None, "draft": draft}
+        built = [_group(f"layer{index}", *group, **mamba) for index, group in enumerate(groups)]
         cache_config = interface.KVCacheConfig(blocks, [], built, prefix_cache_retention_interval=0)
         block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
         self._open_books(overlap)
@@ -155,7 +160,7 @@ class Engine:
             if ON_ASCEND:  # as the plugin's planner does (patch_kv_cache_utils.py)
                 cache_config.kv_transfer_config = args.kv_transfer_config
             config.parallel_config.world_size = config.parallel_config.tensor_parallel_size = ranks
-            self._workers = Workers(config, cache_config, groups, ranks)
+            self._workers = Workers(config, cache_config, groups, ranks, **mamba)
         scheduler_cls = AsyncScheduler if overlap else Scheduler
         if hook:
             scheduler_cls = hooked(scheduler_cls, self._open_channel, off)
@@ -172,6 +177,7 @@ class Engine:
         self._in_flight, self._depth = deque(), 2 if overlap else 1
         self._ids = count()
         self.hits, self.external, self.answers = {}, {}, {}
+        self.prefill_steps = Counter()  # that computed a part of each request's prompt
 
     @property
     def faults(self):
@@ -241,6 +247,9 @@ class Engine:
         if self.scheduler.has_requests():
             step = self.scheduler.schedule()
             requests = [self.scheduler.requests[request_id] for request_id in step.num_scheduled_tokens]
+            for request in requests:
+                start = request.num_computed_tokens - step.num_scheduled_tokens[request.request_id]
+                self.prefill_steps[request.request_id] += start < request.num_prompt_tokens
             sampled = [[] if request.is_prefill_chunk else [7] for request in requests]
             self._in_flight.append((step, sampled, self._workers and self._workers.execute(self.scheduler, step)))
             if self._workers and not requests:

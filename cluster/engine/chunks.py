@@ -1,0 +1,129 @@
+"""Where a hybrid's prefill chunks end.
+
+A Mamba state is kept where a chunk ends. A back end on an accelerator can also export one state from inside a pass.
+"""
+
+from copy import copy
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from cluster.compat.presence import replace_name
+from cluster.compat.releases import V35, installed_version, release_of
+from cluster.prefix.layout import floor_to
+
+
+def guard_chunks(scheduler: Any) -> None:
+    if not scheduler.need_mamba_block_aligned_split:
+        return
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    mamba = [each for each in managers if "Mamba" in type(each).__name__]
+    _split_at_true_block_edges(scheduler, mamba)
+    if not scheduler.mamba_has_prefill_checkpoint_blocks:
+        return
+    if hasattr(mamba[0], "_select_prefill_checkpoint"):  # from vLLM 0.36, the scheduler tells the worker what to export
+        _stop_at_each_checkpoint(scheduler)
+        ChunkEnds(scheduler, exporting=mamba)
+        return
+    if any(each.num_speculative_blocks == 1 for each in mamba):
+        _keep_exports_from_the_live_state(scheduler)
+    if scheduler.mamba_partial_cache_hit:
+        _stop_at_each_checkpoint(scheduler)
+        if release_of(installed_version()) == V35:  # older ones cache a state under the first edge that it runs past
+            ChunkEnds(scheduler, exporting=[])
+
+
+def _split_at_true_block_edges(scheduler: Any, mamba: list[Any]) -> None:
+    """The scheduler ends a hybrid's chunks by `cache_config.block_size`, which on a CPU can be the platform's default.
+
+    Chunks that end between the true edges leave no state at a prompt's last edge, or leave an earlier one there.
+    """
+    replace_name(scheduler, "cache_config", copy(scheduler.cache_config))
+    scheduler.cache_config.block_size = min(each.block_size for each in mamba)
+
+
+def _stop_at_each_checkpoint(scheduler: Any) -> None:
+    """With exports, vLLM keeps one state of a prompt: with a fine unit, the one at its end.
+
+    Prompts that share the blocks but not the end need the state at the last block edge. The scheduler ends a chunk at
+    both places when it believes that the back end cannot export (`_mamba_block_aligned_split`).
+    """
+    replace_name(scheduler, "mamba_has_prefill_checkpoint_blocks", False)
+
+
+def _keep_exports_from_the_live_state(scheduler: Any) -> None:
+    """Up to vLLM 0.35, a worker exports in any chunk that allows it, to the column before the last in its own table.
+
+    When a chunk that is not a prompt's last ends in its second new block, a lone speculative block moves from that
+    column to the last (`MambaManager.allocate_new_blocks`). The worker's table only grows, and so has it in both. The
+    export would overwrite the request's own state. Such a chunk ends after its first new block here.
+    """
+    block = scheduler.cache_config.block_size
+
+    def clip(request: Any, start: int, tokens: int) -> int:
+        tokens = reserve(request, start, tokens)
+        end, first_end = start + tokens, floor_to(start - 1, block) + 2 * block
+        if request.status == RequestStatus.RUNNING and first_end < end <= first_end + block:
+            return first_end - start if end < _prefill_end(request) else tokens
+        return tokens
+
+    reserve = replace_name(scheduler, "_reserve_prefill_lookahead", clip)
+
+
+class ChunkEnds:
+    """Keeps the same checkpoints as a scheduler that stops at each, in fewer steps.
+
+    A chunk that starts inside a block runs past that block's edge. With `exporting` managers, it also runs past its
+    first checkpoint, which is exported, and ends at its second. That position is the request's `warmpod_exported`.
+    """
+
+    def __init__(self, scheduler: Any, exporting: list[Any]) -> None:
+        self._block, self._unit = scheduler.cache_config.block_size, scheduler.hash_block_size
+        self._alignment = scheduler.mamba_prefill_checkpoint_alignment if exporting else None
+        self._export = 0, 0  # the start of the chunk that is allocated next, and the position that it exports
+        self._split = replace_name(scheduler, "_mamba_block_aligned_split", self._chunk_tokens)
+        for manager in exporting:
+            self._select_for(manager)
+
+    def _chunk_tokens(self, request: Any, tokens: int, local_tokens: int = 0, external_tokens: int = 0) -> int:
+        start = request.num_computed_tokens + local_tokens + external_tokens
+        self._export, request.warmpod_exported = (0, 0), 0
+        if start >= _prefill_end(request):
+            return tokens
+        limit = start + tokens
+        end = self._next_stop(request, start, limit)
+        is_checkpoint = end < limit and end == self._next_stop(request, start, request.num_tokens)
+        if is_checkpoint and self._can_export(start, end):
+            self._export, request.warmpod_exported = (start, end), end
+            end = self._next_stop(request, end, limit)
+        return end - start
+
+    def _next_stop(self, request: Any, start: int, limit: int) -> int:
+        """The first checkpoint after `start`, or else where a chunk may end that must not pass `limit`."""
+        stop = self._vllms_stop(request, floor_to(start, self._block), limit)  # as from an edge, to pass the next one
+        if stop <= start:
+            stop = self._vllms_stop(request, start, limit)
+        return min((at for at in request.warmpod_checkpoints if start < at < stop), default=stop)
+
+    def _vllms_stop(self, request: Any, start: int, limit: int) -> int:
+        return start + int(self._split(request, limit - start, start - request.num_computed_tokens))
+
+    def _can_export(self, start: int, position: int) -> bool:
+        """As `is_mamba_prefill_checkpoint_valid` says (v1/kv_cache_interface.py)."""
+        if self._alignment is None or position <= start:
+            return False
+        return start % self._unit == 0 and position % self._unit == 0 and (position - start) % self._alignment == 0
+
+    def _select_for(self, manager: Any) -> None:
+        def select(chunk_start: int, chunk_end: int, *args: Any) -> int:
+            start, position = self._export
+            if chunk_start == start < position < chunk_end:
+                return position
+            return int(vllms_choice(chunk_start, chunk_end, *args))
+
+        vllms_choice = replace_name(manager, "_select_prefill_checkpoint", select)
+
+
+def _prefill_end(request: Any) -> int:
+    """A request that was preempted computes its answer again too."""
+    return int(max(request.num_prompt_tokens, request.num_tokens - 1))
