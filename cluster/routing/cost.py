@@ -1,6 +1,6 @@
 """Which pod gets a request: the longest prefix, unless waiting there costs more than computing elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ CROWDED_SHARE = 1.15
 CROWDED_SLACK = 4
 # A restore leaves the device free for other requests, and its measure is noisy, so it gives way only when far slower.
 SLOWEST_RESTORE = 2
+# A restore is reported with the output of the step in which it ends, and by then the next step has been launched.
+RESTORE_STEPS = 2
 USUAL_PREFILL_TOKENS_PER_S = 10_000  # until a pod has been measured
 USUAL_ANSWER_TOKENS = 256  # clients' limits are often far above what is generated
 
@@ -70,7 +72,9 @@ class Candidate:
     slots: int
     free_tokens: int | None  # room in the cache that running requests do not hold
     last_chosen: int  # grows with time, so that cold prompts spread over idle pods
+    checkpoints: Collection[int] = ()  # each of those above the hit ends a chunk, and so takes a step
     restore_s: float = field(init=False)
+    restore_wait_s: float = field(init=False)  # for the steps of other requests
     restores: bool = field(init=False)
     hit_tokens: int = field(init=False)
 
@@ -78,7 +82,9 @@ class Candidate:
         match = self.match
         copied_tokens = match.host_tokens + match.store_tokens + match.peer_tokens
         self.restore_s = match.restore_s(self.speed)
-        self.restores = self.restore_s <= SLOWEST_RESTORE * copied_tokens / self.speed.prefill_tokens_per_s
+        self.restore_wait_s = RESTORE_STEPS * self.speed.step_s if copied_tokens and self.requests else 0
+        computing_s = copied_tokens / self.speed.prefill_tokens_per_s
+        self.restores = self.restore_s + self.restore_wait_s <= SLOWEST_RESTORE * computing_s
         self.hit_tokens = match.hit_tokens if self.restores else match.local_tokens
 
 
@@ -108,10 +114,16 @@ def fair_share(candidates: Sequence[Candidate], mean_requests: float | None = No
     return CROWDED_SHARE * mean_requests + CROWDED_SLACK
 
 
+def steps_s(pod: Candidate) -> float:
+    """The steps that a restore and the checkpoints add. They delay no other request."""
+    checkpoint_steps = sum(position > pod.hit_tokens for position in pod.checkpoints)
+    return checkpoint_steps * pod.speed.step_s + (pod.restore_wait_s if pod.restores else 0)
+
+
 def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
     speed = pod.speed
     own_s = (prompt_tokens - pod.hit_tokens) / speed.prefill_tokens_per_s + (pod.restore_s if pod.restores else 0)
-    prefill_s = pod.queued_tokens / speed.prefill_tokens_per_s + COMPUTE_WEIGHT * own_s
+    prefill_s = pod.queued_tokens / speed.prefill_tokens_per_s + COMPUTE_WEIGHT * own_s + steps_s(pod)
     if not pod.requests:
         return prefill_s
     new_tokens = prompt_tokens - pod.match.local_tokens

@@ -22,7 +22,9 @@ class PodLoad:
     free_tokens: int | None  # room in the cache that running requests do not hold
     cache_full: bool  # a new checkpoint would displace something
 
-    def candidate(self, pod: str, match: Match, speed: Speed, slots: int, last_chosen: int) -> Candidate:
+    def candidate(
+        self, pod: str, match: Match, speed: Speed, slots: int, last_chosen: int, checkpoints: Collection[int] = ()
+    ) -> Candidate:
         return Candidate(
             pod=pod,
             match=match,
@@ -33,6 +35,7 @@ class PodLoad:
             slots=slots,
             free_tokens=self.free_tokens,
             last_chosen=last_chosen,
+            checkpoints=checkpoints,
         )
 
 

@@ -48,6 +48,13 @@ def own_checkpoints(layout: Layout, prompt_tokens: int) -> tuple[int, int]:
     return floor_to(tail, layout.block_tokens), tail
 
 
+def chunk_stops(layout: Layout, prompt_tokens: int) -> set[int]:
+    """The checkpoints that end a chunk of any prompt. A window of blocks is kept without that."""
+    if any(group.kind == "mamba" for group in layout.groups):
+        return set(own_checkpoints(layout, prompt_tokens))
+    return set()
+
+
 def entries_of(group: CacheGroup, position: int) -> range:
     """The positions of a group's entries that make up a checkpoint. Full attention has none of its own."""
     if group.kind == "window":

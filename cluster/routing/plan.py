@@ -12,7 +12,7 @@ from cluster.protocol.hints import Hints, MissBounds, SchedulerHints
 from cluster.protocol.pod_info import PodInfo
 from cluster.routing.cost import USUAL_ANSWER_TOKENS, Candidate, Match, Speed, choose
 from cluster.routing.fleet_view import FleetView, ReadyPods
-from cluster.routing.placement import BRANCH, Anchor, SupersededCheckpoints, place, place_in_new_text
+from cluster.routing.placement import BRANCH, Anchor, SupersededCheckpoints, chunk_stops, place, place_in_new_text
 from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
 from cluster.routing.request import HashedPrompt, Rendering, RoutedRequest
 from cluster.routing.request_hits import RequestHits
@@ -101,7 +101,7 @@ class Planner:
         media_home = _media_home(eligible, matches, request.media_hash) if hits.any_matched else None
         whole_prompt = Match(request.prompt_tokens, request.prompt_tokens)
         candidates = [
-            self._candidate(info, whole_prompt if info is media_home else matches[info.id], ready.speeds[info.id])
+            self._candidate(info, whole_prompt if info is media_home else matches[info.id], ready, request)
             for info in eligible
         ]
         mean_weight = ready.mean_weight if len(compared) < len(ready.infos) else None
@@ -154,9 +154,11 @@ class Planner:
             keys = prompts[0].keys.get(pod.layout.scheme, [])
             self._superseded.note(pod.layout, keys, scheduler_hints.hit_tokens, scheduler_hints.checkpoints)
 
-    def _candidate(self, info: PodInfo, match: Match, speed: Speed) -> Candidate:
+    def _candidate(self, info: PodInfo, match: Match, ready: ReadyPods, request: RoutedRequest) -> Candidate:
         last_chosen = self._last_chosen.get(info.id, 0)
-        return self._fleet.load(info.id).candidate(info.id, match, speed, info.slots, last_chosen)
+        stops = chunk_stops(info.layout, request.prompt_tokens) if info.layout else ()
+        load = self._fleet.load(info.id)
+        return load.candidate(info.id, match, ready.speeds[info.id], info.slots, last_chosen, stops)
 
     def _miss_bounds(
         self, request: RoutedRequest, pod: PodInfo, local_tokens: int, hit_tokens: int, best_tokens: int

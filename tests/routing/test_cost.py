@@ -1,7 +1,7 @@
 import pytest
 
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
-from cluster.routing.cost import Candidate, Decision, Match, Matches, Speed, choose
+from cluster.routing.cost import Candidate, Decision, Match, Matches, Speed, choose, cost_s
 from cluster.routing.expect import expected_hit
 
 
@@ -58,6 +58,24 @@ def test_peers_are_weighed_against_computing_and_against_the_store(alone, peer_t
     matches = Matches(alone, Match(0, 800, 200, peer_tokens=600))
     better = matches.better(Speed(10_000, 0.02, 200_000, 100_000, peer_tokens_per_s))
     assert better is (matches.with_peers if names_peers else alone)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "requests", "restores"), [(200, 0, True), (200, 1, False), (210, 1, True), (8000, 1, True)]
+)
+def test_a_restore_too_short_for_the_steps_that_it_waits_is_computed(tokens, requests, restores):
+    assert pod("only", match=Match(0, tokens, tokens), requests=requests).restores == restores
+
+
+def test_a_local_hit_beats_a_longer_restore_that_waits_for_two_steps():
+    pods = [pod("restoring", match=Match(0, 900, 900), requests=1), pod("local", 800, requests=1)]
+    assert choose(pods, prompt_tokens=1000).pod == "local"
+
+
+@pytest.mark.parametrize(("hit_tokens", "steps"), [(0, 2), (512, 1), (992, 0)])
+def test_each_checkpoint_above_the_hit_costs_a_step(hit_tokens, steps):
+    hybrid, attention = (pod("only", hit_tokens, checkpoints=stops) for stops in ({512, 992}, ()))
+    assert cost_s(hybrid, 1000, 4) - cost_s(attention, 1000, 4) == pytest.approx(steps * 0.02)
 
 
 def test_a_tie_goes_to_fewer_requests_and_then_to_the_pod_chosen_longest_ago():

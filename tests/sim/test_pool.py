@@ -6,6 +6,10 @@ from random import Random
 import pytest
 
 from cluster.prefix.holdings import HOST
+from cluster.routing.cost import RESTORE_STEPS
+from cluster.routing.order import Prefill
+from cluster.routing.placement import chunk_stops
+from cluster.sim.model.device_cache import Run
 from cluster.sim.model.pods import SimulatedFleet
 from cluster.sim.model.shared_store import NAMESPACES
 from cluster.sim.policies import NAMED, SimulatedRouter
@@ -64,6 +68,25 @@ def test_a_spare_copy_leaves_before_an_older_last_copy_unless_it_is_used_again(u
     for key in (2, 3) if used_again else (3,):
         old.save([((ATTENTION, key), True)], 0)
     assert {key for key, pods in fleet.holders.masks[HOST][ATTENTION].items() if pods & 1} == kept
+
+
+@pytest.mark.parametrize(("restored_blocks", "busy"), [(0, True), (2, True), (4, True), (4, False)])
+def test_a_prefill_takes_the_steps_that_the_router_counts(restored_blocks, busy):
+    """Tokens and copies take next to no time here, and a step takes a second."""
+    fleet = fleet_of(step_s=1, request_step_s=0, prefill_tokens_per_s=1e9, restore_speedup=1)
+    engine, keys, hit_tokens = fleet.engines["0"], [1, 2, 3, 4], 512 * restored_blocks
+    held = [*((ATTENTION, key) for key in keys[:restored_blocks]), (MAMBA, restored_blocks)]
+    fleet.pools["0"].save([(entry, True) for entry in held], 0)
+    if busy:
+        engine.add(Run(Prefill([], 100, 0, 0), [], answer_tokens=400))
+    engine.run_until(9.5)
+    run = Run(Prefill(keys, 2100, 10, hit_tokens), keys, answer_tokens=1)
+    engine.add(run)
+    engine.run_until(inf)
+    checkpoint_steps = sum(position > hit_tokens for position in chunk_stops(fleet.holders.layout, 2100))
+    restore_steps = RESTORE_STEPS if restored_blocks and busy else 0
+    assert run.restored_tokens == hit_tokens
+    assert run.first_token_s - 10 == pytest.approx(1 + checkpoint_steps + restore_steps, abs=0.01)
 
 
 def play_at_random(policy, requests, setup, seed):

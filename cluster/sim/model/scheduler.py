@@ -23,6 +23,8 @@ class Engine:
         self.announced: list[str] = []  # the tickets of prefills that have ended, for the router to take
         self._setup, self.now_s, self._steps = setup, 0.0, 0
         self._restores: dict[Run, float] = {}  # with the time at which each ends
+        # The scheduler knows of the restores that had ended by then. It plans a step while the one before runs.
+        self._reported_s = 0.0
         # Each decoding request, at the next step in which it takes or frees a page, with its length after that step.
         self._decoding: list[tuple[int, int, Run, int]] = []
         self._decoders: set[Run] = set()
@@ -69,15 +71,17 @@ class Engine:
         step_s = setup.step_s + setup.request_step_s * (decoders + requests) + tokens / setup.prefill_tokens_per_s
         steps = 1
         if not (tokens or rested or self._ending):  # nothing changes until a page is needed, or something arrives
-            until_s = min([until_s, *(end_s for end_s in self._restores.values() if end_s > self.now_s)])
+            until_s = min([until_s, *(end_s for end_s in self._restores.values() if end_s > self._reported_s)])
             if not decoders:
-                self.now_s = until_s if self._restores or until_s < inf else self.now_s + step_s
+                self.now_s = max(until_s, self.now_s) if self._restores or until_s < inf else self.now_s + step_s
+                self._reported_s = self.now_s
                 return
             quiet_steps = self._decoding[0][0] - self._steps
             steps = max(ceil(min((until_s - self.now_s) / step_s, quiet_steps)), 1)
         self._gaps.add(step_s, steps * len(self._decoders))
         self._steps += steps
         self.now_s += steps * step_s
+        self._reported_s = self.now_s - step_s
 
     def _decode(self) -> None:
         while self._decoding and self._decoding[0][0] <= self._steps:
@@ -99,7 +103,7 @@ class Engine:
 
     def _prefill(self, budget_tokens: int) -> tuple[int, int, bool]:
         for run, end_s in self._restores.items():
-            run.prefill.ready = end_s <= self.now_s
+            run.prefill.ready = end_s <= self._reported_s
         ordered, turn = self.order.arrange(self._setup.step_tokens, self._setup.prefill_tokens_per_s)
         ready = [run for run in ordered if run.prefill.ready]
         resting = set() if self._in_vain else set(ready) - turn - self._restores.keys()
