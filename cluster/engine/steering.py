@@ -24,6 +24,9 @@ class Steering:
         self._resting: set[str] = set()  # the prefills that this step leaves out
         self._served = False
         self._restored = scheduler.finished_recving_kv_req_ids
+        self._queues = [scheduler.waiting]
+        if hasattr(scheduler, "async_kv_waiting"):  # from vLLM 0.35, for requests that expect a restore
+            self._queues.append(scheduler.async_kv_waiting)
         self._placer = Placer(scheduler.kv_cache_manager, layout)
         # The last call that sets a chunk's length, for running and waiting requests alike.
         in_036 = "_clip_prefill_chunk_end"
@@ -72,22 +75,25 @@ class Steering:
             yield
             return
         ordered, turn = self._order.arrange(scheduler.max_num_scheduled_tokens, tokens_per_s)
-        waiting = {request.request_id: request for request in scheduler.waiting if request.request_id in prefills}
+        waiting = {each.request_id: queue for queue in self._queues for each in queue if each.request_id in prefills}
         # Those whose turn it was may lack blocks or a slot. Then every other step is open to all.
         in_vain, self._served = bool(self._resting) and not self._served, False
         resting = (name for name in ordered if name in waiting or self._requests[name].status == RequestStatus.RUNNING)
         self._resting = set() if in_vain else set(resting) - turn
-        scheduler.waiting.remove_requests(list(waiting.values()))
-        for request in filter(None, [waiting.pop(name, None) for name in ordered]):
-            scheduler.waiting.add_request(request)
+        for queue in self._queues:
+            queue.remove_requests([self._requests[name] for name in waiting if waiting[name] is queue])
+        for name in ordered:
+            if name in waiting:
+                waiting.pop(name).add_request(self._requests[name])
+        followers = [(self._requests[name], queue) for name, queue in waiting.items()]
         in_turn = [self._requests[name] for name in turn]
         before = sum(request.num_computed_tokens for request in in_turn)
         try:
             yield
         finally:
             self._served = sum(request.num_computed_tokens for request in in_turn) > before
-            for follower in waiting.values():
-                scheduler.waiting.add_request(follower)
+            for follower, queue in followers:
+                queue.add_request(follower)
 
     def _unbroken_spans(self, request: Any) -> list[range]:
         """Where no chunk may end: inside an image, for a model whose attention looks both ways there."""

@@ -63,26 +63,30 @@ class Workers:
                 table += block_ids
 
     def execute(self, scheduler, step):
+        """Launches a step. What it returns gives the connector's output, and is called when the step has ended."""
         self._update_tables(step)
         outputs = []
         for rank, (worker, pages) in enumerate(self._ranks):
-            for source, target in step.kv_cache_block_copies or ():
-                for group_pages in pages:
-                    group_pages[target] = group_pages[source]
-            for request_id, count in step.num_scheduled_tokens.items():
-                request = scheduler.requests[request_id]
-                start = request.num_computed_tokens - count
-                self._forward(rank, pages, self._tables[request_id], request, start, count)
-                if self._export_alignment:
-                    self._export(rank, pages, scheduler, step, request, start)
             worker.bind_connector_metadata(step.kv_connector_metadata)
+            self._run_pass(rank, pages, scheduler, step)
             worker.start_load_kv(None)
             results = worker.get_transfer_results(step.finished_req_ids)
             output = KVConnectorOutput(finished_recving=results.finished_recving, failed_recving=results.failed_recving)
             output.kv_connector_worker_meta = worker.build_connector_worker_meta()
             # A copy, as from another process: an empty output is a shared object, and the aggregator writes to it.
             outputs.append(copy(ModelRunnerOutput.with_kv_conn_output_only(output)))
-        return self._aggregator.aggregate(outputs).kv_connector_output
+        return lambda: self._aggregator.aggregate(outputs).kv_connector_output
+
+    def _run_pass(self, rank, pages, scheduler, step):
+        for source, target in step.kv_cache_block_copies or ():
+            for group_pages in pages:
+                group_pages[target] = group_pages[source]
+        for request_id, count in step.num_scheduled_tokens.items():
+            request = scheduler.requests[request_id]
+            start = request.num_computed_tokens - count
+            self._forward(rank, pages, self._tables[request_id], request, start, count)
+            if self._export_alignment:
+                self._export(rank, pages, scheduler, step, request, start)
 
     def _export(self, rank, pages, scheduler, step, request, start):
         """Writes the checkpoints of a pass, after its last state as the kernels do."""

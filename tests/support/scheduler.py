@@ -107,6 +107,7 @@ class Engine:
 
     With `inside_pass`, a pass can write a checkpoint a multiple of `export_alignment` tokens after its start: 1 for
     Mamba2, and 64 for Gated DeltaNet. `data_parallel` is this scheduler's rank, and how many there are.
+    `limits` are fields of the scheduler's config.
     """
 
     def __init__(
@@ -124,6 +125,8 @@ class Engine:
         off=(),
         data_parallel=(0, 1),
         export_alignment=1,
+        workers=Workers,
+        **limits,
     ):
         config = copy.deepcopy(_base_config())
         config.scheduler_config = SchedulerConfig(
@@ -131,6 +134,7 @@ class Engine:
             is_encoder_decoder=False,
             max_num_batched_tokens=step_tokens,
             async_scheduling=overlap,
+            **limits,
         )
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
         config.parallel_config.data_parallel_index, data_parallel_size = data_parallel
@@ -160,7 +164,7 @@ class Engine:
             if ON_ASCEND:  # as the plugin's planner does (patch_kv_cache_utils.py)
                 cache_config.kv_transfer_config = args.kv_transfer_config
             config.parallel_config.world_size = config.parallel_config.tensor_parallel_size = ranks
-            self._workers = Workers(config, cache_config, groups, ranks, **mamba)
+            self._workers = workers(config, cache_config, groups, ranks, **mamba)
         scheduler_cls = AsyncScheduler if overlap else Scheduler
         if hook:
             scheduler_cls = hooked(scheduler_cls, self._open_channel, off)
@@ -260,7 +264,7 @@ class Engine:
             return
         step, sampled, transfers = self._in_flight.popleft()
         ids = list(step.num_scheduled_tokens)
-        result = {"req_ids": ids, "sampled_token_ids": sampled, "kv_connector_output": transfers}
+        result = {"req_ids": ids, "sampled_token_ids": sampled, "kv_connector_output": transfers and transfers()}
         if "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}:
             result["req_id_to_index"] = {request_id: index for index, request_id in enumerate(ids)}
         for batch in self.scheduler.update_from_output(step, ModelRunnerOutput(**result)).values():

@@ -82,15 +82,23 @@ class Mover:
         self._unreleased: list[LoadAttempt] = []
         self._progress_taken_at = 0.0
 
-    def submit(self, work: Work) -> None:
+    def start_loads(self, work: Work) -> None:
+        """Call it before the step's pass is queued. That pass touches no block of a load, so they run side by side.
+
+        A load still waits for all that was queued earlier: an earlier pass or its drafter may write to a block that
+        has been freed since.
+        """
         for entry in work.drops:
             self._held.pop(entry, None)
-        if not (work.loads or work.saves or work.writes):
+        if not work.loads:
             return
         fence = self._pages.fence()
         for load in work.loads:
             self._loading[load.tier].submit(self._load, LoadAttempt(load, fence))
-        self._saving.submit(self._save, work, fence)
+
+    def start_saves(self, work: Work) -> None:
+        if work.saves or work.writes:
+            self._saving.submit(self._save, work, self._pages.fence())
 
     def take_restored(self) -> dict[str, bool]:
         """The requests whose loads have ended, with whether each succeeded."""

@@ -23,6 +23,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """It reads nothing from a request's `kv_transfer_params`, which any client can set."""
 
     requires_kv_delivery = False
+    supports_transfer_polling = True  # a restore that ends during a step is then reported with that step's output
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -56,6 +57,13 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self._tiers:
             self._tiers.add(request)
 
+    def may_load_async(self, request: Any) -> bool:
+        """With `--max-num-inflight-kv-loads`, such a request's restore starts while the batch is full."""
+        if self._tiers is None:
+            return False
+        expected_tokens = request.warmpod_scheduler_hints.hit_tokens
+        return bool(expected_tokens > self._kv_cache_manager.get_num_cached_tokens(request))
+
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._tiers.restorer.match(request, num_computed_tokens) if self._tiers else 0
         return tokens, bool(tokens)  # always asynchronous: Mamba layers do not wait for a load
@@ -85,6 +93,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        """These views outlast a sleep, since vLLM keeps the cache's addresses (v1/worker/gpu_worker.py)."""
         # The world of a mixture of experts has the workers of all data-parallel ranks (distributed/parallel_state.py).
         ranks = self._vllm_config.parallel_config.world_size
         rank = get_world_group().rank % ranks
@@ -93,12 +102,15 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         on_scheduler_node = self._vllm_config.parallel_config.node_rank_within_dp == 0
         self._mover = Mover(self._settings, kv_caches, self._kv_cache_config, rank, ranks, backends, on_scheduler_node)
 
-    def unregister_kv_caches(self) -> None:
-        self._mover = None
+    def bind_connector_metadata(self, connector_metadata: Work) -> None:
+        """A runner calls this before it queues a step's pass, and `start_load_kv` after (v1/worker/gpu/)."""
+        super().bind_connector_metadata(connector_metadata)
+        if self._mover:
+            self._mover.start_loads(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._mover:
-            self._mover.submit(self._get_connector_metadata())
+            self._mover.start_saves(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         loads = self._mover.take_restored() if self._mover else {}
