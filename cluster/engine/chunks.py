@@ -3,7 +3,9 @@
 A Mamba state is kept where a chunk ends. A back end on an accelerator can also export one state from inside a pass.
 """
 
+from bisect import insort
 from copy import copy
+from math import lcm
 from typing import Any
 
 from vllm.v1.request import RequestStatus
@@ -71,15 +73,19 @@ def _keep_exports_from_the_live_state(scheduler: Any) -> None:
 
 
 class ChunkEnds:
-    """Keeps the same checkpoints as a scheduler that stops at each, in fewer steps.
+    """Keeps a prompt's checkpoints in fewer steps than a scheduler that stops at each.
 
     A chunk that starts inside a block runs past that block's edge. With `exporting` managers, it also runs past its
     first checkpoint, which is exported, and ends at its second. That position is the request's `warmpod_exported`.
+
+    Gated DeltaNet exports only a multiple of 64 tokens after a chunk's start. The checkpoint at a request's
+    `warmpod_movable_tail` moves down to such a place if it would take a third step, which costs the chat's next turn
+    fewer than 64 tokens.
     """
 
     def __init__(self, scheduler: Any, exporting: list[Any]) -> None:
         self._block, self._unit = scheduler.cache_config.block_size, scheduler.hash_block_size
-        self._alignment = scheduler.mamba_prefill_checkpoint_alignment if exporting else None
+        self._alignment = scheduler.mamba_prefill_checkpoint_alignment if exporting else 0
         self._export = 0, 0  # the start of the chunk that is allocated next, and the position that it exports
         self._split = replace_name(scheduler, "_mamba_block_aligned_split", self._chunk_tokens)
         for manager in exporting:
@@ -90,13 +96,30 @@ class ChunkEnds:
         self._export, request.warmpod_exported = (0, 0), 0
         if start >= _prefill_end(request):
             return tokens
-        limit = start + tokens
+        limit, tail = start + tokens, self._movable_tail(request, start)
+        if tail:
+            self._ask_for_export_below(tail, request, start)
         end = self._next_stop(request, start, limit)
         is_checkpoint = end < limit and end == self._next_stop(request, start, request.num_tokens)
         if is_checkpoint and self._can_export(start, end):
             self._export, request.warmpod_exported = (start, end), end
             end = self._next_stop(request, end, limit)
+        if end == tail and tail - (request.warmpod_exported or start) < self._alignment:
+            end = self._next_stop(request, tail, limit)
         return end - start
+
+    def _movable_tail(self, request: Any, start: int) -> int | None:
+        """There is none in a request's first chunk, or after a chunk that had no room to reach a checkpoint."""
+        after_checkpoint = start % self._block == 0 or start in request.warmpod_checkpoints
+        if self._alignment and request.status == RequestStatus.RUNNING and after_checkpoint:
+            return request.warmpod_movable_tail  # type: ignore[no-any-return]
+        return None
+
+    def _ask_for_export_below(self, tail: int, request: Any, start: int) -> None:
+        """As a placed checkpoint, it also gets its entry in the attention page."""
+        position = start + floor_to(tail - start, lcm(self._alignment, self._unit))
+        if start < position < tail == self._next_stop(request, start, request.num_tokens):
+            insort(request.warmpod_checkpoints, position)
 
     def _next_stop(self, request: Any, start: int, limit: int) -> int:
         """The first checkpoint after `start`, or else where a chunk may end that must not pass `limit`."""
@@ -110,7 +133,7 @@ class ChunkEnds:
 
     def _can_export(self, start: int, position: int) -> bool:
         """As `is_mamba_prefill_checkpoint_valid` says (v1/kv_cache_interface.py)."""
-        if self._alignment is None or position <= start:
+        if not self._alignment or position <= start:
             return False
         return start % self._unit == 0 and position % self._unit == 0 and (position - start) % self._alignment == 0
 

@@ -54,7 +54,7 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collec
                 replace_name(request, "kv_cache_report_mode", "incremental")
             request.warmpod_checkpoints = request.warmpod_superseded = ()
             request.warmpod_exported = 0
-            request.warmpod_owner = request.warmpod_pin = None
+            request.warmpod_owner = request.warmpod_pin = request.warmpod_movable_tail = None
             if not (self.warmpod.steering or self.warmpod.owners):
                 super().add_request(request)
                 return

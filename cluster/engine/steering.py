@@ -41,11 +41,16 @@ class Steering:
     def add(self, request: Any, scheduler_hints: SchedulerHints, now_s: float) -> None:
         self._requests[request.request_id] = request
         request.warmpod_placing = scheduler_hints.placing
-        tail, match = own_checkpoints(self._layout, request.num_prompt_tokens)[1], self._layout.match_tokens
+        edge, tail = own_checkpoints(self._layout, request.num_prompt_tokens)
+        match = self._layout.match_tokens
         unbroken = self._unbroken_spans(request)
         asked = {at for at in scheduler_hints.checkpoints if 0 < at < tail and at % match == 0}
         request.warmpod_checkpoints = sorted(at for at in asked if not any(at in span for span in unbroken))
         request.warmpod_superseded = [at for at in scheduler_hints.superseded if 0 < at < tail]
+        is_later_turn = scheduler_hints.placing and scheduler_hints.hit_tokens
+        needs_its_tail = scheduler_hints.for_decode_pod or scheduler_hints.pin or unbroken or tail == edge
+        if is_later_turn and not needs_its_tail:
+            request.warmpod_movable_tail = tail
         self._placer.reorder(request, request.warmpod_checkpoints, last=True)
         if self._reorders:
             prefill = Prefill(
@@ -59,6 +64,13 @@ class Steering:
             params = request.sampling_params or request.pooling_params
             prefill.reads, prefill.short_first = not params.skip_reading_prefix_cache, scheduler_hints.short_first
             self._order.add(request.request_id, prefill)
+            if prefill.leader:
+                self._fix_tail(prefill.leader)
+
+    def _fix_tail(self, leader: Prefill) -> None:
+        """Its follower, and the router, may count on that checkpoint."""
+        name = next(name for name, prefill in self._order.prefills.items() if prefill is leader)
+        self._requests[name].warmpod_movable_tail = None
 
     @contextmanager
     def step(self, tokens_per_s: float) -> Iterator[None]:
