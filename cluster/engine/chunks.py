@@ -60,10 +60,10 @@ def _keep_exports_from_the_live_state(scheduler: Any) -> None:
     column to the last (`MambaManager.allocate_new_blocks`). The worker's table only grows, and so has it in both. The
     export would overwrite the request's own state. Such a chunk ends after its first new block here.
     """
-    block = scheduler.cache_config.block_size
+    block: int = scheduler.cache_config.block_size
 
     def clip(request: Any, start: int, tokens: int) -> int:
-        tokens = reserve(request, start, tokens)
+        tokens = int(reserve(request, start, tokens))
         end, first_end = start + tokens, floor_to(start - 1, block) + 2 * block
         if request.status == RequestStatus.RUNNING and first_end < end <= first_end + block:
             return first_end - start if end < _prefill_end(request) else tokens
@@ -92,7 +92,7 @@ class ChunkEnds:
             self._select_for(manager)
 
     def _chunk_tokens(self, request: Any, tokens: int, local_tokens: int = 0, external_tokens: int = 0) -> int:
-        start = request.num_computed_tokens + local_tokens + external_tokens
+        start: int = request.num_computed_tokens + local_tokens + external_tokens
         self._export, request.warmpod_exported = (0, 0), 0
         if start >= _prefill_end(request):
             return tokens
@@ -101,7 +101,9 @@ class ChunkEnds:
             self._ask_for_export_below(tail, request, start)
         end = self._next_stop(request, start, limit)
         is_checkpoint = end < limit and end == self._next_stop(request, start, request.num_tokens)
-        if is_checkpoint and self._can_export(start, end):
+        # With speculation, a block edge among a prompt's last tokens has no hash yet to cache a state under.
+        has_hash = end <= len(request.block_hashes) * self._unit
+        if is_checkpoint and has_hash and self._can_export(start, end):
             self._export, request.warmpod_exported = (start, end), end
             end = self._next_stop(request, end, limit)
         if end == tail and tail - (request.warmpod_exported or start) < self._alignment:

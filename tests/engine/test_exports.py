@@ -62,6 +62,17 @@ def test_no_checkpoint_is_written_to_a_live_block(kind, draft, turns):
     engine.close()
 
 
+@names_exports
+@pytest.mark.parametrize("draft", [1, 2, 3])
+def test_a_prompt_that_ends_just_past_a_block_edge_is_served_with_speculation(draft):
+    engine = exporting("mamba2", unit=16, draft=draft, pool=PoolSettings(host_bytes=200_000), step_tokens=5 * B)
+    index = Index(engine)
+    for length in range(2 * B - 1, 2 * B + 5):
+        prompt = Prompt(tokens(length, length))
+        assert engine.run(prompt) == 0
+        assert index.predict(prompt) == [engine.run(prompt)] == [(length - draft) // 16 * 16]
+
+
 def run_turn(engine, index, prompt, anchors=()):
     """With the hints of a router whose pods take as long for a step as for 200 tokens."""
     [predicted] = index.predict(prompt)
