@@ -24,9 +24,14 @@ class Steering:
         self._resting: set[str] = set()  # the prefills that this step leaves out
         self._served = False
         self._restored = scheduler.finished_recving_kv_req_ids
+        self._queues = [scheduler.waiting]
+        if hasattr(scheduler, "async_kv_waiting"):  # from vLLM 0.35, for requests that expect a restore
+            self._queues.append(scheduler.async_kv_waiting)
         self._placer = Placer(scheduler.kv_cache_manager, layout)
         # The last call that sets a chunk's length, for running and waiting requests alike.
-        self._reserve = replace_name(scheduler, "_reserve_prefill_lookahead", self._chunk_tokens)
+        in_036 = "_clip_prefill_chunk_end"
+        last_clip = in_036 if hasattr(scheduler, in_036) else "_reserve_prefill_lookahead"
+        self._clip = replace_name(scheduler, last_clip, self._chunk_tokens)
         self._free = replace_name(scheduler, "_free_blocks", self._end)
 
     @property
@@ -36,11 +41,16 @@ class Steering:
     def add(self, request: Any, scheduler_hints: SchedulerHints, now_s: float) -> None:
         self._requests[request.request_id] = request
         request.warmpod_placing = scheduler_hints.placing
-        tail, match = own_checkpoints(self._layout, request.num_prompt_tokens)[1], self._layout.match_tokens
+        edge, tail = own_checkpoints(self._layout, request.num_prompt_tokens)
+        match = self._layout.match_tokens
         unbroken = self._unbroken_spans(request)
         asked = {at for at in scheduler_hints.checkpoints if 0 < at < tail and at % match == 0}
         request.warmpod_checkpoints = sorted(at for at in asked if not any(at in span for span in unbroken))
         request.warmpod_superseded = [at for at in scheduler_hints.superseded if 0 < at < tail]
+        is_later_turn = scheduler_hints.placing and scheduler_hints.hit_tokens
+        needs_its_tail = scheduler_hints.for_decode_pod or scheduler_hints.pin or unbroken or tail == edge
+        if is_later_turn and not needs_its_tail:
+            request.warmpod_movable_tail = tail
         self._placer.reorder(request, request.warmpod_checkpoints, last=True)
         if self._reorders:
             prefill = Prefill(
@@ -54,6 +64,13 @@ class Steering:
             params = request.sampling_params or request.pooling_params
             prefill.reads, prefill.short_first = not params.skip_reading_prefix_cache, scheduler_hints.short_first
             self._order.add(request.request_id, prefill)
+            if prefill.leader:
+                self._fix_tail(prefill.leader)
+
+    def _fix_tail(self, leader: Prefill) -> None:
+        """Its follower, and the router, may count on that checkpoint."""
+        name = next(name for name, prefill in self._order.prefills.items() if prefill is leader)
+        self._requests[name].warmpod_movable_tail = None
 
     @contextmanager
     def step(self, tokens_per_s: float) -> Iterator[None]:
@@ -70,22 +87,25 @@ class Steering:
             yield
             return
         ordered, turn = self._order.arrange(scheduler.max_num_scheduled_tokens, tokens_per_s)
-        waiting = {request.request_id: request for request in scheduler.waiting if request.request_id in prefills}
+        waiting = {each.request_id: queue for queue in self._queues for each in queue if each.request_id in prefills}
         # Those whose turn it was may lack blocks or a slot. Then every other step is open to all.
         in_vain, self._served = bool(self._resting) and not self._served, False
         resting = (name for name in ordered if name in waiting or self._requests[name].status == RequestStatus.RUNNING)
         self._resting = set() if in_vain else set(resting) - turn
-        scheduler.waiting.remove_requests(list(waiting.values()))
-        for request in filter(None, [waiting.pop(name, None) for name in ordered]):
-            scheduler.waiting.add_request(request)
+        for queue in self._queues:
+            queue.remove_requests([self._requests[name] for name in waiting if waiting[name] is queue])
+        for name in ordered:
+            if name in waiting:
+                waiting.pop(name).add_request(self._requests[name])
+        followers = [(self._requests[name], queue) for name, queue in waiting.items()]
         in_turn = [self._requests[name] for name in turn]
         before = sum(request.num_computed_tokens for request in in_turn)
         try:
             yield
         finally:
             self._served = sum(request.num_computed_tokens for request in in_turn) > before
-            for follower in waiting.values():
-                scheduler.waiting.add_request(follower)
+            for follower, queue in followers:
+                queue.add_request(follower)
 
     def _unbroken_spans(self, request: Any) -> list[range]:
         """Where no chunk may end: inside an image, for a model whose attention looks both ways there."""
@@ -97,7 +117,7 @@ class Steering:
     def _chunk_tokens(self, request: Any, start: int, tokens: int) -> int:
         if start < request.num_prompt_tokens:
             tokens = 0 if request.request_id in self._resting else self._placer.clip(request, start, tokens)
-        return self._reserve(request, start, tokens)  # type: ignore[no-any-return]
+        return self._clip(request, start, tokens)  # type: ignore[no-any-return]
 
     def _end(self, request: Any) -> None:
         self._free(request)
