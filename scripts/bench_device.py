@@ -25,11 +25,13 @@ import torch
 
 from cluster.pool.pages import Pages
 from cluster.pool.slab import Slab
+from cluster.pool.views import bytes_at
 from scripts.model_steps import GraphStep, Work, eager_step, slowdown
 
 Row = dict[str, Any]
 
 GAP_BYTES = 4096  # between slots, so that no two can be copied as one
+GRANULE_BYTES = 2 << 20  # in which a GPU maps memory
 PEER_BATCH_BYTES = 32 << 20  # as a restore reads
 LOOPBACK = "127.0.0.1"
 
@@ -50,31 +52,43 @@ class Shape(NamedTuple):
 SHAPES = [
     # Qwen3-Next-80B: 12 layers of attention and 36 of Gated DeltaNet, whose state sets the size of every page.
     Shape("hybrid-80b", groups=4, layers=12, heads=2, block_tokens=544, head_bytes=1024),
-    Shape("dense-8b", groups=1, layers=32, heads=8, block_tokens=16, head_bytes=512),  # Llama 3.1 8B
-    Shape("dense-70b", groups=1, layers=80, heads=1, block_tokens=16, head_bytes=512),  # Llama 3.1 70B, one of 8 ranks
+    Shape("dense-8b", groups=1, layers=32, heads=8, block_tokens=64, head_bytes=512),  # Llama 3.1 8B
+    Shape("dense-70b", groups=1, layers=80, heads=1, block_tokens=64, head_bytes=512),  # Llama 3.1 70B, one of 8 ranks
 ]
 
 
 class Cache:
-    """Laid out as vLLM does: one allocation, layer by layer, which the groups overlay. Half of its blocks are moved."""
+    """Laid out as vLLM does by default on a GPU (v1/worker/extensible_kv_cache.py). Half of its blocks are moved.
+
+    The layers lie in one range of addresses, which the groups overlay. Each has a storage of its own, and after it a
+    gap that stands for the blocks that vLLM reserved and did not map.
+    """
 
     def __init__(self, shape: Shape, device: torch.device, moved_bytes: int) -> None:
         moved = max(moved_bytes // shape.block_bytes, 2)
         self.shape, self.device, self.blocks = shape, device, 2 * moved
         self.moved_bytes = moved * shape.block_bytes
-        words = torch.randint(1 << 30, (self.blocks * shape.block_bytes // 4,), dtype=torch.int32, device=device)
+        layer_bytes = self.blocks * shape.block_bytes // shape.layers
+        spacing_bytes = (layer_bytes // GRANULE_BYTES + 1) * GRANULE_BYTES
+        words = torch.randint(1 << 30, (shape.layers * spacing_bytes // 4,), dtype=torch.int32, device=device)
         self.flat = words.view(torch.uint8)
-        if device.type == "cpu":
-            self.layers = self.flat.view(shape.layers, self.blocks, shape.heads, shape.block_tokens, -1)
-        else:  # vLLM's default there keeps a token's heads together
-            self.layers = self.flat.view(shape.layers, self.blocks, shape.block_tokens, shape.heads, -1).transpose(2, 3)
+        mapped = self.flat.view(shape.layers, spacing_bytes)[:, :layer_bytes]
+        self.layers = self._as_pages(mapped)
+        self._own_layers = [self._as_pages(bytes_at(each.data_ptr(), layer_bytes, each.device)) for each in mapped]
         block_ids = random.Random(0).sample(range(self.blocks), self.blocks)
         self.saved_ids, self.restored_ids = block_ids[:moved], block_ids[moved:]
         self.offsets = scattered_offsets(shape, moved, seed=1)
 
+    def _as_pages(self, layers: torch.Tensor) -> torch.Tensor:
+        """The last axis becomes vLLM's four: blocks, heads, tokens and bytes."""
+        heads, tokens = self.shape.heads, self.shape.block_tokens
+        if self.device.type == "cpu":
+            return layers.unflatten(-1, (self.blocks, heads, tokens, -1))
+        return layers.unflatten(-1, (self.blocks, tokens, heads, -1)).transpose(-3, -2)  # a token's heads are together
+
     def pages(self, slab: Slab, always_stage: bool) -> Pages:
         names = [[f"{group}.{layer}" for layer in range(self.shape.layers)] for group in range(self.shape.groups)]
-        tensors = {name: layer for group in names for name, layer in zip(group, self.layers, strict=True)}
+        tensors = {name: layer for group in names for name, layer in zip(group, self._own_layers, strict=True)}
         return Pages(tensors, names, self.blocks, slab, always_stage=always_stage)
 
     def copies(self, block_ids: list[int]) -> list[tuple[list[tuple[int, int]], int]]:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from cluster.pool.dma import open_dma, stretches_of
@@ -89,20 +90,26 @@ class Pages:
                     lane.wait()
 
     def _save_batch(self, batch: _Batch, lane: "_Lane") -> None:
-        if batch.device_ids is None:
-            on_device, on_host = self._pair(batch)
-            torch._foreach_copy_(on_host, on_device, non_blocking=True)
-        else:
+        if batch.device_ids is not None:
             batch.group.gather(batch.device_ids, lane.columns(batch.group, len(batch.offsets)))
             lane.dma.to_slab(stretches_of(batch.offsets, batch.group.block_bytes))
+        elif _suits_numpy(self._device):
+            for in_cache, in_slab in self._arrays(batch):
+                np.copyto(in_slab, in_cache)
+        else:
+            on_device, on_host = self._pair(batch)
+            torch._foreach_copy_(on_host, on_device, non_blocking=True)
 
     def _restore_batch(self, batch: _Batch, lane: "_Lane") -> None:
-        if batch.device_ids is None:
-            on_device, on_host = self._pair(batch)
-            torch._foreach_copy_(on_device, on_host, non_blocking=True)
-        else:
+        if batch.device_ids is not None:
             lane.dma.to_staging(stretches_of(batch.offsets, batch.group.block_bytes))
             batch.group.scatter(batch.device_ids, lane.columns(batch.group, len(batch.offsets)))
+        elif _suits_numpy(self._device):
+            for in_cache, in_slab in self._arrays(batch):
+                np.copyto(in_cache, in_slab)
+        else:
+            on_device, on_host = self._pair(batch)
+            torch._foreach_copy_(on_device, on_host, non_blocking=True)
 
     def _batches(self, copies: Copies, lane: "_Lane") -> list[_Batch]:
         batches = []
@@ -128,6 +135,15 @@ class Pages:
                     places[group].append((offset, block_id))
                 offset += group.block_bytes
         return places
+
+    def _arrays(self, batch: _Batch) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The parts of blocks in a CPU's cache, beside their places in the slab."""
+        slab, views = self._slab.tensor.numpy(), [view.numpy() for view in batch.group.views]
+        for block_id, offset in zip(batch.block_ids, batch.offsets, strict=True):
+            for view in views:
+                part = view[block_id]
+                yield part, slab[offset : offset + part.size].reshape(part.shape)
+                offset += part.size
 
     def _pair(self, batch: _Batch) -> Pairs:
         """The parts of blocks that are not staged, beside their places in the slab."""
@@ -188,6 +204,11 @@ def _needs_staging(group: GroupViews) -> bool:
         return group.can_gather
     # A DMA engine needs contiguous bytes. A CPU does not.
     return group.can_gather and any(view.dim() > 2 and not view.is_cpu for view in group.views)
+
+
+def _suits_numpy(device: torch.device) -> bool:
+    """It copies short rows faster than torch does, and it too releases the GIL."""
+    return bool(device.type == "cpu")
 
 
 def _batch_blocks(group: GroupViews) -> int:

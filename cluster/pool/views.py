@@ -13,6 +13,7 @@ class GroupViews:
 
     def __init__(self, kv_caches: dict[str, Any], layers: list[str], blocks: int) -> None:
         views = _layer_views(kv_caches, layers, blocks)
+        self._owners = views  # a stack of them does not keep their memory alive
         self.on_ascend = any(view.device.type == "npu" for view in views)
         # torch_npu indexes a strided view by copying all of it first.
         self.views = [_merge_axes(view) for view in (views if self.on_ascend else _stack_layers(views))]
@@ -37,8 +38,9 @@ class GroupViews:
 
     def _widest_word(self) -> torch.dtype:
         """An indexing kernel moves one element for each thread, so single bytes would be several times slower."""
-        lengths = [n for view in self.views for n in (view.storage_offset(), view.shape[-1], *view.stride()[:-1])]
-        word_bytes = math.gcd(4 if self.on_ascend else 8, *lengths)
+        starts = [n for view in self.views for n in (view.data_ptr(), view.storage_offset())]
+        lengths = [n for view in self.views for n in (view.shape[-1], *view.stride()[:-1])]
+        word_bytes = math.gcd(4 if self.on_ascend else 8, *starts, *lengths)
         return {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}[word_bytes]
 
 
@@ -75,7 +77,11 @@ def _layer_views(kv_caches: dict[str, Any], layers: list[str], blocks: int) -> l
 
 
 def _stack_layers(views: list[torch.Tensor]) -> list[torch.Tensor]:
-    """vLLM spaces layers evenly in one allocation (v1/worker/utils.py), so one more axis usually covers them all."""
+    """vLLM spaces layers evenly in one range of addresses, so one more axis usually covers them all.
+
+    On a GPU each layer still has a storage of its own, and nothing is mapped between one layer's last block and the
+    next layer (v1/worker/extensible_kv_cache.py, `committed_views`).
+    """
     runs: list[list[torch.Tensor]] = []
     for view in views:
         if runs and _continues(runs[-1], view):
@@ -87,9 +93,7 @@ def _stack_layers(views: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _continues(run: list[torch.Tensor], view: torch.Tensor) -> bool:
     last = run[-1]
-    if view.untyped_storage().data_ptr() != last.untyped_storage().data_ptr():
-        return False
-    if view.shape != last.shape or view.stride() != last.stride():
+    if (view.device, view.shape, view.stride()) != (last.device, last.shape, last.stride()):
         return False
     step: int = view.data_ptr() - last.data_ptr()
     return step > 0 and (len(run) == 1 or step == run[1].data_ptr() - run[0].data_ptr())
@@ -100,7 +104,16 @@ def _stack(run: list[torch.Tensor]) -> torch.Tensor:
     if len(run) == 1:
         return first
     step = run[1].data_ptr() - first.data_ptr()
-    return first.as_strided((len(first), len(run), *first.shape[1:]), (first.stride(0), step, *first.stride()[1:]))
+    shape = (len(first), len(run), *first.shape[1:])
+    strides = (first.stride(0), step, *first.stride()[1:])
+    size_bytes = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return bytes_at(first.data_ptr(), size_bytes, first.device).as_strided(shape, strides)
+
+
+def bytes_at(address: int, size_bytes: int, device: torch.device) -> torch.Tensor:
+    """A tensor over memory that it does not own. Torch's public ways to make one each serve one kind of device."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size_bytes)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size_bytes,), (1,))
 
 
 def _merge_axes(view: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The caches are on this machine's accelerator if it has one."""
 
 import ctypes
+import mmap
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from cluster.pool import dma
 from cluster.pool import pages as pages_module
 from cluster.pool.pages import Pages
 from cluster.pool.slab import Slab
+from cluster.pool.views import bytes_at
 from scripts.bench_device import find_device
 
 BLOCKS, LAYERS, GAP_BYTES = 24, 4, 33
@@ -21,7 +23,16 @@ def halves(*shape):
     return torch.randint(1 << 15, shape, dtype=torch.int16, device=DEVICE).view(torch.bfloat16)
 
 
+def with_own_storages(layers):
+    """As vLLM's `committed_views` gives them: evenly spaced, with each storage ending at the layer's last block."""
+    views = [bytes_at(each.data_ptr(), each.nbytes, DEVICE).view(each.dtype).view(each.shape) for each in layers]
+    views[0].owner = layers
+    return views
+
+
 LAYOUTS = {
+    "a storage for each layer": lambda: with_own_storages(halves(LAYERS, BLOCKS + 5, 2, 4, 8)[:, :BLOCKS]),
+    "an allocation for each layer": lambda: [halves(BLOCKS, 2, 4, 8) for _ in range(LAYERS)],
     "layer by layer": lambda: list(halves(LAYERS, BLOCKS, 2, 4, 8)),
     "a token's heads together": lambda: list(halves(LAYERS, BLOCKS, 4, 2, 8).transpose(2, 3)),
     "block by block": lambda: list(halves(BLOCKS, LAYERS, 2, 4, 8).transpose(0, 1)),
@@ -72,7 +83,7 @@ def copy_on_cpu(target, source, size_bytes, stream):
     return 0
 
 
-@pytest.fixture(params=["staged by torch", "staged by the driver", "direct"])
+@pytest.fixture(params=["staged by torch", "staged by the driver", "direct", "direct by torch"])
 def path(request, monkeypatch):
     """Without a GPU, the driver is a stand-in."""
     if request.param == "staged by torch":
@@ -81,7 +92,9 @@ def path(request, monkeypatch):
         through_driver(monkeypatch, copy_on_cpu)
     monkeypatch.setattr(pages_module, "STAGING_BYTES", 1500)
     monkeypatch.setattr(dma, "REGION_BYTES", 200)
-    monkeypatch.setattr(pages_module, "DIRECT_FROM_BYTES", 0 if request.param == "direct" else 1 << 20)
+    monkeypatch.setattr(pages_module, "DIRECT_FROM_BYTES", 0 if request.param.startswith("direct") else 1 << 20)
+    if request.param == "direct by torch":  # as on an accelerator
+        monkeypatch.setattr(pages_module, "_suits_numpy", lambda device: False)
 
 
 @pytest.mark.parametrize("gap_bytes", [0, GAP_BYTES])
@@ -127,6 +140,33 @@ def test_a_long_prompt_of_a_deep_model_takes_few_calls(monkeypatch):
     pages = Pages(tensors, [list(tensors)], 2000, Slab(4 << 20, DEVICE))
     pages.save([([(0, block)], block * 2048) for block in range(2000)], pages.fence())
     assert 0 < len(calls) <= 16
+
+
+@pytest.mark.parametrize("layers", [32, 80])
+def test_a_batch_takes_one_kernel_when_each_layer_has_its_own_storage(monkeypatch, layers):
+    kernels = []
+    for owner, name in ((torch, "index_select"), (torch.Tensor, "index_copy_")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, real=real, **more: kernels.append(real(*args, **more)))
+    cache = Cache(with_own_storages(halves(layers, BLOCKS + 5, 64, 2, 4)[:, :BLOCKS]))
+    assert len({layer.untyped_storage().data_ptr() for layer in cache.tensors.values()}) == layers
+    copies = cache.place([[(0, block)] for block in range(8)], GAP_BYTES)
+    cache.pages.save(copies, cache.pages.fence())
+    cache.pages.restore(copies, cache.pages.fence())
+    assert len(kernels) == 2
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it unmaps host memory")
+def test_no_copy_touches_the_unmapped_addresses_between_layers(path):
+    layer_bytes = BLOCKS * mmap.PAGESIZE // 8
+    mapping = mmap.mmap(-1, LAYERS * 2 * layer_bytes)
+    halves_of_layers = torch.frombuffer(mapping, dtype=torch.uint8).random_().view(LAYERS, 2, BLOCKS, -1)
+    for gap in halves_of_layers[:, 1]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(gap.data_ptr()), ctypes.c_size_t(layer_bytes), 0) == 0
+    cache = Cache(with_own_storages(halves_of_layers[:, 0]))
+    cache.pages.save([([(0, 0), (0, BLOCKS - 2)], 0)], cache.pages.fence())
+    cache.pages.restore([([(0, 1), (0, BLOCKS - 1)], 0)], cache.pages.fence())
+    assert cache.entry([(0, 1), (0, BLOCKS - 1)]) == cache.entry([(0, 0), (0, BLOCKS - 2)])
 
 
 def test_neighbours_in_the_slab_share_a_dma_up_to_the_end_of_a_region(monkeypatch):
