@@ -14,6 +14,9 @@ import torch
 # The driver holds up the model's kernel launches while it pins, so it gets one region at a time.
 # CUDA refuses a copy that spans two regions.
 REGION_BYTES = 256 << 20
+# Pinning may take device memory for page tables. vLLM has sized its cache by now, and has left 512 MiB for all that
+# is outside torch (v1/worker/extensible_kv_cache.py).
+MIN_FREE_DEVICE_BYTES = 256 << 20
 MADV_POPULATE_WRITE = 23  # Linux 5.14
 CUDA_HOST_REGISTER_PORTABLE = 1
 ACL_HOST_REG_PINNED = 0x10000000
@@ -78,12 +81,14 @@ class Slab:
         except Exception as error:
             self.pin_problem = (
                 f"Only {self.pinned_bytes:,} of {self.size_bytes:,} bytes of host memory are pinned, "
-                f"so copies are slower: {error}. {_fix_for(device)}"
+                f"so copies are slower: {error}. {_fix_for(device, error)}"
             )
             on_problem(self.pin_problem)
 
 
-def _fix_for(device: torch.device) -> str:
+def _fix_for(device: torch.device, error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "Lower `host_memory` or vLLM's --gpu-memory-utilization"
     if device.type == "npu" and not _kernel_suits_ascend():
         return "Upgrade the node's kernel"
     return "Lower `host_memory`, or raise the limit on locked memory (`ulimit -l`, or IPC_LOCK for a container)"
@@ -94,7 +99,7 @@ def _kernel_suits_ascend() -> bool:
 
 
 def _relax_graph_capture(device: torch.device) -> None:
-    """vLLM captures its graphs meanwhile. Pinning would spoil a capture, unless this thread declares itself apart."""
+    """vLLM may be capturing graphs, as it is without its extensible cache. Pinning would spoil a capture otherwise."""
     if device.type == "npu":
         exchange = ctypes.CDLL("libascendcl.so").aclmdlRICaptureThreadExchangeMode
     else:
@@ -111,6 +116,9 @@ def _populate(address: int, size_bytes: int) -> None:
 
 def _pin_for_cuda(address: int, size_bytes: int) -> None:
     """Torch's ROCm build has the same names."""
+    free_bytes, _ = torch.cuda.mem_get_info()
+    if free_bytes < MIN_FREE_DEVICE_BYTES:
+        raise MemoryError(f"the device has only {free_bytes >> 20} MiB free, which vLLM needs")
     if status := int(torch.cuda.cudart().cudaHostRegister(address, size_bytes, CUDA_HOST_REGISTER_PORTABLE)):
         raise OSError(f"cudaHostRegister returned {status}")
 

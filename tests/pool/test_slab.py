@@ -33,17 +33,19 @@ def test_an_impossible_size_is_named():
 @pytest.fixture
 def driver(monkeypatch):
     """A stand-in for CUDA's runtime, which answers once `ready` is set."""
-    driver = SimpleNamespace(ready=threading.Event(), regions=[], statuses=[0, 0, 0])
+    driver = SimpleNamespace(ready=threading.Event(), regions=[], statuses=[0, 0, 0], free_bytes=1 << 30)
 
     def register(address, size_bytes, flags):
         driver.ready.wait(10)
         driver.regions.append((address, size_bytes))
+        driver.free_bytes -= 1 << 20
         return driver.statuses.pop(0)
 
     monkeypatch.setattr(slab_module, "REGION_BYTES", 8192)
     monkeypatch.setattr(slab_module, "_relax_graph_capture", lambda device: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=register))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (driver.free_bytes, 80 << 30))
     return driver
 
 
@@ -64,3 +66,12 @@ def test_a_failure_to_pin_is_told_and_not_fatal(driver, caplog):
     slab = Slab(20480, "cuda:0")
     slab.wait_for_pinning()
     assert "Only 8,192 of 20,480 bytes" in slab.pin_problem and "returned 2" in caplog.text
+
+
+def test_pinning_stops_before_it_takes_the_device_memory_that_vllm_needs(driver):
+    driver.free_bytes = 257 << 20
+    driver.ready.set()
+    slab = Slab(20480, "cuda:0")
+    slab.wait_for_pinning()
+    assert slab.pinned_bytes == 16384
+    assert "only 255 MiB free" in slab.pin_problem and "--gpu-memory-utilization" in slab.pin_problem
