@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from cluster.cli.remote import Remote
 from cluster.errors import WarmpodError
@@ -77,16 +78,30 @@ class _Checks:
         self._ask(prompt, salt)
         local = self._ask(prompt, salt, **GREEDY)
         yield self._same_output("same output after a hit", local, expected)
-        if source is None:
-            yield CheckResult(self._id, "restore", None, "it can restore from no other pod")
+        if source:
+            salt = secrets.token_hex(8)
+            self._ask(prompt, salt, pod=source)
+        elif obstacle := self._empty_device_cache():
+            yield CheckResult(self._id, "restore", None, obstacle)
             return
-        self._ask(prompt, salt := secrets.token_hex(8), pod=source)
         restored = self._ask(prompt, salt, **GREEDY)
         unit = 1 if self._pod["pool"]["enable_partial_hash_hits"] else self._pod["block_tokens"]
         whole = restored.predicted == restored.cached == local.cached // unit * unit > 0
-        detail = f"{restored.cached} of {local.cached} tokens from {source}, {restored.predicted} predicted"
+        origin = source or "its own tiers"
+        detail = f"{restored.cached} of {local.cached} tokens from {origin}, {restored.predicted} predicted"
         yield CheckResult(self._id, "restore", whole, detail)
         yield self._same_output("same output after a restore", restored, expected)
+
+    def _empty_device_cache(self) -> str | None:
+        """So that a pod with no peer has to restore. Returns why that cannot be done, if it cannot."""
+        if not self._pod["pool"]:
+            return "it has no pooled cache"
+        self._settle()
+        try:
+            self._remote.command(f"/warmpod/pods/{quote(self._id, safe='')}/reset")
+        except WarmpodError as error:
+            return f"its device cache could not be emptied: {error}"
+        return None
 
     def _exact_hits(self) -> CheckResult:
         span, salt = self._span, secrets.token_hex(8)
@@ -114,10 +129,13 @@ class _Checks:
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(self._words, k=count)
 
-    def _ask(self, prompt: list[int], salt: str, pod: str | None = None, **options: object) -> Answer:
+    def _settle(self) -> None:
         deadline = time.monotonic() + SETTLE_S
         while not self._remote.status()["settled"] and time.monotonic() < deadline:
             time.sleep(0.05)
+
+    def _ask(self, prompt: list[int], salt: str, pod: str | None = None, **options: object) -> Answer:
+        self._settle()
         body = {"model": self._pod["names"][0], "prompt": prompt, "cache_salt": salt, "temperature": 0, "max_tokens": 1}
         with self._remote.open("/v1/completions", body | options, pod or self._id, timeout_s=600) as reply:
             answer = json.load(reply)

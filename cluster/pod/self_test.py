@@ -11,7 +11,8 @@ from cluster.compat.features import describe_loss, refuse_if_required, with_depe
 from cluster.compat.tokenizing import text_digest
 from cluster.compat.verdict import Verdict
 from cluster.errors import WarmpodError, say
-from cluster.pod.trial import CheckFailed, NotServed, Trial
+from cluster.pod.scores import Runs
+from cluster.pod.trial import CheckFailed, Computed, NotServed, Trial
 from cluster.prefix.holders import Holders
 from cluster.prefix.keys import Prompt, prompt_keys, tenants_salt
 from cluster.prefix.layout import Layout, floor_to
@@ -23,6 +24,7 @@ LOOK_EVERY_S = 0.1
 SHORT_TOKENS, LONG_TOKENS = 4, 100
 MOST_SEARCHED_TOKENS = 8192  # for a prompt that hits, when the cache's layout is unknown
 PAUSES_S = (0.1, 0.5, 2.5)  # each gives two prompts longer to reach the engine together
+RESTORE_ATTEMPTS = 6
 
 Check = Callable[[Trial], Awaitable[None]]
 
@@ -171,21 +173,65 @@ async def check_order(trial: Trial) -> None:
 
 
 async def check_pool(trial: Trial) -> None:
-    """A prompt that the device has lost comes back from host memory, as far as predicted."""
+    """A prompt that the device has lost comes back from host memory, as far as predicted and with a cold run's output.
+
+    A wrong restore is wrong for every prompt. Kernels that are not deterministic move the output far only now and then.
+    """
     layout, pool = trial.info.layout, trial.info.pool
     if not (layout and pool and pool.host_bytes and trial.reads_cache):
         return
-    unit_tokens = layout.match_tokens if pool.partial_hits else layout.block_tokens
-    prompt = trial.new_prompt(_tokens_to_hit(layout, unit_tokens))
-    [cold] = await trial.send(prompt, trial.hints())
+    fields = await trial.logprobs_fields()
+    for _ in range(RESTORE_ATTEMPTS):
+        prompts = _prompts_to_restore(trial, layout, pool.partial_hits)
+        suspects = [runs for runs in await _restore(trial, layout, prompts, fields) if runs.is_suspect]
+        if not suspects:
+            return
+    raise CheckFailed(
+        f"each of {RESTORE_ATTEMPTS} restores changed the model's output: the last by {suspects[0].error:.2g} from a "
+        f"cold run's, where a hit on the device changed it by {suspects[0].noise:.2g}"
+    )
+
+
+def _prompts_to_restore(trial: Trial, layout: Layout, partial_hits: bool) -> list[list[int]]:
+    """One with two pages of attention, and then its start.
+
+    Attention gives the same output for whole pages in any order. So a swap shows only if the second page is partly
+    filled, or in a prompt that reads just the first. Mamba layers have no checkpoint from which that one could resume.
+    """
+    one_page_tokens = _tokens_to_hit(layout, layout.block_tokens)
+    prompt = trial.new_prompt(one_page_tokens + (layout.match_tokens if partial_hits else layout.block_tokens))
+    if any(group.kind == "mamba" for group in layout.groups):
+        return [prompt]
+    return [prompt, prompt[:one_page_tokens]]
+
+
+async def _restore(trial: Trial, layout: Layout, prompts: list[list[int]], fields: dict[str, object]) -> list[Runs]:
+    """Runs each prompt cold, after a hit on the device, and after the first of them has been restored."""
+
+    async def run(prompt: list[int], **hints: object) -> Computed:
+        [computed] = await trial.send(prompt, trial.hints(**hints), (), **fields)
+        return computed
+
+    whole, *starts = prompts
+    stranger = SchedulerHints(tenant=f"{trial.tenant}-other")
+    cold_starts = [await run(prompt, scheduler_hints=stranger) for prompt in starts]
+    cold = await run(whole)
     on_device, _ = _predict(trial, layout, cold.prompt)
-    if on_device >= unit_tokens and not trial.publisher.engine.host_bytes:
+    if on_device >= layout.block_tokens and not trial.publisher.engine.host_bytes:
         raise CheckFailed("nothing was saved to host memory (is `host_memory` smaller than one cache block?)")
+    hits = [await run(prompt) for prompt in prompts]
+
     await trial.reset_device_cache()
     _, predicted = _predict(trial, layout, cold.prompt)
-    [restored] = await trial.send(prompt, trial.hints(restore=True))
+    restored = await run(whole, restore=True)
     if restored.cached_tokens != predicted:
         raise CheckFailed(f"a restore of {predicted} tokens was predicted, and the engine had {restored.cached_tokens}")
+    restored_starts = [await run(prompt) for prompt in starts]
+    return [
+        Runs(first.scores, hit.scores, last.scores)
+        for first, hit, last in zip([cold, *cold_starts], hits, [restored, *restored_starts], strict=True)
+        if last.cached_tokens == hit.cached_tokens  # or else the two round differently
+    ]
 
 
 async def check_flow(trial: Trial) -> None:

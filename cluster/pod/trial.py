@@ -22,6 +22,7 @@ from cluster.index.schema import Names
 from cluster.pod.front import Front, current_request
 from cluster.pod.per_rank.core import RankCore
 from cluster.pod.per_rank.rank import Rank
+from cluster.pod.scores import Scores
 from cluster.pod.spec import PodSpec
 from cluster.pod.tracker import RequestTracker
 from cluster.protocol.hints import Hints, SchedulerHints
@@ -32,6 +33,7 @@ from cluster.protocol.reports import EndedPrefill, Hello, Report
 
 WAIT_S, POLL_S = 60, 0.005  # for what follows an answer: its report, and its saves
 ANSWER_TOKENS = 2  # the most that any check asks for
+MAX_LOGPROBS = 20
 READING_TASKS = ("generate", "embed", "classify")  # the others pool over all tokens, and never read the cache
 TASKS = (*READING_TASKS, "token_embed", "token_classify")
 
@@ -54,6 +56,7 @@ class Computed:
     salted: bool = False  # it reached the engine through the pod's front
     cached_tokens: int = 0
     answer: list[int] = field(default_factory=list)
+    scores: Scores = field(default_factory=dict)
 
 
 class Trial:
@@ -140,6 +143,19 @@ class Trial:
             await self._wait_for(lambda: not self.publisher.engine.storing, "a save did not end", "pool")
         return self._computed
 
+    async def logprobs_fields(self) -> dict[str, object]:
+        """What makes a request give `Computed.scores`. It is empty if the model needs nothing, or gives no logprobs."""
+        if self.task != "generate":
+            return {}
+        allowed = self.engine.model_config.max_logprobs  # -1 stands for any number
+        count = allowed if 0 <= allowed < MAX_LOGPROBS else MAX_LOGPROBS
+        fields: dict[str, object] = {"logprobs": count, "return_tokens_as_token_ids": True}
+        try:
+            await self.send(self.new_prompt(2), self.hints(), (), **fields)
+        except CheckFailed:
+            return {}
+        return fields
+
     async def reset_device_cache(self) -> None:
         deadline = time.monotonic() + WAIT_S
         while not await self.core.reset_cache():  # a connector may still hold some blocks
@@ -197,6 +213,10 @@ class Trial:
             computed.cached_tokens = output.num_cached_tokens or 0
             if self.task == "generate":
                 computed.answer += output.outputs[0].token_ids
+                if logprobs := output.outputs[0].logprobs:
+                    computed.scores = {token: each.logprob for token, each in logprobs[0].items()}
+            elif self.reads_cache:
+                computed.scores = dict(enumerate(output.outputs.data.flatten().tolist()))
             yield output
 
     def _read_reports(self) -> None:

@@ -12,11 +12,14 @@ from cluster.pod import self_test
 from cluster.pod.trial import CheckFailed, Computed, Trial
 from cluster.prefix.keys import Prompt, tenants_salt
 from cluster.protocol.reports import PoolSettings
+from cluster.routing.placement import resumes_anywhere
 from tests.engine.test_scheduler import FULL, HYBRID, LAYOUTS
 from tests.support.fake import info
 from tests.support.scheduler import Engine
 
 CHECKS = [check for feature, check in self_test.CHECKS if feature not in ("flow", "handed_ids", "resume")]
+# The pool cannot restore a draft window, and the stand-in workers write no checkpoint inside a pass.
+WITHOUT_POOL = ("draft window", "hybrid, inside the pass")
 
 
 class SchedulerTrial(Trial):
@@ -32,7 +35,10 @@ class SchedulerTrial(Trial):
         )
         self.core = AsyncMock()
 
-    async def send(self, prompt, hints):
+    async def logprobs_fields(self):
+        return {}
+
+    async def send(self, prompt, hints, ids=()):
         prompts, first_message = prompt if isinstance(prompt[0], list) else [prompt], len(self.rig.messages)
         salt = tenants_salt(hints.scheduler_hints.tenant, None)
         ids = [self.rig.add(Prompt(each, salt), scheduler_hints=hints.scheduler_hints) for each in prompts]
@@ -52,8 +58,7 @@ class SchedulerTrial(Trial):
 @pytest.mark.parametrize("most_tokens", [10_000, 70], ids=["roomy", "tiny context"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 async def test_a_sound_engine_passes_and_is_left_as_it_began(layout, most_tokens):
-    # The pool cannot restore a draft window, and the stand-in workers write no checkpoint inside a pass.
-    pool = None if layout in ("draft window", "hybrid, inside the pass") else PoolSettings(host_bytes=60_000)
+    pool = None if layout in WITHOUT_POOL else PoolSettings(host_bytes=60_000)
     engine = Engine(**LAYOUTS[layout], blocks=60, overlap=True, pool=pool)
     reporter, [_, first_report] = engine.scheduler.warmpod, engine.messages
     reporter.begin_self_test()
@@ -86,6 +91,17 @@ async def test_an_engine_whose_events_are_lost_fails():
 async def test_a_connector_that_is_never_asked_fails():
     engine = Engine(HYBRID, pool=PoolSettings(host_bytes=60_000))
     engine.scheduler.connector.get_num_new_matched_tokens = lambda request, tokens: (0, False)
-    with pytest.raises(CheckFailed, match="a restore of 64 tokens was predicted, and the engine had 0"):
+    with pytest.raises(CheckFailed, match="a restore of 128 tokens was predicted, and the engine had 0"):
         await self_test.check_pool(SchedulerTrial(engine))
+    engine.close()
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in WITHOUT_POOL])
+async def test_the_output_after_a_restore_of_two_pages_or_more_is_compared(layout):
+    engine = Engine(**LAYOUTS[layout], blocks=60, overlap=True, pool=PoolSettings(host_bytes=60_000))
+    trial, hello = SchedulerTrial(engine), engine.hello
+    prompts = self_test._prompts_to_restore(trial, hello.layout, hello.pool.partial_hits)
+    compared = await self_test._restore(trial, hello.layout, prompts, {})
+    assert len(compared) == 2 if resumes_anywhere(hello.layout) else compared
+    assert max(engine.hits.values()) > hello.layout.block_tokens
     engine.close()
