@@ -45,10 +45,10 @@ class Pieces:
         """
         return [self._progress.popleft() for _ in range(len(self._progress))]
 
-    def fetch(self, copies: list[Copy]) -> Iterator[bytes]:
+    def fetch(self, copies: list[Copy]) -> Iterator[memoryview]:
         """Yields checked pieces in order, with a few more on their way. Raises `StoreFault` or `BadPiece`."""
         waiting = deque(copies)
-        reading: deque[Future[bytes]] = deque()
+        reading: deque[Future[memoryview]] = deque()
         slack_s = LOAD_GRACE_S
         for copy in copies:
             while waiting and len(reading) < READ_AHEAD:
@@ -119,13 +119,13 @@ class Pieces:
                     return False
                 time.sleep(ROOM_POLL_S)
 
-    def _read(self, copy: Copy) -> bytes:
+    def _read(self, copy: Copy) -> memoryview:
         name = self._name(copy.entry)
         piece = self._backend.get(name)
         if piece is None:
             raise BadPiece(name, "missing_entries")
         whole = len(piece) == self._pages.size_bytes([copy]) + CHECKSUM_BYTES
-        if not (whole and hmac.compare_digest(piece[-CHECKSUM_BYTES:], _checksum(name, memoryview(piece)))):
+        if not (whole and hmac.compare_digest(piece[-CHECKSUM_BYTES:], _checksum(name, piece))):
             self._backend.delete([name])  # so that the recompute writes a good one
             raise BadPiece(name, "corrupt_entries")
         return piece

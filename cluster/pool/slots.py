@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cluster.pool.buffers import new_buffer
 from cluster.pool.host import Slots
 from cluster.pool.moves import Copy
 from cluster.pool.pages import Pages
@@ -46,12 +47,13 @@ class SlotPages:
 
     def gather(self, copy: Copy, extra_bytes: int) -> memoryview:
         """An entry's pages in a row, as the store holds them, with room after them."""
-        piece = np.empty(self.size_bytes([copy]) + extra_bytes, np.uint8)
+        piece = new_buffer(self.size_bytes([copy]) + extra_bytes)
+        address = np.frombuffer(piece, np.uint8).ctypes.data
         for slot_address, offset, size_bytes in self._parts(copy.groups, copy.slots):
-            ctypes.memmove(piece.ctypes.data + offset, slot_address, size_bytes)  # it releases the interpreter
-        return piece.data
+            ctypes.memmove(address + offset, slot_address, size_bytes)  # it releases the interpreter
+        return piece
 
-    def scatter(self, copy: Copy, piece: bytes) -> None:
+    def scatter(self, copy: Copy, piece: memoryview) -> None:
         address = np.frombuffer(piece, np.uint8).ctypes.data
         for slot_address, offset, size_bytes in self._parts(copy.groups, copy.slots):
             ctypes.memmove(slot_address, address + offset, size_bytes)

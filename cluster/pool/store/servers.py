@@ -16,7 +16,9 @@ from redis import exceptions as redis_errors
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from cluster.pool.buffers import new_buffer
 from cluster.pool.store import room
+from cluster.pool.store.large_values import get_value, set_value
 
 TIMEOUT_S = 5
 ABANDONED_AFTER_S = 600
@@ -30,7 +32,7 @@ class Backend(ABC):
     def has(self, names: Sequence[str]) -> list[bool]: ...
 
     @abstractmethod
-    def get(self, name: str) -> bytes | None: ...
+    def get(self, name: str) -> memoryview | None: ...
 
     @abstractmethod
     def put(self, name: str, data: memoryview) -> None:
@@ -93,9 +95,8 @@ class RedisBackend(Server):
     def has(self, names: Sequence[str]) -> list[bool]:
         return list(map(bool, self._redis.eval(self._HAS, len(names), *(self.PREFIX + name for name in names))))
 
-    def get(self, name: str) -> bytes | None:
-        data: bytes | None = self._redis.get(self.PREFIX + name)
-        return data
+    def get(self, name: str) -> memoryview | None:
+        return get_value(self._redis, self.PREFIX + name)
 
     def put(self, name: str, data: memoryview) -> None:
         reservation = f"{room.bytes_to_reserve(len(data))}:{secrets.token_hex(8)}"
@@ -106,8 +107,7 @@ class RedisBackend(Server):
                     raise redis_errors.DataError(f"its maxmemory is too small for a piece of {len(data):,} bytes")
                 if answer == room.REFUSED:
                     raise room.StoreFull
-                pipe = self._redis.pipeline(transaction=False)
-                pipe.set(self.PREFIX + name, data).zrem(room.RESERVATIONS_KEY, reservation).execute()
+                set_value(self._redis, self.PREFIX + name, data, then=("ZREM", room.RESERVATIONS_KEY, reservation))
         except redis_errors.OutOfMemoryError as error:  # others than pods may write to it
             raise room.StoreFull from error
 
@@ -174,9 +174,11 @@ class FolderBackend(Server):
     def has(self, names: Sequence[str]) -> list[bool]:
         return [os.access(self._path(name), os.F_OK) for name in names]
 
-    def get(self, name: str) -> bytes | None:
+    def get(self, name: str) -> memoryview | None:
         try:
-            return Path(self._path(name)).read_bytes()
+            with open(self._path(name), "rb") as file:
+                piece = new_buffer(os.fstat(file.fileno()).st_size)
+                return piece[: file.readinto(piece)]
         except FileNotFoundError:
             return None
 

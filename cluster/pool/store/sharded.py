@@ -93,7 +93,7 @@ class ShardedBackend(Backend):
                 found.update(zip(share, server.for_look_ups.has(share), strict=True))
         return [found.get(name, False) for name in names]
 
-    def get(self, name: str) -> bytes | None:
+    def get(self, name: str) -> memoryview | None:
         server = self._home(name)
         with server.surviving_failure():
             return server.for_reads.get(name)
