@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from cluster.config.devices import actor_options, detect, host_tier_bytes, profile
+from cluster.config.devices import SHARED_DEVICE_VARIABLE, actor_options, detect, host_tier_bytes, profile
+from cluster.config.flags import flag_value
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
 
@@ -81,3 +82,26 @@ def test_with_mtp_a_310p_caches_prefixes_only_if_asked(asked, caching, note):
     found = profile_of("310p", """--speculative-config '{"method": "qwen3_5_mtp"}' """ + asked)
     last_word = [flag for flag in found.flags if flag.endswith("enable-prefix-caching")][-1]
     assert (last_word == "--enable-prefix-caching") == caching and note in found.notes[0]
+
+
+@pytest.mark.parametrize("device", ["cuda", "rocm", "910b", "310p"])
+@pytest.mark.parametrize(
+    ("pods", "flags", "share", "loads_alone"),
+    [
+        (1, "", None, False),
+        (2, "", "0.45", True),
+        (7, "", "0.129", True),
+        (2, "--gpu_memory_utilization=0.3", "0.3", True),
+        (2, "--device-memory-utilization 0.3", "0.3", True),
+        (2, "--kv-cache-memory-bytes 4G", "0.45", False),  # vLLM still checks that its share is free
+    ],
+)
+def test_pods_that_share_a_device_get_equal_shares_of_its_memory(device, pods, flags, share, loads_alone):
+    pod = profile(Config(model="m", device=device, vllm_flags=flags).groups[0], pods_per_gpu=pods)
+    assert flag_value(pod.flags, "--gpu-memory-utilization") == share
+    assert (SHARED_DEVICE_VARIABLE in pod.environment) == loads_alone
+
+
+def test_an_eager_cpu_pod_compiles_nothing_for_the_logprobs_of_its_self_test():
+    for flags, disabled in (("", True), ("--enforce-eager", True), ("--no-enforce-eager", False)):
+        assert ("TORCH_COMPILE_DISABLE" in profile_of("cpu", flags).environment) == disabled

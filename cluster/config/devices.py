@@ -18,6 +18,10 @@ from cluster.errors import WarmpodError
 
 GIB = 1 << 30
 CPU_CACHE_BYTES = 1 * GIB  # vLLM's own default claims 92% of the machine for each engine
+SHARED_MEMORY_SHARE = 0.9  # of a device, for all its pods; the rest is for their contexts and staging buffers
+SHARED_DEVICE_VARIABLE = "WARMPOD_SHARED_DEVICE"  # set for a pod that must load its model alone
+MEMORY_SHARE_FLAG = "--gpu-memory-utilization"
+CACHE_BYTES_FLAG = "--kv-cache-memory-bytes"
 DEVICE_LABEL = "warmpod/device"  # Ray's resources do not tell a 310P from a 910B, or CUDA from ROCm
 CPU_RESOURCE = "warmpod-cpu"  # in a fleet, a node with no accelerator counts as one device
 DATA_PARALLEL_FLAG = ("--data-parallel-size", "-dp")
@@ -108,18 +112,24 @@ def _label_selector(group: Group) -> dict[str, str]:
     return {DEVICE_LABEL: f"!in({others})"}
 
 
-def profile(group: Group, node_pods: int = 1) -> Profile:
+def profile(group: Group, node_pods: int = 1, pods_per_gpu: int = 1) -> Profile:
     """Raises if the device refuses one of the group's settings. `node_pods` share a CPU's cores."""
     check_nodes(group, devices_per_pod(group.flags), data_parallel_size(group.flags))
     if group.device == "cpu":
         return _cpu_profile(group, node_pods)
     ranks = devices_per_pod(group.flags) // data_parallel_size(group.flags)
     flags = (["--distributed-executor-backend", "mp"] if ranks > 1 else []) + group.flags
+    environment = {}
+    if pods_per_gpu > 1 and MEMORY_SHARE_FLAG not in flag_names(flags):  # vLLM's default is all or nearly all
+        flags = [MEMORY_SHARE_FLAG, f"{SHARED_MEMORY_SHARE / pods_per_gpu:.3g}", *flags]
+    if pods_per_gpu > 1 and CACHE_BYTES_FLAG not in flag_names(flags):
+        environment[SHARED_DEVICE_VARIABLE] = "1"
     if group.device != "310p":
-        return Profile(flags)
+        return Profile(flags, environment)
     for reason in ascend.refusals_of_310p(flags, _model_settings(group.model), ranks):
         raise WarmpodError(f"The pods `{group.name}` cannot start on an Ascend 310P, which {reason}")
-    return Profile(ascend.flags_for_310p(flags, ranks), fine_unit=False, notes=ascend.warnings_for_310p(flags))
+    notes = ascend.warnings_for_310p(flags)
+    return Profile(ascend.flags_for_310p(flags, ranks), environment, fine_unit=False, notes=notes)
 
 
 def _model_settings(model: str) -> dict[str, Any]:
@@ -136,10 +146,11 @@ def _cpu_profile(group: Group, node_pods: int) -> Profile:
     environment: dict[str, str] = {}
     if not given & {"--enforce-eager", "--no-enforce-eager"}:
         defaults += ["--enforce-eager"]  # compiling takes minutes on a CPU, and needs a C++ compiler
+    if "--no-enforce-eager" not in given:
         # Even then, the first request for logprobs would compile a function, and stop all others for half a minute.
         environment["TORCH_COMPILE_DISABLE"] = "1"
-    if not given & {"--gpu-memory-utilization", "--kv-cache-memory-bytes"}:
-        defaults += ["--kv-cache-memory-bytes", str(CPU_CACHE_BYTES)]
+    if not given & {MEMORY_SHARE_FLAG, CACHE_BYTES_FLAG}:
+        defaults += [CACHE_BYTES_FLAG, str(CPU_CACHE_BYTES)]
     if "VLLM_CPU_OMP_THREADS_BIND" in os.environ | group.env:
         return Profile(defaults + group.flags, environment=environment)
     environment |= {
