@@ -11,6 +11,7 @@ from cluster.config.keys import without_secrets
 from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Group
 from cluster.errors import WarmpodError
+from cluster.launch.cuda_home import compiler_variables
 
 # Left alone, vLLM reports its use, and finds its address by a route outwards.
 ENGINE_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -19,7 +20,10 @@ ENGINE_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 def engine_environment(group: Group, device: Profile, token: str | None) -> dict[str, str]:
     address = ray.util.get_node_ip_address() if nodes_per_pod(group.flags) > 1 else "127.0.0.1"
     inherited = ENGINE_DEFAULTS | network_variables(address) | without_secrets(os.environ)
-    return inherited | device.environment | ({HF_TOKEN: token} if token else {}) | group.env
+    environment = inherited | device.environment | ({HF_TOKEN: token} if token else {}) | group.env
+    if group.device == "cuda":
+        environment |= compiler_variables(environment)
+    return environment
 
 
 def network_variables(address: str) -> dict[str, str]:

@@ -97,7 +97,11 @@ def node(tmp_path, monkeypatch):
     for module in ("cluster.launch.doctor.software_checks", "cluster.launch.preflight"):
         monkeypatch.setattr(f"{module}.metadata", stand_in)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+    for name in ("VLLM_PLUGINS", "CC", "CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    node.tool("gcc", "")
+    node.write("Python.h")
+    monkeypatch.setattr("cluster.launch.doctor.software_checks.PYTHON_HEADER", tmp_path / "Python.h")
     (tmp_path / "site").mkdir()
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=512 * GIB, available=500 * GIB))
@@ -127,6 +131,25 @@ def test_a_driver_too_old_for_torch_fails_unless_the_device_works_all_the_same(n
     node.tool("nvidia-smi", "Failed to initialize NVML: Driver/library version mismatch", exit_code=18)
     node.expect("driver", "failure", "Driver/library version mismatch")
     node.expect("device", "failure", "it is broken")
+
+
+def test_a_gpu_node_needs_what_triton_compiles_with(node):
+    node.add_gpus()
+    node.expect("c compiler", "ok", "bin/gcc")
+    node.expect("c compiler", "failure", "has no own-cc", env={"CC": "own-cc"})
+    (node.root / "Python.h").unlink()
+    node.expect("c compiler", "failure", "python3-dev")
+    (node.root / "bin/gcc").unlink()
+    node.expect("c compiler", "failure", "has no gcc or clang")
+
+
+def test_a_gpu_node_is_told_if_flashinfer_would_be_off(node):
+    node.add_gpus()
+    node.packages["flashinfer-python"] = "0.7.0"
+    node.tool("ninja", "")
+    node.expect("flashinfer", "warning", "pods find no nvcc.", env={"CUDA_HOME": str(node.root)})
+    node.tool("nvcc", "")
+    node.expect("flashinfer", "ok", "bin/nvcc", env={"CUDA_HOME": str(node.root)})
 
 
 def test_a_gpu_with_no_driver_is_noticed(node):

@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import platform
+import shutil
+import sysconfig
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -11,9 +13,11 @@ from packaging.requirements import Requirement
 
 from cluster.compat.releases import check_release, release_of
 from cluster.errors import WarmpodError
+from cluster.launch.cuda_home import compiler_variables, find_nvcc
 from cluster.launch.doctor.findings import Examined, Finding, failure, ok, warning
 from cluster.launch.doctor.probe import StepResult, Steps, torch_device
 
+PYTHON_HEADER = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
 ASCEND_INSTALL = "Run in an image built from deploy/images, or install vllm-ascend as its own documentation says."
 INSTALLS = {
     "cpu": "Install warmpod with its `cpu` extra.",
@@ -39,6 +43,10 @@ def check_software(node: Examined, steps: Steps) -> Iterator[Finding]:
     if "triton" in steps and steps["triton"].error:
         detail = f"This vLLM needs triton-cpu on an x86 CPU: {steps['triton'].error}"
         yield failure("triton", detail, f"Install triton-cpu. Or: {INSTALLS['cpu']}")
+    if node.device in ("cuda", "rocm"):
+        yield _c_compiler(node)
+    if node.device == "cuda" and version_of("flashinfer-python") and not version_of("flashinfer-cubin"):
+        yield _flashinfer(node)
     if node.is_ascend:
         yield _ascend_plugin(node)
     yield _own_plugin(node)
@@ -95,6 +103,31 @@ def _flags(step: StepResult) -> Finding:
         return ok("flags", "This node's vLLM takes the pods' flags.")
     detail = " ".join(f"vLLM refuses the flags of `{group}`: {why.rstrip('.')}." for group, why in step.facts.items())
     return failure("flags", detail, "Correct `vllm_flags`, or install a release of vLLM that takes them.")
+
+
+def _c_compiler(node: Examined) -> Finding:
+    """Triton builds a Python module before it launches its first kernel (triton/runtime/build.py)."""
+    name, chosen = "c compiler", _variable(node, "CC")
+    candidates = [chosen] if chosen else ["gcc", "clang"]
+    found = [path for each in candidates if (path := shutil.which(each, path=_variable(node, "PATH")))]
+    if not found:
+        detail = f"Triton needs a C compiler, and this node has no {' or '.join(candidates)}."
+        return failure(name, detail, "Install gcc and g++, or set CC to a compiler.")
+    if not PYTHON_HEADER.exists():
+        fix = "Install this Python's headers, which Debian and Ubuntu have in python3-dev."
+        return failure(name, "Triton needs Python.h, and this Python has none.", fix)
+    return ok(name, f"Triton will use {found[0]}.")
+
+
+def _flashinfer(node: Examined) -> Finding:
+    environment = dict(os.environ) | node.groups[0].env
+    environment |= compiler_variables(environment)
+    tools = {"nvcc": find_nvcc(environment), "ninja": shutil.which("ninja", path=environment["PATH"])}
+    if missing := [name for name, path in tools.items() if not path]:
+        detail = f"vLLM would turn FlashInfer off, since pods find no {' and no '.join(missing)}."
+        fix = f"{INSTALLS['cuda']} Unset a wrong CUDA_HOME, and set WARMPOD_CACHE_DIR if ~/.cache is not writable."
+        return warning("flashinfer", detail, fix)
+    return ok("flashinfer", f"It will compile its kernels with {tools['nvcc']}.")
 
 
 def _ascend_plugin(node: Examined) -> Finding:
