@@ -1,7 +1,7 @@
 """Lets the pods that share a device load their models one at a time.
 
 vLLM sizes its cache by how far the device's free memory has fallen since its worker began, and counts all of that as
-its own (v1/worker/extensible_kv_cache.py, `measure_kv_cache_bytes`). Pods that loaded together would get little or none.
+its own (v1/worker/extensible_kv_cache.py, `measure_kv_cache_bytes`). Pods that load together get little or none.
 """
 
 import fcntl
