@@ -6,6 +6,7 @@ A check fails only on a contradiction. Where a context or a cache is too small t
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from random import Random
 
 from cluster.compat.features import describe_loss, refuse_if_required, with_dependents
 from cluster.compat.tokenizing import text_digest
@@ -25,6 +26,7 @@ SHORT_TOKENS, LONG_TOKENS = 4, 100
 MOST_SEARCHED_TOKENS = 8192  # for a prompt that hits, when the cache's layout is unknown
 PAUSES_S = (0.1, 0.5, 2.5)  # each gives two prompts longer to reach the engine together
 RESTORE_ATTEMPTS = 6
+WORDS_PER_PAGE = 4  # a model predicts the few words that it has seen, so its output shows which pages it read
 
 Check = Callable[[Trial], Awaitable[None]]
 
@@ -199,7 +201,10 @@ def _prompts_to_restore(trial: Trial, layout: Layout, partial_hits: bool) -> lis
     filled, or in a prompt that reads just the first. Mamba layers have no checkpoint from which that one could resume.
     """
     one_page_tokens = _tokens_to_hit(layout, layout.block_tokens)
-    prompt = trial.new_prompt(one_page_tokens + (layout.match_tokens if partial_hits else layout.block_tokens))
+    tokens = min(one_page_tokens + (layout.match_tokens if partial_hits else layout.block_tokens), trial.most_tokens)
+    prompt: list[int] = []
+    while len(prompt) < tokens:
+        prompt += Random().choices(trial.new_prompt(WORDS_PER_PAGE), k=min(layout.block_tokens, tokens - len(prompt)))
     if any(group.kind == "mamba" for group in layout.groups):
         return [prompt]
     return [prompt, prompt[:one_page_tokens]]
