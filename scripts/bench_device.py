@@ -15,7 +15,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -195,6 +195,26 @@ def serve_as_source(key: bytes, slab_bytes: int, sent_bytes: int, parent: Connec
             reader.sendall(slab.view(0, sent_bytes))
 
 
+@contextmanager
+def peer_source(slab: Slab, sent_bytes: int) -> Iterator[tuple[Any, str, socket.socket]]:
+    """Starts a source in another process. Yields our transport, the source's address, and a plain connection to it."""
+    key = secrets.token_bytes(32)
+    processes = multiprocessing.get_context("spawn")
+    from_source, to_parent = processes.Pipe(duplex=False)
+    source = processes.Process(target=serve_as_source, args=(key, slab.size_bytes, sent_bytes, to_parent))
+    source.daemon = True
+    source.start()
+    to_parent.close()
+    peer_address, bare_address = from_source.recv()
+    with (
+        TemporaryDirectory() as folder,
+        closing(open_peer(slab, key, folder)) as transport,
+        socket.create_connection(bare_address) as bare,
+    ):
+        yield transport, peer_address, bare
+    source.join()
+
+
 def peer_row(shape: Shape, slab: Slab, moved_bytes: int, rounds: int) -> Row:
     """From another process's slab into ours, beside one TCP connection that carries as many bytes in one piece."""
     from cluster.pool.peer_reader import READ_AHEAD
@@ -203,14 +223,6 @@ def peer_row(shape: Shape, slab: Slab, moved_bytes: int, rounds: int) -> Row:
     places = zip(scattered_offsets(shape, count, seed=2), scattered_offsets(shape, count, seed=3), strict=True)
     spans = [(remote, local, shape.block_bytes) for remote, local in places]
     batch = max(PEER_BATCH_BYTES // shape.block_bytes, 1)
-    key = secrets.token_bytes(32)
-    processes = multiprocessing.get_context("spawn")
-    from_source, to_parent = processes.Pipe(duplex=False)
-    source = processes.Process(target=serve_as_source, args=(key, slab.size_bytes, moved_bytes, to_parent))
-    source.daemon = True
-    source.start()
-    to_parent.close()
-    peer_address, bare_address = from_source.recv()
 
     def read() -> None:
         reading: deque[Any] = deque()
@@ -227,15 +239,10 @@ def peer_row(shape: Shape, slab: Slab, moved_bytes: int, rounds: int) -> Row:
         while left:
             left = left[bare.recv_into(left, 0, socket.MSG_WAITALL) or sys.exit("The source has ended") :]
 
-    with (
-        TemporaryDirectory() as folder,
-        closing(open_peer(slab, key, folder)) as transport,
-        socket.create_connection(bare_address) as bare,
-    ):
+    with peer_source(slab, moved_bytes) as (transport, peer_address, bare):
         row = compare(read, receive, moved_bytes, rounds)
         slab.tensor.zero_()
         read()
-    source.join()
     expected = fill(Slab(slab.size_bytes, "cpu"))
     for remote, local, size_bytes in spans:
         if not slab.tensor[local : local + size_bytes].equal(expected[remote : remote + size_bytes]):
