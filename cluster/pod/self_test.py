@@ -6,7 +6,7 @@ A check fails only on a contradiction. Where a context or a cache is too small t
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from random import Random
+from random import choices
 
 from cluster.compat.features import describe_loss, refuse_if_required, with_dependents
 from cluster.compat.tokenizing import text_digest
@@ -204,7 +204,7 @@ def _prompts_to_restore(trial: Trial, layout: Layout, partial_hits: bool) -> lis
     tokens = min(one_page_tokens + (layout.match_tokens if partial_hits else layout.block_tokens), trial.most_tokens)
     prompt: list[int] = []
     while len(prompt) < tokens:
-        prompt += Random().choices(trial.new_prompt(WORDS_PER_PAGE), k=min(layout.block_tokens, tokens - len(prompt)))
+        prompt += choices(trial.new_prompt(WORDS_PER_PAGE), k=min(layout.block_tokens, tokens - len(prompt)))
     if any(group.kind == "mamba" for group in layout.groups):
         return [prompt]
     return [prompt, prompt[:one_page_tokens]]

@@ -10,6 +10,7 @@ from functools import partial
 from random import Random
 from typing import Any
 
+import torch
 from fastapi import FastAPI
 from msgspec import json, msgpack
 from msgspec.structs import replace
@@ -216,7 +217,7 @@ class Trial:
                 if logprobs := output.outputs[0].logprobs:
                     computed.scores = {token: each.logprob for token, each in logprobs[0].items()}
             elif self.reads_cache:
-                computed.scores = dict(enumerate(output.outputs.data.flatten().tolist()))
+                computed.scores = dict(enumerate(torch.flatten(output.outputs.data).tolist()))
             yield output
 
     def _read_reports(self) -> None:
