@@ -70,9 +70,9 @@ class Cache:
         self.moved_bytes = moved * shape.block_bytes
         layer_bytes = self.blocks * shape.block_bytes // shape.layers
         spacing_bytes = (layer_bytes // GRANULE_BYTES + 1) * GRANULE_BYTES
-        words = torch.randint(1 << 30, (shape.layers * spacing_bytes // 4,), dtype=torch.int32, device=device)
-        self.flat = words.view(torch.uint8)
+        self.flat = torch.empty(shape.layers * spacing_bytes, dtype=torch.uint8, device=device)
         mapped = self.flat.view(shape.layers, spacing_bytes)[:, :layer_bytes]
+        mapped.view(torch.int32).random_()
         self.layers = self._as_pages(mapped)
         self._own_layers = [self._as_pages(bytes_at(each.data_ptr(), layer_bytes, each.device)) for each in mapped]
         block_ids = random.Random(0).sample(range(self.blocks), self.blocks)
