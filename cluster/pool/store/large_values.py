@@ -21,7 +21,7 @@ def get_value(redis: Any, key: str) -> memoryview | None:
     def get(connection: Any) -> memoryview | None:
         connection.send_command("GET", key)
         try:
-            with connection._get_socket().makefile("rb") as reply:
+            with connection._sock.makefile("rb") as reply:
                 return _read_value(reply)
         except TimeoutError as error:
             raise redis_errors.TimeoutError("Timeout reading from socket") from error

@@ -88,7 +88,7 @@ class Purger:
             self.purged_ms = max(times_ms.values())
 
     def _sweep(self, server: Server, times_ms: Mapping[str, int]) -> None:
-        marker = server.get(self._marker) or b""
+        marker = bytes(server.get(self._marker) or b"")
         swept_ms = int(marker) if marker.isdigit() else 0
         if self._sweep_again_after_ms:
             swept_ms = min(swept_ms, self._sweep_again_after_ms)
