@@ -35,7 +35,7 @@ class PodActor:
         self._hit_rate = Gauge(
             "warmpod_hit_rate", "Hit tokens over query tokens since the pod started.", ("pod", "tier")
         )
-        device = profile(group, node_pods)
+        device = profile(group, node_pods, config.pods_per_gpu)
         node = ray.util.get_node_ip_address()
         followers = start_followers(config, group, node_pods, token)
         further_nodes = [await follower.join() for follower in followers]

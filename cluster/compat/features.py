@@ -37,7 +37,7 @@ FEATURES = {
     "guards": Feature(
         "leaves a hybrid's checkpoints to vLLM, and gets no finer match unit",
         needs="hook",
-        modules=("cluster.engine.unwritten",),
+        modules=("cluster.engine.unwritten", "cluster.engine.chunks"),
     ),
     "load": Feature("does not report its free blocks", needs="hook"),
     "prediction": Feature(

@@ -95,8 +95,10 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.sampling_params:SamplingParams", "skip_reading_prefix_cache extra_args"),
         ("vllm.pooling_params:PoolingParams", "skip_reading_prefix_cache"),
         ("vllm.outputs:RequestOutput", "num_cached_tokens prompt_token_ids outputs"),
-        ("vllm.outputs:CompletionOutput", "token_ids"),
-        ("vllm.outputs:PoolingRequestOutput", "num_cached_tokens prompt_token_ids"),
+        ("vllm.outputs:CompletionOutput", "token_ids logprobs"),
+        ("vllm.logprobs:Logprob", "logprob"),
+        ("vllm.outputs:PoolingRequestOutput", "num_cached_tokens prompt_token_ids outputs"),
+        ("vllm.outputs:PoolingOutput", "data"),
     ],
     "media_isolation": [
         (ENGINE, "renderer"),

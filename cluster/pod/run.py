@@ -32,6 +32,7 @@ from cluster.index.directives import DirectiveCopy
 from cluster.index.mirror import POLL_S
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
+from cluster.pod.device_turn import wait_for_turn
 from cluster.pod.directed.obedience import DirectiveFollower
 from cluster.pod.front import Front, handed_ids
 from cluster.pod.hand_over import hand_over
@@ -48,7 +49,7 @@ from cluster.pod.tracker import RequestTracker
 from cluster.pod.trial import Trial
 from cluster.pod.weights import identify_weights
 from cluster.protocol.pod_info import Cors, PodInfo, TraceExport
-from cluster.protocol.pulse import CONFIGURING, LOADING, PULSE_VARIABLE, TESTING, Pulse, open_pulse
+from cluster.protocol.pulse import CONFIGURING, LOADING, PULSE_VARIABLE, TESTING, WAITING, Pulse, open_pulse
 from cluster.protocol.ranks import as_rank, ranks_per_node
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, Hello, Report
 
@@ -98,6 +99,8 @@ async def run(spec: PodSpec) -> None:
         run_workers(args)
     if len(spec.info.nodes) <= 1:
         keep_rendezvous_private(os.environ["VLLM_RPC_BASE_PATH"])
+    pulse.phase = WAITING
+    end_turn = wait_for_turn()
     pulse.phase = LOADING
     hooks = open_hooks(hook_addresses(spec))
     async with build_async_engine_client(args) as engine:
@@ -130,6 +133,7 @@ async def run(spec: PodSpec) -> None:
             return Rank(core, tracker, _follow(core.hook, tracker))
 
         ranks = [await start_rank(RankCore(engine, rank, hook)) for rank, hook in enumerate(hooks)]
+        end_turn()
         front.attach(app, ranks)
         adapters = None
         if "adapters" not in off:

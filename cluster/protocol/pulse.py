@@ -6,8 +6,14 @@ import os
 from pathlib import Path
 
 PULSE_VARIABLE = "WARMPOD_PULSE"  # the file's path
-START_PHASES = ("importing vLLM", "reading the model's settings", "loading the model", "running the self-test")
-IMPORTING, CONFIGURING, LOADING, TESTING = range(len(START_PHASES))
+START_PHASES = (
+    "importing vLLM",
+    "reading the model's settings",
+    "waiting for another pod to load onto a shared device",
+    "loading the model",
+    "running the self-test",
+)
+IMPORTING, CONFIGURING, WAITING, LOADING, TESTING = range(len(START_PHASES))
 
 
 class Pulse(ctypes.Structure):

@@ -99,4 +99,4 @@ def test_an_adapter_whose_file_changes_under_its_name_still_gives_a_cold_runs_ou
 
 def test_verify_passes_on_every_model(cluster, tmp_path):
     verify = Command(tmp_path, "verify", "--url", cluster.url)
-    assert verify.finish() == 0 and verify.output.count(" pass ") == 6, verify.output
+    assert verify.finish() == 0 and verify.output.count(" pass ") == 12, verify.output
