@@ -70,7 +70,9 @@ class _PrivateStores:
         **options: Any,
     ) -> Any:
         """It takes the arguments of `TCPStore`. Where only that will do, it listens on the given host alone."""
-        if host_name != LOOPBACK or network_utils.aiter_requires_tcp_store():  # ROCm's own all-reduce
+        # Up to vLLM 0.35, ROCm's own all-reduce takes no other kind of store.
+        for_rocm = hasattr(network_utils, "aiter_requires_tcp_store") and network_utils.aiter_requires_tcp_store()
+        if host_name != LOOPBACK or for_rocm:
             if is_master and master_listen_fd is None:
                 listening = socket.create_server((host_name, port))
                 port = listening.getsockname()[1]

@@ -59,7 +59,7 @@ def test_a_spawned_process_finds_the_store_before_it_has_loaded_any_plugin(new_l
 
 
 def test_a_kernel_library_that_needs_a_tcp_store_gets_one_on_loopback_alone(new_listeners, monkeypatch):
-    monkeypatch.setattr("vllm.utils.network_utils.aiter_requires_tcp_store", lambda: True)
+    monkeypatch.setattr("vllm.utils.network_utils.aiter_requires_tcp_store", lambda: True, raising=False)
     store = utils.create_tcp_store(HOST, 0, is_master=True, wait_for_workers=False)
     store.set("key", "value")
     assert isinstance(store, TCPStore) and new_listeners() == {(HOST, store.port)}
