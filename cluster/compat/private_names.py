@@ -63,7 +63,7 @@ _TABLE: dict[str, list[Row]] = {
         ("multiprocessing.process:BaseProcess", "_config"),
         ("torch.distributed.rendezvous", "TCPStore"),
         ("vllm.distributed.utils", "TCPStore"),
-        ("vllm.utils.network_utils", "aiter_requires_tcp_store"),
+        ("vllm.utils.network_utils", "aiter_requires_tcp_store", (V30, V32, V35)),
         ("uvicorn:Server", "startup capture_signals"),
         ("uvicorn:Config", "http_protocol_class"),
         ("vllm.entrypoints.launchers.api_server.app_state", "init_app_state"),
