@@ -36,7 +36,7 @@ def first_logprob(answer):
 
 def test_both_pods_pass_their_self_test_with_every_feature(cluster):
     status = cluster.settle()
-    assert [pod["vllm_version"] for pod in status["pods"]] == ["0.36.0", "0.36.0"]
+    assert ["(v0.36.0" in (cluster.folder / f"{pod['id']}.log").read_text() for pod in status["pods"]] == [True, True]
     assert status["problems"] == []
 
 

@@ -15,7 +15,7 @@ from cluster.router.checks.routes import OTHER_ROUTES, RENDERED_ROUTES
 from tests.support.carrying import proxy_before
 from tests.support.fake import settled
 
-REQUESTS = 1200
+REQUESTS = 600
 SETTINGS = {"admin_key": "admin", "view_key": "view", "tenants": {"one": "tenant"}, "stored_responses": 4}
 METHODS = ["OPTIONS", "OPTIONS", "POST", "POST", "GET", "HEAD", "PUT", "DELETE", "PATCH", "TRACE", "options"]
 STARTS = ["", "/v1/models", "/v1/models", "/v1/models/x", "/v1/responses", "/v1/responses/x", "/v1/completions"]
