@@ -16,9 +16,9 @@ from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.launch.serve_file import READY_FILE_VARIABLE
 from cluster.pod.spec import PodSpec
-from cluster.pod.supervisor.follower import Follower, FollowerNews
+from cluster.pod.supervisor.node_agent import Follower, FollowerNews
 
-DRAIN_LOOK_EVERY_S = 5
+DRAIN_POLL_S = 5
 
 
 class FollowerActor(Follower):
@@ -40,9 +40,9 @@ class FollowerActor(Follower):
         """Serve moves a replica off a node that drains, but looks only at the node of the replica's own actor."""
         head, node_id = ray._private.worker.global_worker.gcs_client, ray.get_runtime_context().get_node_id()
         while not self.leaving:
-            await asyncio.sleep(DRAIN_LOOK_EVERY_S)
+            await asyncio.sleep(DRAIN_POLL_S)
             with suppress(RpcError):  # a pod serves without the head
-                self.leaving = node_id in await asyncio.to_thread(head.get_draining_nodes, timeout=DRAIN_LOOK_EVERY_S)
+                self.leaving = node_id in await asyncio.to_thread(head.get_draining_nodes, timeout=DRAIN_POLL_S)
 
 
 class ActorLink:

@@ -15,7 +15,7 @@ from cluster.config.settings import Config
 from cluster.errors import WarmpodError
 from cluster.launch.origin import Origin, read_again
 from cluster.launch.serve_file import application_name, pods_deployment
-from cluster.router.control.runtime import GroupTarget, Reread
+from cluster.router.runtime import GroupTarget, Reread
 
 CONTROLLER_S, READING_S = 10, 120
 HEAD_RESOURCE = "node:__internal_head__"

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from actors.directory import find_pods
 from actors.ray_runtime import RayRuntime
 from actors.remote_ledger import RemoteLedger
-from cluster.compat.accepting import accept_in_bulk
+from cluster.admin.app import RouterApp
 from cluster.config.credentials import HF_TOKEN
 from cluster.config.settings import Config
 from cluster.errors import say
@@ -23,7 +23,7 @@ from cluster.launch.proxy.launcher import uses_launcher
 from cluster.launch.proxy.proxies import attach_restarters
 from cluster.launch.waiting import wait_for_route
 from cluster.pod.supervisor.log_files import LogPart, read_log
-from cluster.router.server import RouterApp
+from cluster.protocol.accepting import accept_in_bulk
 
 # The loop gives the interpreter up at each read and write, and waits this long for it while a thread renders.
 SWITCH_INTERVAL_S = 0.0005

@@ -16,7 +16,7 @@ BODIES = {
     "62 MiB of token ids": partial(heavy.many_ids, 62 << 18),
     "1.8 million messages": partial(heavy.many_messages, 1_800_000, b"Hi."),
 }
-SLOWEST_REFUSAL, MOST_GROWTH, BURST_SHARE = 2, 1.2, 0.1
+SLOWEST_REFUSAL, MAX_GROWTH, BURST_SHARE = 2, 1.2, 0.1
 TIMINGS, MEMORY_BACK_S, BURST_CONNECTIONS = 5, 10, 1500
 
 
@@ -75,7 +75,7 @@ def _body(cluster, routers, make):
     time.sleep(MEMORY_BACK_S)
     print(f"  {len(body[1]) / 2**20:.1f} MiB refused in {body_s:.2f} s, {body_s / plain_s:.2f}x plain text's time;")
     print(f"  the router's memory is then {growth():.2f}x; {ours[0][1]}")
-    checks = {"a slow refusal": body_s <= SLOWEST_REFUSAL * plain_s, "memory not returned": growth() <= MOST_GROWTH}
+    checks = {"a slow refusal": body_s <= SLOWEST_REFUSAL * plain_s, "memory not returned": growth() <= MAX_GROWTH}
     return [name for name, passed in checks.items() if not passed]
 
 

@@ -13,9 +13,9 @@ import httptools
 import msgspec
 import uvloop
 
-from cluster.protocol.held_streams import HELD_HEADER, REST_PATH
 from cluster.protocol.hints import decode_hints
 from cluster.protocol.pod_api import HINTS_HEADER
+from cluster.protocol.stream_handoff import HELD_HEADER, REST_PATH
 
 FIELDS = {"id": "chatcmpl-0123456789abcdef", "object": "chat.completion.chunk", "created": 1, "model": "fake"}
 EVENT = b"data: %s\n\n" % json.dumps(FIELDS | {"choices": [{"index": 0, "delta": {"content": " word"}}]}).encode()

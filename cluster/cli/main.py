@@ -22,9 +22,9 @@ from cluster.cli.table import new_console, new_table, print_explanation, print_f
 from cluster.cli.usage import usage
 from cluster.cli.verify import verify as run_checks
 from cluster.cli.watch import watch_status
-from cluster.compat.importing import importing_for_good
 from cluster.config.config_file import load_config
 from cluster.config.flag_check import check_flags
+from cluster.config.importing import importing_for_good
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError, say
 from cluster.launch import preflight

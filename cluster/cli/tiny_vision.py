@@ -7,7 +7,7 @@ import transformers
 
 START, END, IMAGE, VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 PATCH_PIXELS = 16  # a token stands for two by two patches
-LEAST_TOKENS, MOST_TOKENS = 4, 1024  # of an image
+MIN_TOKENS, MAX_TOKENS = 4, 1024  # of an image
 TEXT_CONTENT = r"""{{- '<|im_start|>' + message.role + '\n' + (message.content or '') }}"""
 CONTENT_IN_PARTS = r"""{{- '<|im_start|>' + message.role + '\n' }}
     {%- if message.content is string %}{{ message.content }}
@@ -53,7 +53,7 @@ def with_vision_tower(text_config: Any, tokenizer: Any) -> Any:
 
 def save_processor(tokenizer: Any, folder: Path) -> None:
     token_pixels = (2 * PATCH_PIXELS) ** 2
-    size = {"shortest_edge": LEAST_TOKENS * token_pixels, "longest_edge": MOST_TOKENS * token_pixels}  # both are areas
+    size = {"shortest_edge": MIN_TOKENS * token_pixels, "longest_edge": MAX_TOKENS * token_pixels}  # both are areas
     images = transformers.Qwen2VLImageProcessor(size=size, patch_size=PATCH_PIXELS)
     videos = transformers.Qwen3VLVideoProcessor(size=size, patch_size=PATCH_PIXELS)
     transformers.Qwen3VLProcessor(images, tokenizer, videos, tokenizer.chat_template).save_pretrained(folder)

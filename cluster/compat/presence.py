@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from functools import lru_cache
 from importlib import import_module
 from types import CodeType, FunctionType
-from typing import Any
 
 from cluster.compat.features import FEATURES
 from cluster.compat.private_names import PRIVATE_NAMES, PrivateName
-from cluster.compat.releases import installed_version, nearest_tested
+from cluster.config.vllm_releases import installed_version, nearest_tested
 from cluster.errors import WarmpodError
 
-MOST_NAMED = 3  # in one reason
+MAX_NAMED = 3  # in one reason
 _LISTED = {name.attribute for name in PRIVATE_NAMES}
 
 
@@ -22,8 +21,8 @@ def find_broken(features: Iterable[str]) -> dict[str, str]:
     for feature in features:
         missing = [name.label for name in expected_names(feature) if not exists(name)]
         if missing:
-            more = f" and {len(missing) - MOST_NAMED} more" if len(missing) > MOST_NAMED else ""
-            broken[feature] = f"this installation lacks {', '.join(missing[:MOST_NAMED])}{more}"
+            more = f" and {len(missing) - MAX_NAMED} more" if len(missing) > MAX_NAMED else ""
+            broken[feature] = f"this installation lacks {', '.join(missing[:MAX_NAMED])}{more}"
     return broken
 
 
@@ -51,15 +50,6 @@ def exists(name: PrivateName) -> bool:
     if owner is None:
         return False
     return hasattr(owner, name.attribute) or any(_gives_instances(each, name.attribute) for each in owner.__mro__)
-
-
-def replace_name(holder: Any, attribute: str, replacement: Any) -> Any:
-    """Returns what was there. A plain assignment to a name that is gone would succeed, and change nothing."""
-    if attribute not in _LISTED:
-        raise LookupError(f"{attribute} is not in the list of private names")
-    original = getattr(holder, attribute)
-    setattr(holder, attribute, replacement)
-    return original
 
 
 def _gives_instances(owner: type, attribute: str) -> bool:

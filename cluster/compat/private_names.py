@@ -8,7 +8,7 @@ and to each release.
 
 from typing import NamedTuple
 
-from cluster.compat.releases import TESTED, V30, V32, V35, V36, Release
+from cluster.config.vllm_releases import TESTED, V30, V32, V35, V36, Release
 
 
 class PrivateName(NamedTuple):

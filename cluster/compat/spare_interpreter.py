@@ -13,10 +13,10 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import NoReturn
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 
 SPAWN_FLAG = "--multiprocessing-fork"  # it follows the code that a spawned interpreter is to run
-MOST_FILES = 250  # in one message; Linux takes 253
+MAX_FILES = 250  # in one message; Linux takes 253
 
 
 def fork_spare(not_for_spare: Collection[int]) -> None:
@@ -47,7 +47,7 @@ def fork_spare(not_for_spare: Collection[int]) -> None:
 
 def _wait_for_work(parent: socket.socket) -> NoReturn:
     with parent, parent.makefile("rb") as orders:
-        has_work, received, _, _ = socket.recv_fds(parent, 1, MOST_FILES)
+        has_work, received, _, _ = socket.recv_fds(parent, 1, MAX_FILES)
         if not has_work:
             os._exit(0)
         code, numbers, environment = pickle.load(orders)

@@ -16,7 +16,7 @@ from cluster.config.flags import REFUSED_FLAGS, SHARED_FLAGS, flag_names
 from cluster.config.store_urls import REDIS_SCHEMES, check_servers, store_urls
 from cluster.errors import WarmpodError
 
-MOST_ROUTERS = 8  # unless the operator says otherwise
+MAX_ROUTERS = 8  # unless the operator says otherwise
 SPLIT_TOKENS = 1024  # on an accelerator, a shorter prefill holds the running answers up for about one step
 
 
@@ -311,13 +311,13 @@ class Config(_Pods):
     @property
     def most_routers(self) -> int:
         """`routers` alone fixes their number."""
-        return self.max_routers or self.routers or MOST_ROUTERS
+        return self.max_routers or self.routers or MAX_ROUTERS
 
     def with_usual_routers(self, least: int, most: int) -> Self:
         """For what the operator has left open."""
         if self.routers:
             return self
-        most = self.max_routers or min(most, MOST_ROUTERS)
+        most = self.max_routers or min(most, MAX_ROUTERS)
         return self.model_copy(update={"routers": min(least, most), "max_routers": most})
 
     @property

@@ -10,8 +10,8 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from cluster.config.chats.parsers import REASONING_RULES, TOOL_RULES, find_parser
-from cluster.config.chats.templates import keeping_system_messages
+from cluster.config.chat_parsers import REASONING_RULES, TOOL_RULES, find_parser
+from cluster.config.chat_templates import keeping_system_messages
 from cluster.config.flags import HASH_ALGORITHM, flag_names
 
 try:
@@ -24,7 +24,7 @@ except ImportError:  # vLLM 0.30
     from vllm.entrypoints.chat_utils import load_chat_template
 
 MATCH_UNIT_TOKENS = 16
-MOST_ADAPTERS = 1024  # in a pod's memory; vLLM reserves nothing for those that are not loaded
+MAX_ADAPTERS = 1024  # in a pod's memory; vLLM reserves nothing for those that are not loaded
 VLLM_VERSION: str = __version__
 
 
@@ -54,7 +54,7 @@ def parse_flags(model: str, flags: list[str], parser: ArgumentParser | None = No
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
     if args.enable_lora:  # an adapter that is read again may have changed, while its cached blocks have not
-        args.max_cpu_loras = max(args.max_cpu_loras or 0, args.max_loras, MOST_ADAPTERS + len(args.lora_modules or ()))
+        args.max_cpu_loras = max(args.max_cpu_loras or 0, args.max_loras, MAX_ADAPTERS + len(args.lora_modules or ()))
     model_config = AsyncEngineArgs.from_cli_args(args).create_model_config()
     if model_config.runner_type == "generate":
         tokenizer = cached_tokenizer_from_config(model_config)

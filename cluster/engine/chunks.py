@@ -10,8 +10,8 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from cluster.compat.presence import replace_name
-from cluster.compat.releases import V35, installed_version, release_of
+from cluster.config.patching import replace_name
+from cluster.config.vllm_releases import V35, installed_version, release_of
 from cluster.prefix.layout import floor_to
 
 

@@ -7,7 +7,7 @@ import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 
 
 @cache

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 
 try:
     from vllm import _cpu_ops as ops

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.distributed.kv_events import KVEventBatch
 
 from cluster.compat.features import Unpredictable
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 from cluster.engine.inspect import pool_snapshot
 from cluster.prefix.keys import short_key
 from cluster.protocol.reports import Event

@@ -9,11 +9,13 @@ from typing import NoReturn
 
 from vllm.entrypoints.cli.serve import run_headless
 
-from cluster.protocol.pulse import PULSE_VARIABLE
+from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE
 
 
 def run_workers(args: Namespace) -> NoReturn:
     args.api_server_count = 0
-    del os.environ[PULSE_VARIABLE]  # no server here says how far it has read, so an engine would wait for it in vain
+    del os.environ[
+        HEARTBEAT_VARIABLE
+    ]  # no server here says how far it has read, so an engine would wait for it in vain
     run_headless(args)  # it returns when a worker or an engine core has died
     os._exit(1)

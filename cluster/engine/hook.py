@@ -8,14 +8,14 @@ from typing import Any
 import zmq
 from msgspec import json, msgpack
 
-from cluster.compat.presence import replace_name
-from cluster.compat.releases import has_ascend_030
+from cluster.config.patching import replace_name
+from cluster.config.vllm_releases import has_ascend_030
 from cluster.engine.kv_role import keep_chunks_aligned
 from cluster.engine.pace import Pace
 from cluster.engine.reporter import Reporter, Send
 from cluster.engine.unwritten import UnwrittenPages
+from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE, open_heartbeat
 from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
-from cluster.protocol.pulse import PULSE_VARIABLE, open_pulse
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
 
 
@@ -36,8 +36,8 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collec
             if has_ascend_030():  # not one of the guards: a pod without those may still have a connector
                 keep_chunks_aligned(self)
             self.warmpod_pages: UnwrittenPages | None = None
-            pulse_path = os.environ.get(PULSE_VARIABLE)
-            self.warmpod_pace = Pace(open_pulse(pulse_path)) if pulse_path and "flow" not in off else None
+            heartbeat_path = os.environ.get(HEARTBEAT_VARIABLE)
+            self.warmpod_pace = Pace(open_heartbeat(heartbeat_path)) if heartbeat_path and "flow" not in off else None
             # The ranks of a dense model each have `data_parallel_rank` 0, as if they were alone (v1/engine/core.py).
             send = open_channel(self.parallel_config.data_parallel_index)
             self.warmpod = Reporter(self, send, off, self.warmpod_guard)

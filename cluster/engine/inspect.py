@@ -11,8 +11,8 @@ from vllm.v1.core import kv_cache_coordinator, kv_cache_utils
 from vllm.v1.request import Request
 
 from cluster.compat.features import Unpredictable
-from cluster.compat.releases import has_ascend_030
 from cluster.config.flags import HASH_ALGORITHM
+from cluster.config.vllm_releases import has_ascend_030
 from cluster.prefix.keys import probe_prompts, probes_of, short_key
 from cluster.prefix.layout import CacheGroup, Kind, Layout, Scheme
 from cluster.protocol.reports import Event

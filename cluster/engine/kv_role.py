@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 
 
 class RolelessTransferConfig(KVTransferConfig):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from cluster.protocol.pulse import Pulse
+from cluster.protocol.heartbeat import Heartbeat
 
 # The engine waits when the server is behind by more than both of these.
 AHEAD_STEPS, AHEAD_S = 4, 0.25
@@ -18,8 +18,8 @@ POLL_S = 0.002
 
 
 class Pace:
-    def __init__(self, pulse: Pulse) -> None:
-        self._pulse = pulse
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
         self._unread: deque[float] = deque()  # when each step's outputs were made
 
     def note(self, batches: Iterable[Any]) -> None:
@@ -31,6 +31,6 @@ class Pace:
             time.sleep(POLL_S)
 
     def _is_ahead(self) -> bool:
-        while self._unread and self._unread[0] <= self._pulse.read_output_at:
+        while self._unread and self._unread[0] <= self._heartbeat.read_output_at:
             self._unread.popleft()
         return len(self._unread) > AHEAD_STEPS and time.monotonic() - self._unread[0] > AHEAD_S

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 from cluster.prefix.layout import Layout
 from cluster.routing.placement import dropped_tokens, entries_of
 

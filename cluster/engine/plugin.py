@@ -4,9 +4,9 @@ import os
 import time
 from typing import Any
 
-from cluster.compat.cpu_pipeline import allow_eager_pipelines
 from cluster.compat.features import OFF_VARIABLE
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
+from cluster.engine.cpu_pipeline import allow_eager_pipelines
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
 
 

@@ -19,7 +19,7 @@ import vllm  # noqa: F401  # it prepares the process for torch, so it comes firs
 from torch.distributed import FileStore, TCPStore
 from vllm.utils import network_utils
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 
 LOOPBACK = "127.0.0.1"
 STORE_USERS = ("vllm.distributed.utils", "torch.distributed.rendezvous")

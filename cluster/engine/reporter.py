@@ -19,7 +19,7 @@ from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 if TYPE_CHECKING:  # a feature's modules import vLLM's names, so they are loaded only if the feature is on
     from cluster.engine.connector.tiers import Tiers
     from cluster.engine.events import EventTap
-    from cluster.engine.keeping.owners import BlockOwners
+    from cluster.engine.owners import BlockOwners
     from cluster.engine.steering import Steering
 
 Send = Callable[[Hello | Report], None]
@@ -93,7 +93,7 @@ class Reporter:
             self.steering = Steering(self._scheduler, self._hello.layout)
 
     def _track_owners(self) -> None:
-        from cluster.engine.keeping.owners import BlockOwners
+        from cluster.engine.owners import BlockOwners
 
         if self._hello.layout:
             self.owners = BlockOwners(self._scheduler, self._hello.layout, self.report_contents)

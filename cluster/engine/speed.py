@@ -7,13 +7,13 @@ from statistics import median
 PREFILL_STEP_TOKENS = 128  # a smaller step mostly measures overhead
 DECODE_STEP_TOKENS = 8  # for each request, speculation included
 # Medians, since a step that compiles a kernel takes a thousand times as long as the others.
-FEWEST_SAMPLES, MOST_SAMPLES = 3, 31
+MIN_SAMPLES, MAX_SAMPLES = 3, 31
 RESTORES_KEPT_S = 60  # a tier that routers avoid for being slow is measured again after this
 
 
 class RecentSpeed:
     def __init__(self) -> None:
-        self._samples: deque[float] = deque(maxlen=MOST_SAMPLES)
+        self._samples: deque[float] = deque(maxlen=MAX_SAMPLES)
         self._added_at = 0.0
 
     def add(self, tokens_per_s: float) -> None:
@@ -30,8 +30,8 @@ class Speedometer:
     def __init__(self) -> None:
         self._starts: deque[float] = deque(maxlen=16)
         self._ended_at = 0.0
-        self._prefill_tokens_per_s: deque[float] = deque(maxlen=MOST_SAMPLES)
-        self._decode_step_s: deque[float] = deque(maxlen=MOST_SAMPLES)
+        self._prefill_tokens_per_s: deque[float] = deque(maxlen=MAX_SAMPLES)
+        self._decode_step_s: deque[float] = deque(maxlen=MAX_SAMPLES)
 
     def begin_step(self, now: float) -> None:
         self._starts.append(now)
@@ -54,4 +54,4 @@ class Speedometer:
 
 
 def _typical(samples: deque[float]) -> float | None:
-    return median(samples) if len(samples) >= FEWEST_SAMPLES else None
+    return median(samples) if len(samples) >= MIN_SAMPLES else None

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 from cluster.engine.placer import Placer
 from cluster.prefix.layout import Layout
 from cluster.protocol.hints import SchedulerHints

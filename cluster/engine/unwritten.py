@@ -7,7 +7,7 @@ checkpoint that has outlived its attention. Such a request waits one step here, 
 
 from typing import Any
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 
 
 class UnwrittenPages:

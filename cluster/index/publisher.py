@@ -27,7 +27,7 @@ from cluster.protocol.reports import StoreNews
 
 SNAPSHOT_EVERY = 2000  # updates plus changed keys, or the size of the last snapshot if that is more
 INBOX_ITEMS, INBOX_KEPT_S = 10_000, 60  # while the evictor is away; it scans the store for what it missed
-MOST_UNSENT_NEWS = 1000  # while Redis is away
+MAX_UNSENT_NEWS = 1000  # while Redis is away
 SNAPSHOT_IMAGES = 1024
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class Publisher:
             tier.forget_changes()
         self.announced.clear()
         # The evictor's scan will find what was written or lost, but not which entries were used.
-        news = [*self._unsent_news, *self.store_news][-MOST_UNSENT_NEWS:]
+        news = [*self._unsent_news, *self.store_news][-MAX_UNSENT_NEWS:]
         self._unsent_news = list(map(_without_writes, news))
         self.store_news.clear()
         self._unsent_images.clear()  # the snapshot has the latest

@@ -149,7 +149,7 @@ class RouterState(Struct):
     waiting: int = 0
     refused: dict[int, int] = field(default_factory=dict)  # requests since it started, by status
     progress: int = 0  # the number of its last `Progress`
-    directives: int | None = None  # the number of the last that it has applied; an earlier release follows none
+    control_number: int = 0  # of the last control state that it has applied
     phase: str = ""  # what it is loading, if anything
     cpu_share: float = 0  # of one core, lately
     carried_streams: int = 0  # those since it started whose rest the proxy took from the pod

@@ -21,7 +21,7 @@ from cluster.index.schema import GONE_PODS, RECORDS_KEPT_S, Names, Progress
 
 FOLD_AFTER_S = 600  # without a lease, while Redis answers
 TRACES_KEPT_S = 7 * 24 * 3600  # a folded pod's receipt, and the node of its log
-MOST_REMEMBERED_RECEIPTS = 1024
+MAX_REMEMBERED_RECEIPTS = 1024
 ATTEMPTS = 5
 
 
@@ -43,7 +43,7 @@ class Totals:
         self.counters = Counters()  # of all pods, dead or alive; they never fall
         self._redis, self._names = redis, names
         self._gone = Progress(0, Counters())
-        self._receipts: LRUCache[str, Progress] = LRUCache(MOST_REMEMBERED_RECEIPTS)
+        self._receipts: LRUCache[str, Progress] = LRUCache(MAX_REMEMBERED_RECEIPTS)
         self._unleased_since: dict[str, float] = {}
         self._reading = asyncio.Lock()  # a reading that was overtaken would look like a Redis that lost data
 

@@ -11,7 +11,7 @@ from cluster.config.config_file import load_config
 from cluster.config.flags import flag_of_each_word
 from cluster.config.known_flags import usual_name
 from cluster.config.settings import Config
-from cluster.router.control.runtime import Reread
+from cluster.router.runtime import Reread
 
 RELOADED = {"api_key", "admin_key", "view_key", "tenants", "key_grace_s"}
 VARIABLES = (credentials.FOLDER_VARIABLE, credentials.API_KEY, credentials.ADMIN_KEY, credentials.VIEW_KEY)

@@ -12,7 +12,7 @@ import psutil
 
 from cluster.errors import WarmpodError
 
-LOOK_EVERY_S = 0.2
+POLL_S = 0.2
 HEAD_AWAY_S = 30  # Ray's client gives up after 60
 CORE_PROGRAMS = ("gcs_server", "raylet")
 
@@ -42,7 +42,7 @@ class RayWatch:
                 raise WarmpodError(f"Ray has died, so the cluster stops: {self.cause}.") from None
 
     def _watch(self, stopped: threading.Event) -> None:
-        while not stopped.wait(LOOK_EVERY_S if self._own else 10 * LOOK_EVERY_S):
+        while not stopped.wait(POLL_S if self._own else 10 * POLL_S):
             cause = self._dead_program() if self._own else self._silent_head()
             if cause and not stopped.is_set():
                 self.cause = cause

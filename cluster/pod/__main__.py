@@ -8,11 +8,11 @@ import traceback
 from msgspec import json
 from msgspec.structs import replace
 
-from cluster.compat.importing import importing_for_good
 from cluster.compat.presence import require
-from cluster.compat.releases import check_release, installed_version
 from cluster.compat.spare_interpreter import fork_spare
-from cluster.compat.validation import stop_at_first_bad_item
+from cluster.config.importing import importing_for_good
+from cluster.config.vllm_app import stop_at_first_bad_item
+from cluster.config.vllm_releases import check_release, installed_version
 from cluster.pod.spec import PodSpec
 
 

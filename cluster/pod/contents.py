@@ -7,7 +7,7 @@ from cluster.prefix.holdings import DEVICE, HOST, Holdings
 from cluster.protocol.reports import Event
 
 # Some connectors announce stores and never a removal (Mooncake), so their oldest keys are forgotten.
-MOST_CONNECTOR_KEYS = 1_000_000
+MAX_CONNECTOR_KEYS = 1_000_000
 
 
 class Contents:
@@ -38,6 +38,6 @@ class Contents:
             elif event.action == "remove" and place in self._behind:
                 del self._behind[place]
                 self._host.remove(event.engine_group, [key])
-        while event.medium != "host" and len(self._behind) > MOST_CONNECTOR_KEYS:
+        while event.medium != "host" and len(self._behind) > MAX_CONNECTOR_KEYS:
             (_, engine_group, key), _ = self._behind.popitem(last=False)
             self._host.remove(engine_group, [key])

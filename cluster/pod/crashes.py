@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 
 
 class Crashes:

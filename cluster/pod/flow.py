@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from cluster.compat.presence import replace_name
-from cluster.protocol.pulse import Pulse
+from cluster.config.patching import replace_name
+from cluster.protocol.heartbeat import Heartbeat
 
 SLOTS_SHARE = 0.75  # of the engine's, for the choices and prompts of one request
 BRIEF_SLOTS_SHARE = 2  # a sequence that ends with its prefill frees its slot at once, and the next must be there
@@ -23,9 +23,9 @@ class _Sequences:
 
 
 class Flow:
-    def __init__(self, engine: Any, slots: int, pulse: Pulse, local_ranks: int = 1) -> None:
+    def __init__(self, engine: Any, slots: int, heartbeat: Heartbeat, local_ranks: int = 1) -> None:
         core = engine.engine_core
-        self.slots, self._pulse, self._local_ranks = slots, pulse, local_ranks
+        self.slots, self._heartbeat, self._local_ranks = slots, heartbeat, local_ranks
         self._unfinished = engine.output_processor.request_states
         self._add_request = core.add_request_async
         self._by_owner: dict[Hashable, _Sequences] = {}
@@ -62,7 +62,9 @@ class Flow:
             await self._send_held(sequences)
         outputs = await self._get_output()
         if outputs.engine_index < self._local_ranks:  # another node has another clock
-            self._pulse.read_output_at = max(self._pulse.read_output_at, outputs.timestamp)  # ranks overtake each other
+            self._heartbeat.read_output_at = max(
+                self._heartbeat.read_output_at, outputs.timestamp
+            )  # ranks overtake each other
         return outputs
 
     async def _send_held(self, sequences: _Sequences) -> None:

@@ -15,21 +15,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.compat.presence import replace_name
-from cluster.compat.tokenizing import text_digest
+from cluster.config.patching import replace_name
 from cluster.pod.crashes import Crashes
 from cluster.pod.flow import Flow
 from cluster.pod.hand_over import take_over
-from cluster.pod.held_stream import HeldStreams
-from cluster.pod.metering.meter import Meter
-from cluster.pod.metering.metered_answer import MeteredAnswer
-from cluster.pod.metering.records import Records
-from cluster.pod.per_rank.rank import Rank, pod_gauges
+from cluster.pod.meter import Meter
+from cluster.pod.metered_answer import MeteredAnswer
 from cluster.pod.prefill_leg import PrefillLeg, stop_after_prompt
+from cluster.pod.rank import Rank, pod_gauges
+from cluster.pod.records import Records
+from cluster.pod.stream_handoff import HeldStreams
 from cluster.pod.tracker import TrackedRequest
 from cluster.prefix.keys import tenants_salt
 from cluster.protocol import pod_api
-from cluster.protocol.held_streams import REST_PATH
+from cluster.protocol.handed_ids import text_digest
+from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS, Hints, decode_hints
 from cluster.protocol.pod_api import (
     FAILED_HEADER,
@@ -41,18 +41,20 @@ from cluster.protocol.pod_api import (
     TOKEN_HEADER,
 )
 from cluster.protocol.pod_client import pod_client
-from cluster.protocol.pulse import Pulse
 from cluster.protocol.ranks import split_path
+from cluster.protocol.stream_handoff import REST_PATH
 
 current_request: ContextVar[TrackedRequest | None] = ContextVar("request", default=None)
 _current_rank: ContextVar[Rank] = ContextVar("rank")
 
 
 class Front:
-    def __init__(self, engine: Any, secret: str, pulse: Pulse, off: Collection[str], local_ranks: int = 1) -> None:
+    def __init__(
+        self, engine: Any, secret: str, heartbeat: Heartbeat, off: Collection[str], local_ranks: int = 1
+    ) -> None:
         """Call `attach` before the first request."""
         self._engine, self._secret, self._resumes = engine, secret, "resume" not in off
-        self._flow = None if "flow" in off else Flow(engine, 1, pulse, local_ranks)
+        self._flow = None if "flow" in off else Flow(engine, 1, heartbeat, local_ranks)
         self._crashes = None if "suspects" in off else Crashes(engine)
         self._meter = None if "metering" in off else Meter(engine)
         self._held_streams = HeldStreams()

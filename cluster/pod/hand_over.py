@@ -16,7 +16,7 @@ from cluster.index import leases
 from cluster.index.mirror import POLL_S
 from cluster.index.publisher import Publisher
 from cluster.index.schema import UNREADABLE, Names
-from cluster.pod.per_rank.core import RankCore
+from cluster.pod.rank import RankCore
 from cluster.pod.spec import PodSpec
 from cluster.pool.peers import Offer
 from cluster.pool.store.names import space_in

@@ -11,7 +11,7 @@ from msgspec import msgpack
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.pod.metering.records import Records
+from cluster.pod.records import Records
 from cluster.pod.tracker import TrackedRequest
 from cluster.pool.peers import Offer
 from cluster.protocol.pod_api import PREFILLED_HEADER, TAKE_OVER_PATH

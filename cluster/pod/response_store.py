@@ -6,7 +6,7 @@ from cachetools import LRUCache
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from cluster.compat.presence import replace_name
+from cluster.config.patching import replace_name
 
 STORE_VARIABLE = "VLLM_ENABLE_RESPONSES_API_STORE"
 RUNNING_REQUESTS = 1024

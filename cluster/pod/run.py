@@ -21,35 +21,41 @@ from vllm.entrypoints.launchers.api_server.entry import build_async_engine_clien
 from vllm.entrypoints.launchers.app import build_app
 from vllm.platforms import current_platform
 
-from cluster.compat.accepting import accept_in_bulk
 from cluster.compat.features import OFF_VARIABLE
-from cluster.compat.tokenizing import add_shortcut, fingerprint, plain_backend
 from cluster.config.vllm_args import add_cache_defaults, parse_flags
 from cluster.engine.kv_role import keep_embeds_opt_in
 from cluster.engine.rendezvous import keep_rendezvous_private
 from cluster.index import leases
-from cluster.index.directives import DirectiveCopy
+from cluster.index.control_state import ControlCopy
 from cluster.index.mirror import POLL_S
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
+from cluster.pod.control_sync import ControlSync
 from cluster.pod.device_turn import wait_for_turn
-from cluster.pod.directed.obedience import DirectiveFollower
 from cluster.pod.front import Front, handed_ids
 from cluster.pod.hand_over import hand_over
-from cluster.pod.multimodal.image_reports import report_images
-from cluster.pod.multimodal.media_names import name_media_by_tenant
-from cluster.pod.per_rank.core import RankCore, hook_addresses, open_hooks
-from cluster.pod.per_rank.rank import Rank
+from cluster.pod.media import name_media_by_tenant, report_images
 from cluster.pod.pool_args import add_pool
+from cluster.pod.rank import Rank, RankCore, hook_addresses, open_hooks
 from cluster.pod.response_store import STORE_VARIABLE, bound_store
 from cluster.pod.self_test import run_self_test
+from cluster.pod.self_test_client import SelfTestClient
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.fallback import choose_features
 from cluster.pod.tracker import RequestTracker
-from cluster.pod.trial import Trial
 from cluster.pod.weights import identify_weights
+from cluster.protocol.accepting import accept_in_bulk
+from cluster.protocol.handed_ids import add_shortcut, fingerprint, plain_backend
+from cluster.protocol.heartbeat import (
+    CONFIGURING,
+    HEARTBEAT_VARIABLE,
+    LOADING,
+    TESTING,
+    WAITING,
+    Heartbeat,
+    open_heartbeat,
+)
 from cluster.protocol.pod_info import Cors, PodInfo, TraceExport
-from cluster.protocol.pulse import CONFIGURING, LOADING, PULSE_VARIABLE, TESTING, WAITING, Pulse, open_pulse
 from cluster.protocol.ranks import as_rank, ranks_per_node
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, Hello, Report
 
@@ -66,8 +72,8 @@ class _DrainingServer(uvicorn.Server):
 async def run(spec: PodSpec) -> None:
     # As `vllm serve` does. A forked core would count its plugins as loaded, and so never get our hook.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    pulse = open_pulse(os.environ[PULSE_VARIABLE])
-    pulse.phase = CONFIGURING
+    heartbeat = open_heartbeat(os.environ[HEARTBEAT_VARIABLE])
+    heartbeat.phase = CONFIGURING
     args, model_config = parse_flags(spec.info.model, spec.flags)
     if hasattr(logger, "configure_logging_from_args"):  # not in vLLM 0.30
         logger.configure_logging_from_args(args)
@@ -99,9 +105,9 @@ async def run(spec: PodSpec) -> None:
         run_workers(args)
     if len(spec.info.nodes) <= 1:
         keep_rendezvous_private(os.environ["VLLM_RPC_BASE_PATH"])
-    pulse.phase = WAITING
+    heartbeat.phase = WAITING
     end_turn = wait_for_turn()
-    pulse.phase = LOADING
+    heartbeat.phase = LOADING
     hooks = open_hooks(hook_addresses(spec))
     async with build_async_engine_client(args) as engine:
         tasks = await engine.get_supported_tasks()
@@ -118,16 +124,16 @@ async def run(spec: PodSpec) -> None:
             info = replace(info, names_images=True)
             if "images" not in off:
                 report_images(engine.renderer)
-        pulse.phase = TESTING
+        heartbeat.phase = TESTING
         redis = leases.connect(spec.redis_url)  # one for all, since only a refused write shows a failover
-        front = Front(engine, spec.secret, pulse, off, ranks_per_node(info))
+        front = Front(engine, spec.secret, heartbeat, off, ranks_per_node(info))
 
         async def start_rank(core: RankCore) -> Rank:
             hello = Hello(None, (), []) if "hook" in off else _await_hello(core.hook)
             own = _ready_info(as_rank(info, core.rank), args, engine, tasks, hello)
             own.can_pin = hello.layout is not None and "owners" not in off
-            trial = Trial(engine, app, front, core, pulse, replace(spec, info=own), off)
-            if note := await run_self_test(trial, hello.failed, os.environ["VLLM_RPC_BASE_PATH"]):
+            client = SelfTestClient(engine, app, front, core, heartbeat, replace(spec, info=own), off)
+            if note := await run_self_test(client, hello.failed, os.environ["VLLM_RPC_BASE_PATH"]):
                 own = replace(own, notes=(*own.notes, note))
             tracker = RequestTracker(Publisher(redis, Names(spec.cluster), own))
             return Rank(core, tracker, _follow(core.hook, tracker))
@@ -137,18 +143,18 @@ async def run(spec: PodSpec) -> None:
         front.attach(app, ranks)
         adapters = None
         if "adapters" not in off:
-            from cluster.pod.directed.adapters import LiveAdapters
+            from cluster.pod.adapters import LiveAdapters
 
             adapters = LiveAdapters(engine, app, args.lora_modules or ())
             front.own_salt = adapters.salt
-        directives = DirectiveCopy(redis, Names(spec.cluster), spec.secret)
-        follower = DirectiveFollower(directives, ranks, adapters, has_hook="hook" not in off)
+        control = ControlCopy(redis, Names(spec.cluster), spec.secret)
+        follower = ControlSync(control, ranks, adapters, has_hook="hook" not in off)
         await follower.catch_up()
         accept_in_bulk()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, front.drain)
         server = _DrainingServer(uvicorn.Config(front, access_log=False, timeout_keep_alive=KEEP_ALIVE_S, ws="none"))
         app.state.server = server  # vLLM's error handlers stop it when the engine is dead
-        await _serve(server, spec, engine, ranks, pulse, follower)
+        await _serve(server, spec, engine, ranks, heartbeat, follower)
 
 
 def _await_hello(hook: zmq.Socket[bytes]) -> Hello:
@@ -201,7 +207,7 @@ def _follow(hook: zmq.Socket[bytes], tracker: RequestTracker) -> Callable[[], No
 
 
 async def _serve(
-    server: uvicorn.Server, spec: PodSpec, engine: Any, ranks: list[Rank], pulse: Pulse, follower: DirectiveFollower
+    server: uvicorn.Server, spec: PodSpec, engine: Any, ranks: list[Rank], heartbeat: Heartbeat, follower: ControlSync
 ) -> None:
     """Serves until the engine dies, or until a drain has ended the last request and handed the cache over."""
     serving = asyncio.create_task(server.serve([socket.socket(fileno=spec.socket_fd)]))
@@ -212,7 +218,7 @@ async def _serve(
     background = [*publishing, asyncio.create_task(follower.run())]
 
     async def pause() -> None:
-        pulse.turned_at = time.monotonic()
+        heartbeat.turned_at = time.monotonic()
         await asyncio.sleep(POLL_S)
         if engine.errored:
             await asyncio.sleep(LAST_WORDS_S)

@@ -9,56 +9,56 @@ from collections.abc import Awaitable, Callable
 from random import choices
 
 from cluster.compat.features import describe_loss, refuse_if_required, with_dependents
-from cluster.compat.tokenizing import text_digest
 from cluster.compat.verdict import Verdict
 from cluster.errors import WarmpodError, say
 from cluster.pod.scores import Runs
-from cluster.pod.trial import CheckFailed, Computed, NotServed, Trial
+from cluster.pod.self_test_client import CheckFailed, Computed, NotServed, SelfTestClient
 from cluster.prefix.holders import Holders
 from cluster.prefix.keys import Prompt, prompt_keys, tenants_salt
 from cluster.prefix.layout import Layout, floor_to
+from cluster.protocol.handed_ids import text_digest
 from cluster.protocol.hints import SchedulerHints
 from cluster.routing.placement import dropped_tokens, entries_of, resumes_anywhere
 
 CHECK_S = 600  # a first request may compile kernels
-LOOK_EVERY_S = 0.1
+POLL_S = 0.1
 SHORT_TOKENS, LONG_TOKENS = 4, 100
-MOST_SEARCHED_TOKENS = 8192  # for a prompt that hits, when the cache's layout is unknown
+MAX_SEARCHED_TOKENS = 8192  # for a prompt that hits, when the cache's layout is unknown
 PAUSES_S = (0.1, 0.5, 2.5)  # each gives two prompts longer to reach the engine together
 RESTORE_ATTEMPTS = 6
 WORDS_PER_PAGE = 4  # a model predicts the few words that it has seen, so its output shows which pages it read
 
-Check = Callable[[Trial], Awaitable[None]]
+Check = Callable[[SelfTestClient], Awaitable[None]]
 
 
-async def run_self_test(trial: Trial, failed_at_start: dict[str, str], folder: str) -> str | None:
+async def run_self_test(client: SelfTestClient, failed_at_start: dict[str, str], folder: str) -> str | None:
     """Raises if a feature fails, having left a `Verdict` in the folder. Returns a note if it could test nothing."""
     started_at, verdict, note = time.monotonic(), Verdict(failed=dict(failed_at_start)), None
     if not verdict.failed:
-        await _watch(trial, trial.begin())
-        note = await _run_checks(trial, verdict, folder)
+        await _watch(client, client.begin())
+        note = await _run_checks(client, verdict, folder)
     verdict.under_test = None
     verdict.write(folder)
     refuse_if_required(verdict.failed)
     if verdict.failed:
         raise WarmpodError("; ".join(f"it {describe_loss(name, reason)}" for name, reason in verdict.failed.items()))
-    await _watch(trial, trial.end())
+    await _watch(client, client.end())
     say(f"The self-test took {time.monotonic() - started_at:.1f} s.")
     return note
 
 
-async def _run_checks(trial: Trial, verdict: Verdict, folder: str) -> str | None:
-    if trial.task is None:
+async def _run_checks(client: SelfTestClient, verdict: Verdict, folder: str) -> str | None:
+    if client.task is None:
         return "Pods run no self-test, since the model's task takes no plain prompt."
     for feature, check in CHECKS:
-        if feature in trial.off or feature in with_dependents(verdict.failed):
+        if feature in client.off or feature in with_dependents(verdict.failed):
             continue
         verdict.under_test = feature
         verdict.write(folder)
         try:
-            await _watch(trial, check(trial))
+            await _watch(client, check(client))
         except CheckFailed as failure:
-            if feature == "isolation" and isinstance(failure, NotServed) and not trial.reads_cache:
+            if feature == "isolation" and isinstance(failure, NotServed) and not client.reads_cache:
                 return f"Pods run no self-test, since vLLM refuses its plain request: {failure}"
             verdict.failed[failure.feature or feature] = f"in its self-test, {failure}"
             if feature == "isolation" or failure.feature:  # every later check would meet the same
@@ -66,16 +66,16 @@ async def _run_checks(trial: Trial, verdict: Verdict, folder: str) -> str | None
     return None
 
 
-async def _watch(trial: Trial, work: Awaitable[None]) -> None:
+async def _watch(client: SelfTestClient, work: Awaitable[None]) -> None:
     """A dead engine leaves some calls unanswered, so this looks for its death."""
     task, deadline = asyncio.ensure_future(work), time.monotonic() + CHECK_S
     try:
-        while not (task.done() or trial.engine.errored) and time.monotonic() < deadline:
-            await asyncio.wait([task], timeout=LOOK_EVERY_S)
+        while not (task.done() or client.engine.errored) and time.monotonic() < deadline:
+            await asyncio.wait([task], timeout=POLL_S)
         if task.done() and task.exception():
-            await asyncio.sleep(LOOK_EVERY_S)  # a request can hear of the death first
-        if trial.engine.errored:
-            raise trial.engine.dead_error
+            await asyncio.sleep(POLL_S)  # a request can hear of the death first
+        if client.engine.errored:
+            raise client.engine.dead_error
         if not task.done():
             raise CheckFailed(f"a request got no answer in {CHECK_S} s")
         task.result()
@@ -83,48 +83,48 @@ async def _watch(trial: Trial, work: Awaitable[None]) -> None:
         task.cancel()
 
 
-async def check_isolation(trial: Trial) -> None:
+async def check_isolation(client: SelfTestClient) -> None:
     """A prompt that one tenant has made warm is cold for another, and for a client of no tenant."""
-    prompt = await _warm_prompt(trial)
-    if not trial.reads_cache:
+    prompt = await _warm_prompt(client)
+    if not client.reads_cache:
         return
-    for tenant in (f"{trial.tenant}-other", None):
-        [computed] = await trial.send(prompt, trial.hints(scheduler_hints=SchedulerHints(tenant=tenant)))
+    for tenant in (f"{client.tenant}-other", None):
+        [computed] = await client.send(prompt, client.hints(scheduler_hints=SchedulerHints(tenant=tenant)))
         if computed.cached_tokens:
             raise CheckFailed(f"a request hit {computed.cached_tokens} tokens that another tenant had cached")
 
 
-async def _warm_prompt(trial: Trial) -> list[int]:
+async def _warm_prompt(client: SelfTestClient) -> list[int]:
     """One that has hit, if any can."""
-    layout = trial.info.layout
-    if not trial.reads_cache:
+    layout = client.info.layout
+    if not client.reads_cache:
         tokens = SHORT_TOKENS
     elif layout:
         tokens = _tokens_to_hit(layout, layout.match_tokens)
     else:
-        tokens = trial.engine.vllm_config.cache_config.block_size + 1
+        tokens = client.engine.vllm_config.cache_config.block_size + 1
     while True:
-        prompt = trial.new_prompt(tokens)
-        await trial.send(prompt, trial.hints())
-        if not trial.reads_cache:
+        prompt = client.new_prompt(tokens)
+        await client.send(prompt, client.hints())
+        if not client.reads_cache:
             return prompt
-        [again] = await trial.send(prompt, trial.hints())
-        if again.cached_tokens or layout or tokens >= min(trial.most_tokens, MOST_SEARCHED_TOKENS):
+        [again] = await client.send(prompt, client.hints())
+        if again.cached_tokens or layout or tokens >= min(client.most_tokens, MAX_SEARCHED_TOKENS):
             return prompt
         tokens *= 2
 
 
-async def check_prediction(trial: Trial) -> None:
+async def check_prediction(client: SelfTestClient) -> None:
     """The hook's events and the hit rule give the engine's own hit, past a block's edge."""
-    layout = trial.info.layout
-    if not (layout and trial.reads_cache):
+    layout = client.info.layout
+    if not (layout and client.reads_cache):
         return
     finer_tokens = layout.match_tokens if layout.match_tokens < layout.block_tokens else 0
-    prompt = trial.new_prompt(_tokens_to_hit(layout, layout.block_tokens) + finer_tokens)
-    [cold] = await trial.send(prompt, trial.hints())
-    predicted, _ = _predict(trial, layout, cold.prompt)
-    [warm] = await trial.send(prompt, trial.hints())
-    [report] = trial.prefills
+    prompt = client.new_prompt(_tokens_to_hit(layout, layout.block_tokens) + finer_tokens)
+    [cold] = await client.send(prompt, client.hints())
+    predicted, _ = _predict(client, layout, cold.prompt)
+    [warm] = await client.send(prompt, client.hints())
+    [report] = client.prefills
     if (report.prompt_tokens, report.local_tokens + report.external_tokens) != (len(warm.prompt), warm.cached_tokens):
         raise CheckFailed(f"the hook reported another hit than the engine's {warm.cached_tokens} tokens", "hook")
     # A restore by the operator's own connector takes the place of a hit inside a block.
@@ -132,60 +132,60 @@ async def check_prediction(trial: Trial) -> None:
         raise CheckFailed(f"a hit of {predicted} tokens was predicted, and the engine had {report.local_tokens}")
 
 
-async def check_load(trial: Trial) -> None:
+async def check_load(client: SelfTestClient) -> None:
     """The figures of the engine's load agree with its events."""
-    load = trial.publisher.engine
+    load = client.publisher.engine
     if load.prefilled_tokens:
         raise CheckFailed("an idle engine reported prefills in progress")
-    if trial.info.layout and not trial.is_device_empty() and not load.cached_share:
+    if client.info.layout and not client.is_device_empty() and not load.cached_share:
         raise CheckFailed("an engine with cached blocks reported none")
 
 
-async def check_placement(trial: Trial) -> None:
+async def check_placement(client: SelfTestClient) -> None:
     """The engine makes a checkpoint that it is asked for, where it would keep none by itself."""
-    layout = trial.info.layout
-    if not (layout and trial.reads_cache) or resumes_anywhere(layout):
+    layout = client.info.layout
+    if not (layout and client.reads_cache) or resumes_anywhere(layout):
         return
     position = floor_to(layout.replay_tokens, layout.match_tokens) + layout.match_tokens
     tokens = position + _tokens_to_hit(layout, layout.match_tokens)
-    if tokens > trial.most_tokens:
+    if tokens > client.most_tokens:
         return
-    scheduler_hints = SchedulerHints(tenant=trial.tenant, placing=True, checkpoints=[position])
-    [computed] = await trial.send(trial.new_prompt(tokens), trial.hints(scheduler_hints=scheduler_hints))
-    keys = _keys(trial, layout, computed.prompt)
+    scheduler_hints = SchedulerHints(tenant=client.tenant, placing=True, checkpoints=[position])
+    [computed] = await client.send(client.new_prompt(tokens), client.hints(scheduler_hints=scheduler_hints))
+    keys = _keys(client, layout, computed.prompt)
     for group in layout.groups:
         for at in entries_of(group, position):
-            if (group.engine_groups[0], keys[at // layout.scheme.unit_tokens - 1]) not in trial.stored:
+            if (group.engine_groups[0], keys[at // layout.scheme.unit_tokens - 1]) not in client.stored:
                 raise CheckFailed(f"the engine made no checkpoint at token {position}, where it was asked to")
 
 
-async def check_order(trial: Trial) -> None:
+async def check_order(client: SelfTestClient) -> None:
     """Of two prompts that wait together, the short one ends first although it came last."""
-    by_priority = trial.engine.vllm_config.scheduler_config.policy != "fcfs"
-    if by_priority or not trial.info.layout or trial.most_tokens < LONG_TOKENS:
+    by_priority = client.engine.vllm_config.scheduler_config.policy != "fcfs"
+    if by_priority or not client.info.layout or client.most_tokens < LONG_TOKENS:
         return
     for pause_s in PAUSES_S:
-        prompts = [trial.new_prompt(LONG_TOKENS), trial.new_prompt(SHORT_TOKENS)]
-        hints = trial.hints(scheduler_hints=SchedulerHints(tenant=trial.tenant, short_first=True))
-        pause = trial.core.call("warmpod_pause", pause_s)
-        await asyncio.gather(pause, trial.send(prompts, hints))
-        if trial.prefills[0].prompt_tokens < trial.prefills[1].prompt_tokens:
+        prompts = [client.new_prompt(LONG_TOKENS), client.new_prompt(SHORT_TOKENS)]
+        hints = client.hints(scheduler_hints=SchedulerHints(tenant=client.tenant, short_first=True))
+        pause = client.core.call("warmpod_pause", pause_s)
+        await asyncio.gather(pause, client.send(prompts, hints))
+        if client.prefills[0].prompt_tokens < client.prefills[1].prompt_tokens:
             return
     raise CheckFailed("a short prompt waited for a long one")
 
 
-async def check_pool(trial: Trial) -> None:
+async def check_pool(client: SelfTestClient) -> None:
     """A prompt that the device has lost comes back from host memory, as far as predicted and with a cold run's output.
 
     A wrong restore is wrong for every prompt. Kernels that are not deterministic move the output far only now and then.
     """
-    layout, pool = trial.info.layout, trial.info.pool
-    if not (layout and pool and pool.host_bytes and trial.reads_cache):
+    layout, pool = client.info.layout, client.info.pool
+    if not (layout and pool and pool.host_bytes and client.reads_cache):
         return
-    fields = await trial.logprobs_fields()
+    fields = await client.logprobs_fields()
     for _ in range(RESTORE_ATTEMPTS):
-        prompts = _prompts_to_restore(trial, layout, pool.partial_hits)
-        suspects = [runs for runs in await _restore(trial, layout, prompts, fields) if runs.is_suspect]
+        prompts = _prompts_to_restore(client, layout, pool.partial_hits)
+        suspects = [runs for runs in await _restore(client, layout, prompts, fields) if runs.is_suspect]
         if not suspects:
             return
     raise CheckFailed(
@@ -194,40 +194,42 @@ async def check_pool(trial: Trial) -> None:
     )
 
 
-def _prompts_to_restore(trial: Trial, layout: Layout, partial_hits: bool) -> list[list[int]]:
+def _prompts_to_restore(client: SelfTestClient, layout: Layout, partial_hits: bool) -> list[list[int]]:
     """One with two pages of attention, and then its start.
 
     Attention gives the same output for whole pages in any order. So a swap shows only if the second page is partly
     filled, or in a prompt that reads just the first. Mamba layers have no checkpoint from which that one could resume.
     """
     one_page_tokens = _tokens_to_hit(layout, layout.block_tokens)
-    tokens = min(one_page_tokens + (layout.match_tokens if partial_hits else layout.block_tokens), trial.most_tokens)
+    tokens = min(one_page_tokens + (layout.match_tokens if partial_hits else layout.block_tokens), client.most_tokens)
     prompt: list[int] = []
     while len(prompt) < tokens:
-        prompt += choices(trial.new_prompt(WORDS_PER_PAGE), k=min(layout.block_tokens, tokens - len(prompt)))
+        prompt += choices(client.new_prompt(WORDS_PER_PAGE), k=min(layout.block_tokens, tokens - len(prompt)))
     if any(group.kind == "mamba" for group in layout.groups):
         return [prompt]
     return [prompt, prompt[:one_page_tokens]]
 
 
-async def _restore(trial: Trial, layout: Layout, prompts: list[list[int]], fields: dict[str, object]) -> list[Runs]:
+async def _restore(
+    client: SelfTestClient, layout: Layout, prompts: list[list[int]], fields: dict[str, object]
+) -> list[Runs]:
     """Runs each prompt cold, after a hit on the device, and after the first of them has been restored."""
 
     async def run(prompt: list[int], **hints: object) -> Computed:
-        [computed] = await trial.send(prompt, trial.hints(**hints), (), **fields)
+        [computed] = await client.send(prompt, client.hints(**hints), (), **fields)
         return computed
 
     whole, *starts = prompts
-    stranger = SchedulerHints(tenant=f"{trial.tenant}-other")
+    stranger = SchedulerHints(tenant=f"{client.tenant}-other")
     cold_starts = [await run(prompt, scheduler_hints=stranger) for prompt in starts]
     cold = await run(whole)
-    on_device, _ = _predict(trial, layout, cold.prompt)
-    if on_device >= layout.block_tokens and not trial.publisher.engine.host_bytes:
+    on_device, _ = _predict(client, layout, cold.prompt)
+    if on_device >= layout.block_tokens and not client.publisher.engine.host_bytes:
         raise CheckFailed("nothing was saved to host memory (is `host_memory` smaller than one cache block?)")
     hits = [await run(prompt) for prompt in prompts]
 
-    await trial.reset_device_cache()
-    _, predicted = _predict(trial, layout, cold.prompt)
+    await client.reset_device_cache()
+    _, predicted = _predict(client, layout, cold.prompt)
     restored = await run(whole, restore=True)
     if restored.cached_tokens != predicted:
         raise CheckFailed(f"a restore of {predicted} tokens was predicted, and the engine had {restored.cached_tokens}")
@@ -239,32 +241,32 @@ async def _restore(trial: Trial, layout: Layout, prompts: list[list[int]], field
     ]
 
 
-async def check_flow(trial: Trial) -> None:
+async def check_flow(client: SelfTestClient) -> None:
     """The server notes each output that it reads, and prompts beyond a request's share follow the others."""
-    if not trial.pulse.read_output_at:
+    if not client.heartbeat.read_output_at:
         raise CheckFailed("the engine's outputs went past the place that paces them")
-    await trial.send([trial.new_prompt(SHORT_TOKENS) for _ in range(3)], trial.hints())
+    await client.send([client.new_prompt(SHORT_TOKENS) for _ in range(3)], client.hints())
 
 
-async def check_handed_ids(trial: Trial) -> None:
+async def check_handed_ids(client: SelfTestClient) -> None:
     """The engine gets the router's ids for a text. These are not the text's own, so that it shows."""
     # vLLM tokenizes a pooling request by another path, for which routers hand nothing over.
-    if not trial.info.tokenizer or trial.task != "generate":
+    if not client.info.tokenizer or client.task != "generate":
         return
-    text, ids = "a", trial.new_prompt(SHORT_TOKENS)
-    hints = trial.hints(prompt_tokens=len(ids), text_digest=text_digest(text, add_special_tokens=False))
-    [computed] = await trial.send(text, hints, ids, add_special_tokens=False)
+    text, ids = "a", client.new_prompt(SHORT_TOKENS)
+    hints = client.hints(prompt_tokens=len(ids), text_digest=text_digest(text, add_special_tokens=False))
+    [computed] = await client.send(text, hints, ids, add_special_tokens=False)
     if computed.prompt != ids:
         raise CheckFailed("the engine did not get the token ids that were handed over")
 
 
-async def check_resume(trial: Trial) -> None:
+async def check_resume(client: SelfTestClient) -> None:
     """A stream begins with the token that another pod gave, and gets only the one more that it is owed."""
-    if trial.task != "generate":
+    if client.task != "generate":
         return
-    prompt, answered = trial.new_prompt(SHORT_TOKENS), trial.new_prompt(1)
-    hints = trial.hints(answered_tokens=len(answered))
-    [computed] = await trial.send(prompt, hints, answered, max_tokens=2, ignore_eos=True, stream=True)
+    prompt, answered = client.new_prompt(SHORT_TOKENS), client.new_prompt(1)
+    hints = client.hints(answered_tokens=len(answered))
+    [computed] = await client.send(prompt, hints, answered, max_tokens=2, ignore_eos=True, stream=True)
     if computed.answer[:-1] != answered:
         raise CheckFailed(f"a stream that had begun with the token {answered[0]} gave {computed.answer}")
 
@@ -288,18 +290,18 @@ def _tokens_to_hit(layout: Layout, unit_tokens: int) -> int:
     return position + dropped_tokens(layout) + 2
 
 
-def _keys(trial: Trial, layout: Layout, tokens: list[int]) -> list[int]:
+def _keys(client: SelfTestClient, layout: Layout, tokens: list[int]) -> list[int]:
     from vllm.utils.hashing import sha256_cbor  # one of the names of prediction, which may be off
 
-    return prompt_keys(Prompt(tokens, tenants_salt(trial.tenant, None)), layout.scheme, sha256_cbor)
+    return prompt_keys(Prompt(tokens, tenants_salt(client.tenant, None)), layout.scheme, sha256_cbor)
 
 
-def _predict(trial: Trial, layout: Layout, tokens: list[int]) -> tuple[int, int]:
+def _predict(client: SelfTestClient, layout: Layout, tokens: list[int]) -> tuple[int, int]:
     """As a router would: the hit on the device, and the hit with host memory behind it."""
-    pod, keys, holders = trial.info.id, _keys(trial, layout, tokens), Holders(layout)
+    pod, keys, holders = client.info.id, _keys(client, layout, tokens), Holders(layout)
     holders.add_pod(pod)
-    for tier in trial.publisher.holdings:
+    for tier in client.publisher.holdings:
         holders.apply(pod, tier.snapshot())
     local = holders.hits(keys, len(tokens))
-    partial_hits = bool(trial.info.pool and trial.info.pool.partial_hits)
+    partial_hits = bool(client.info.pool and client.info.pool.partial_hits)
     return local[pod], holders.restored_hits(keys, len(tokens), local, partial_hits)[pod]

@@ -12,7 +12,7 @@ from redis import RedisError
 
 T = TypeVar("T")
 PAUSE_S = 2.0
-LEAST_S = 0.5  # that the store gets for a call, however much of the deadline was spent before it was asked
+MIN_S = 0.5  # that the store gets for a call, however much of the deadline was spent before it was asked
 LONGEST_QUEUE_S = 5.0  # past its deadline; then a call that has not begun is dropped, and the store is not blamed
 QUEUE_CHECK_S = 0.05
 
@@ -36,7 +36,7 @@ class Guard:
     A call's clock stands still while it waits for a thread, as long as the calls ahead of it are being answered.
     """
 
-    def __init__(self, threads: int, name: str = "The shared store", least_s: float = LEAST_S) -> None:
+    def __init__(self, threads: int, name: str = "The shared store", least_s: float = MIN_S) -> None:
         self._threads = ThreadPoolExecutor(threads, "warmpod-store")
         self._name, self._least_s = name, least_s
         self._times: WeakKeyDictionary[Future[Any], _Times] = WeakKeyDictionary()

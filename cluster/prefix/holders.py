@@ -15,7 +15,7 @@ from cluster.prefix.layout import Layout, floor_to, whole_blocks_only
 from cluster.prefix.recent import Recent
 from cluster.prefix.tables import Table, WholeTable
 
-MOST_EVICTED_KEYS = 500_000
+MAX_EVICTED_KEYS = 500_000
 FEW_PODS = 32
 
 
@@ -94,7 +94,7 @@ class Holders:
         self.members: dict[str, int] = {}  # like `bit_of`, with the hidden pods
         self.version = 0  # grows whenever a pod is shown or hidden
         self.masks: list[list[Table]] = [[WholeTable() for _ in layout.groups] for _ in TIERS]
-        self.evicted = Recent(MOST_EVICTED_KEYS)  # each key XOR its group's index
+        self.evicted = Recent(MAX_EVICTED_KEYS)  # each key XOR its group's index
         # By bit, then by tier and group. A removed pod's bit stays here, and so taken, until its keys are cleared.
         self._logs: dict[int, dict[tuple[int, int], KeyLog]] = {}
 

@@ -12,7 +12,7 @@ Keys: TypeAlias = "array[int]"
 
 STEP_KEYS = 8192  # a few milliseconds of work
 BUCKET_STEPS = 6  # a bucket may have this many times a step's keys, since its work stays in the CPU's cache
-MOST_GROWTH = 4  # of a log, between two compactions
+MAX_GROWTH = 4  # of a log, between two compactions
 ADDED, REMOVED = b"\1", b"\0"
 
 
@@ -48,7 +48,7 @@ class KeyLog:
 
     @property
     def overgrown(self) -> bool:
-        return len(self._keys) > MOST_GROWTH * self._compacted_keys + STEP_KEYS
+        return len(self._keys) > MAX_GROWTH * self._compacted_keys + STEP_KEYS
 
     def mark_compact(self) -> None:
         self._compacted_keys = len(self._keys)

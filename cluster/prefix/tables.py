@@ -7,7 +7,7 @@ keys that would stop a router for tenths of a second. So a table that has grown 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 
-MOST_WHOLE_KEYS = 690_000  # the rebuild of a dict with no more than this takes 40 MB, and about 30 ms
+MAX_WHOLE_KEYS = 690_000  # the rebuild of a dict with no more than this takes 40 MB, and about 30 ms
 SHARDS = 127  # a prime, so that the keys of a shard do not share their low bits, by which a dict places them
 SPLIT_PACE = 2  # old keys that move to the shards, for each one that is added
 
@@ -26,7 +26,7 @@ class WholeTable(dict[int, int]):
 
     def with_room(self, more_keys: int) -> "Table":
         """Call it before adding keys, and use the table that it returns from then on."""
-        return self if len(self) + more_keys <= MOST_WHOLE_KEYS else SplittingTable(self)
+        return self if len(self) + more_keys <= MAX_WHOLE_KEYS else SplittingTable(self)
 
 
 class ShardedTable:

@@ -13,7 +13,7 @@ NAME_DIGITS = 32
 
 class HeldImage(Struct, frozen=True, gc=False):
     name: str  # as it goes into the cache keys
-    placeholder: bytes  # the tokens that stand for it, packed by `cluster.compat.placeholders`
+    placeholder: bytes  # the tokens that stand for it, packed by `cluster.protocol.placeholders`
 
     @property
     def checksum(self) -> int:

@@ -95,7 +95,7 @@ class PodInfo(Struct, kw_only=True):
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault
     cors: Cors = Cors()
     traces: TraceExport | None = None
-    directives: int | None = None  # the number of the last that it has applied; an earlier release follows none
+    control_number: int = 0  # of the last control state that it has applied
     adapters: dict[str, LoadedAdapter] = field(default_factory=dict)
     reload_problems: tuple[str, ...] = ()
     has_unclaimed: bool = False  # summaries that wait for any router (summary.py)

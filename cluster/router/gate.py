@@ -12,11 +12,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.tenancy import tenant_name
-from cluster.router.admin.models import find_model, list_models
 from cluster.router.browsers import ALLOW_ORIGIN, answer_preflight, origin_headers
 from cluster.router.checks.access import Access
 from cluster.router.checks.routes import INPUT_TOKENS_ROUTE, MODEL_PREFIX, OTHER_ROUTES, RENDERED_ROUTES
 from cluster.router.handler import Handler
+from cluster.router.models import find_model, list_models
 from cluster.router.records.journal import Journal, JournalEntry
 from cluster.router.refusal import Refusal
 from cluster.router.response_ids import STORED_PATH

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Scope, Send
 
-from cluster.protocol.held_streams import OVERTAKING_S, PROXY_HEADER, PROXY_VERSION
+from cluster.protocol.stream_handoff import OVERTAKING_S, PROXY_HEADER, PROXY_VERSION
 from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.reader import RequestReader
 from cluster.router.checks.routes import pods_with_route

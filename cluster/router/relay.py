@@ -1,6 +1,6 @@
 """Passes a pod's answer to the client, unparsed and as it comes. Until the first byte, the pod can still be changed.
 
-Behind our proxy, only a stream's first events come this way (protocol/held_streams.py).
+Behind our proxy, only a stream's first events come this way (protocol/stream_handoff.py).
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import aiohttp
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
-from cluster.protocol.held_streams import CLIENT_LEFT_EVENT, HELD_HEADER, IF_BROKEN_HEADER, REST_HEADER, REST_PATH
 from cluster.protocol.pod_api import PREFILLED_HEADER
+from cluster.protocol.stream_handoff import CLIENT_LEFT_EVENT, HELD_HEADER, IF_BROKEN_HEADER, REST_HEADER, REST_PATH
 from cluster.protocol.summary import SUMMARY_HEADER, SUMMARY_START, Summary, from_header, take_summary
 from cluster.router.refusal import Refusal
 from cluster.router.resume import Resumer, can_resume

@@ -17,10 +17,10 @@ CountHealthy = Callable[[str | None, Container[str]], int]  # a model's pods, bu
 
 ATTEMPTS = 3  # pods that take a request and fail
 # Each request earns a part of a retry, so that a sick fleet does not get a multiple of its load.
-RETRY_PER_REQUEST, MOST_RETRIES = 0.2, 1000
+RETRY_PER_REQUEST, MAX_RETRIES = 0.2, 1000
 HEAVY_WEIGHT, HEAVY_BYTES = 8, 4 << 20
 SPARED_PODS = 2  # a suspect gets a pod only if this many would be left without it
-MOST_SUSPECTS, SUSPECTED_S = 1000, 600
+MAX_SUSPECTS, SUSPECTED_S = 1000, 600
 
 
 @dataclass
@@ -43,13 +43,13 @@ class _Suspicion:
 class Retries:
     def __init__(self, count_healthy: CountHealthy) -> None:
         self._count_healthy = count_healthy
-        self._budget: float = MOST_RETRIES
+        self._budget: float = MAX_RETRIES
         # By the request's bytes, since clients send a failed request again.
-        self._suspects: TTLCache[int, _Suspicion] = TTLCache(MOST_SUSPECTS, SUSPECTED_S)
+        self._suspects: TTLCache[int, _Suspicion] = TTLCache(MAX_SUSPECTS, SUSPECTED_S)
 
     def begin(self, request: RoutedRequest) -> Failures:
         """Raises if the same request has just harmed a pod, and the fleet has not recovered."""
-        self._budget = min(self._budget + RETRY_PER_REQUEST, MOST_RETRIES)
+        self._budget = min(self._budget + RETRY_PER_REQUEST, MAX_RETRIES)
         failures = Failures(identity=_identity(request) if _heaviness(request) else None)
         if self._suspects:
             self._spare_last_pods(request, failures)

@@ -11,9 +11,9 @@ from cluster.index import leases
 from cluster.index.mirror import Mirror
 from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import RENEW_S, Names, RouterState
-from cluster.router.admin.cpu_share import CpuShare
 from cluster.router.admission import AdmissionQueues
-from cluster.router.control.compliance import Compliance
+from cluster.router.control_sync import ControlSync
+from cluster.router.cpu_share import CpuShare
 from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
 from cluster.router.records.journal import Journal
@@ -41,7 +41,7 @@ class RouterLease:
     recorder: Recorder | None
     redis_watch: RedisWatch
     journal: Journal
-    compliance: Compliance
+    control_sync: ControlSync
     refused: Counter[int] = field(default_factory=Counter)  # requests, by status
     carried_streams: int = 0
     cpu: CpuShare = field(default_factory=CpuShare)
@@ -70,7 +70,7 @@ class RouterLease:
             problems=problems,
             lag_s=round(self.mirror.lag_s, 4),
             progress=self.journal.shared.progress.number,
-            directives=self.compliance.applied,
+            control_number=self.control_sync.applied,
             phase=self.tokenizers.phase,
             cpu_share=self.cpu.share,
             carried_streams=self.carried_streams,

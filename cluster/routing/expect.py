@@ -9,7 +9,7 @@ from cluster.prefix.layout import Layout, floor_to
 from cluster.routing.placement import checkpoint_for, own_checkpoints, resumes_anywhere
 from cluster.routing.request import HashedPrompt
 
-MOST_LEADERS = 32  # the last prompts on a pod that a new one is compared with
+MAX_LEADERS = 32  # the last prompts on a pod that a new one is compared with
 Keyed = tuple[Sequence[int], int]  # a prompt's keys and its length in tokens
 
 
@@ -37,8 +37,8 @@ class UnannouncedPrompts:
         """The last few."""
         if pod not in self._by_pod:
             return []
-        requests = islice(reversed(self._by_pod[pod].values()), MOST_LEADERS)
-        return [prompt for prompts in requests for prompt in prompts[:MOST_LEADERS]]
+        requests = islice(reversed(self._by_pod[pod].values()), MAX_LEADERS)
+        return [prompt for prompts in requests for prompt in prompts[:MAX_LEADERS]]
 
     def nearest_pod(self, prompt: HashedPrompt) -> str | None:
         """Where the prompt that shares most with this one went, roughly."""

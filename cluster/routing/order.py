@@ -7,14 +7,14 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from cluster.prefix.layout import Layout
-from cluster.routing.expect import MOST_LEADERS, shared_units
+from cluster.routing.expect import MAX_LEADERS, shared_units
 from cluster.routing.placement import checkpoint_for, dropped_tokens, own_checkpoints, resumes_anywhere
 
 Id = TypeVar("Id")
 # A prefill is due this many times its own length after it arrived. None that comes after the bound goes before it.
 PATIENCE, LONGEST_OVERTAKEN_S = 10, 10.0
-LEAST_AWAITED_TOKENS = 128  # a shorter prefix is computed sooner than waited for
-MOST_ARRANGED = 256  # later arrivals wait in their order
+MIN_AWAITED_TOKENS = 128  # a shorter prefix is computed sooner than waited for
+MAX_ARRANGED = 256  # later arrivals wait in their order
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +47,7 @@ class Order(Generic[Id]):
 
     def add(self, name: Id, prefill: Prefill) -> None:
         """It follows the earlier prefill that spares it most, which may get a checkpoint for that."""
-        leaders = islice(reversed(self.prefills.values()), MOST_LEADERS if prefill.reads else 0)
+        leaders = islice(reversed(self.prefills.values()), MAX_LEADERS if prefill.reads else 0)
         spared = [(self._spared(prefill, leader), leader) for leader in leaders]
         position, leader = max(spared, key=lambda pair: pair[0], default=(0, None))
         if leader and position and position >= prefill.hit_tokens:
@@ -74,7 +74,7 @@ class Order(Generic[Id]):
         however short it is, and each would otherwise last as long as a full chunk of another's.
         """
         due: dict[Prefill, float] = {}
-        earliest = list(islice(self.prefills.items(), MOST_ARRANGED))
+        earliest = list(islice(self.prefills.items(), MAX_ARRANGED))
         for _, prefill in earliest:
             if prefill.leader and (prefill.leader.done_tokens or 0) >= prefill.awaited_tokens:
                 prefill.leader = None
@@ -109,4 +109,4 @@ class Order(Generic[Id]):
         if not (leader.placing or resumes_anywhere(layout)):
             position = max((each for each in own if each <= position), default=0)
         promised = position in leader.checkpoints or position in own
-        return position if position - leader.start_tokens >= (1 if promised else LEAST_AWAITED_TOKENS) else 0
+        return position if position - leader.start_tokens >= (1 if promised else MIN_AWAITED_TOKENS) else 0

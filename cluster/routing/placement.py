@@ -13,14 +13,14 @@ from cluster.prefix.recent import Recent
 BRANCH, SYSTEM_END, CERTAIN, EDITED_END = 0.5, 0.5, 1.0, 0.25
 EDITED_TOKENS = 64  # how much of its end a prompt that is sent again may have changed
 DISPLACED_REUSE = 0.1  # the chance that what a checkpoint pushes out of a full cache would have been used
-MOST_STEP_TOKENS = 128  # a busy engine takes the extra step anyway
-MOST_PLACED = 4
+MAX_STEP_TOKENS = 128  # a busy engine takes the extra step anyway
+MAX_PLACED = 4
 # Just under the 8,192 tokens of a GPU's usual step, so that these checkpoints move its chunks' ends and add few.
-STRIDE_TOKENS, MOST_STRIDES = 7168, 16
+STRIDE_TOKENS, MAX_STRIDES = 7168, 16
 LARGEST_STRIDE_SHARE = 0.25  # a checkpoint's size, over that of a stride's attention
 QUESTION_TOKENS, LONG_TEXT_TOKENS = 192, 2048  # a question that may change, and the least text before it worth keeping
-MOST_KEYS = 100_000
-MOST_SUPERSEDED, SEARCHED_UNITS = 3, 1024
+MAX_KEYS = 100_000
+MAX_SUPERSEDED, SEARCHED_UNITS = 3, 1024
 HeldAmong = Callable[[Sequence[int]], set[int]]  # from some keys to those that the fleet holds
 
 
@@ -73,7 +73,7 @@ def place(
     if resumes_anywhere(layout):
         return []
     edge, tail = own_checkpoints(layout, prompt_tokens)
-    cost_tokens = min(step_tokens + 1, MOST_STEP_TOKENS) + full * DISPLACED_REUSE * _size_tokens(layout)
+    cost_tokens = min(step_tokens + 1, MAX_STEP_TOKENS) + full * DISPLACED_REUSE * _size_tokens(layout)
     # Where both of vLLM's own sit in the prompt's last words, a small edit there would lose all of it.
     edited = _edited_end(layout, prompt_tokens)
     placed: list[int] = []
@@ -85,7 +85,7 @@ def place(
         # One at the hit costs nothing, and a hit that is only expected may not come.
         if chance == CERTAIN or position == hit_tokens or chance * (position - nearest) >= cost_tokens:
             placed.append(position)
-    return sorted(placed[:MOST_PLACED])
+    return sorted(placed[:MAX_PLACED])
 
 
 def place_in_new_text(layout: Layout, prompt_tokens: int, hit_tokens: int, placed: Sequence[int]) -> list[int]:
@@ -102,7 +102,7 @@ def place_in_new_text(layout: Layout, prompt_tokens: int, hit_tokens: int, place
     known = [position for position in placed if position != guess]  # up to these, the prompt's branches are known
     start = floor_to(max([hit_tokens, *known]), block)
     stride = max(floor_to(STRIDE_TOKENS, block), block)
-    added = list(range(start + stride, edge - LONG_TEXT_TOKENS // 2, stride)[:MOST_STRIDES])
+    added = list(range(start + stride, edge - LONG_TEXT_TOKENS // 2, stride)[:MAX_STRIDES])
     before_question = floor_to(prompt_tokens - QUESTION_TOKENS, block)
     if max([start, *added]) + LONG_TEXT_TOKENS <= before_question < edge:
         added.append(before_question)
@@ -124,7 +124,7 @@ class SupersededCheckpoints:
     """A checkpoint is shared if it was placed, or if two prompts have resumed from it. Any other serves one turn."""
 
     def __init__(self) -> None:
-        self._resumed, self._shared = Recent(MOST_KEYS), Recent(MOST_KEYS)
+        self._resumed, self._shared = Recent(MAX_KEYS), Recent(MAX_KEYS)
 
     def find(
         self, layout: Layout, keys: Sequence[int], hit_tokens: int, kept: Collection[int], held_among: HeldAmong
@@ -138,7 +138,7 @@ class SupersededCheckpoints:
             return []
         keys_below = list(keys[below[0] // unit - 1 :: -(match // unit)][: len(below)])
         held = sorted(below[keys_below.index(key)] for key in held_among(keys_below) if key not in self._shared)
-        return [position for position in reversed(held) if position not in kept][:MOST_SUPERSEDED]
+        return [position for position in reversed(held) if position not in kept][:MAX_SUPERSEDED]
 
     def note(self, layout: Layout, keys: Sequence[int], hit_tokens: int, kept: Collection[int]) -> None:
         unit = layout.scheme.unit_tokens

@@ -20,8 +20,8 @@ from cluster.routing.seen import STEP_TOKENS, SeenPrompts
 from cluster.routing.shortlist import shortlist
 from cluster.routing.split import can_split, is_worth_splitting, tell_prefill_pod
 
-MOST_EXPLAINED_PROMPTS = 64  # of one request: their bounds travel in a header
-MOST_REMEMBERED_PODS = 4096
+MAX_EXPLAINED_PROMPTS = 64  # of one request: their bounds travel in a header
+MAX_REMEMBERED_PODS = 4096
 
 
 @dataclass
@@ -145,7 +145,7 @@ class Planner:
         pod, scheduler_hints = plan.pod, plan.hints.scheduler_hints
         self._last_chosen.pop(pod.id, None)
         self._last_chosen[pod.id] = next(self._turns)
-        if len(self._last_chosen) > MOST_REMEMBERED_PODS:
+        if len(self._last_chosen) > MAX_REMEMBERED_PODS:
             del self._last_chosen[next(iter(self._last_chosen))]
         prompts = request.prompts(pod.render_settings)
         for prompt in prompts:
@@ -166,7 +166,7 @@ class Planner:
         """How far each kind of better luck would have reached. The pod counts its computed tokens by them."""
         prompts = request.prompts(pod.render_settings)
         if len(prompts) != 1:  # the hits given are sums over the prompts
-            return [self._bounds_from_history(prompt, pod, 0) for prompt in prompts[:MOST_EXPLAINED_PROMPTS]]
+            return [self._bounds_from_history(prompt, pod, 0) for prompt in prompts[:MAX_EXPLAINED_PROMPTS]]
         rendering = request.renderings[pod.render_settings]
         bounds = self._bounds_from_history(prompts[0], pod, hit_tokens)
         bounds.local, bounds.restored, bounds.elsewhere = local_tokens, hit_tokens, best_tokens

@@ -20,17 +20,17 @@ from cluster.routing.cost import Match
 from cluster.routing.expect import Keyed
 from cluster.routing.matching import LayoutView
 
-MOST_SOURCES = 8
+MAX_SOURCES = 8
 # A prefix is hot when recent prompts have left it on this many devices. So all routers agree on what is hot, and it
 # takes no more of a pod's host memory than its device holds. A count of prompts would call any long conversation hot.
 HOT_DEVICES = 4
-MOST_HOLDERS = 4
+MAX_HOLDERS = 4
 
 
 def choose_sources(view: LayoutView, pod: str, prompts: Iterable[tuple[Keyed, Match]], rng: Random) -> list[str]:
     """Few peers that together hold what these matches need, the one with most of it first. Among equals it draws.
 
-    If that takes more than `MOST_SOURCES`, the end of the prompt is left out, so match again with those named.
+    If that takes more than `MAX_SOURCES`, the end of the prompt is left out, so match again with those named.
     """
     needed: Counter[int] = Counter()
     for prompt, match in prompts:
@@ -42,7 +42,7 @@ def choose_sources(view: LayoutView, pod: str, prompts: Iterable[tuple[Keyed, Ma
         if share:
             share.peers &= peers
             share.entries += entries
-        elif len(shares) < MOST_SOURCES:
+        elif len(shares) < MAX_SOURCES:
             shares.append(_Portion(peers, entries))
     shares.sort(key=lambda share: -share.entries)
     return [view.holders.pod_of[draw_pod(share.peers, rng)] for share in shares]
@@ -110,11 +110,11 @@ def find_copies(holders: Holders, keys: Sequence[int], hit_tokens: int, pod: str
     named: list[str] = []
     others = peers & ~holders.bit_of[pod]
     for end, pods in sorted(_holding(holders, HOST, keys, hit_tokens), reverse=True):
-        if end <= hot_tokens or len(named) >= MOST_HOLDERS:
+        if end <= hot_tokens or len(named) >= MAX_HOLDERS:
             break
         named += holders.pods_in(pods & others)
         others &= ~pods
-    return Copies(hot_tokens, named[:MOST_HOLDERS])
+    return Copies(hot_tokens, named[:MAX_HOLDERS])
 
 
 def _holding(holders: Holders, tier: int, keys: Sequence[int], hit_tokens: int) -> list[tuple[int, int]]:

@@ -12,7 +12,7 @@ from cluster.sim.setup import Setup
 from cluster.sim.traces import Trace
 
 CONVERSATION_RATE = 0.5  # requests a second for each pod, for a trace with no clock
-PRECISION, RATE_RANGE, MOST_PODS = 1.05, 64, 512
+PRECISION, RATE_RANGE, MAX_PODS = 1.05, 64, 512
 
 
 @dataclass
@@ -86,7 +86,7 @@ def least_enough(enough: Callable[[int], bool], known: int = 1) -> int | None:
     """The least number of pods that is enough. The search starts from one that is `known` to be, if there is any."""
     low, high = 0, known
     while not enough(high):
-        if high >= MOST_PODS:
+        if high >= MAX_PODS:
             return None
         low, high = high, high * 2
     while high - low > 1:

@@ -11,6 +11,7 @@ from pathlib import Path
 import uvicorn
 from msgspec import json
 
+from cluster.admin.app import RouterApp
 from cluster.config.settings import Config
 from cluster.index import leases
 from cluster.index.schema import Names
@@ -22,8 +23,7 @@ from cluster.pool.store.backends import open_backend
 from cluster.pool.store.evictor import StoreEvictor
 from cluster.protocol.pod_info import PodInfo, RenderSettings
 from cluster.protocol.reports import PoolSettings
-from cluster.router.control.runtime import GroupTarget
-from cluster.router.server import RouterApp
+from cluster.router.runtime import GroupTarget
 from scripts.gpu_check.clusters import HOST, MODEL_NAME, Plan
 
 SECRET = secrets.token_hex(16)

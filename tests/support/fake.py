@@ -10,12 +10,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import httpx
 import uvicorn
 
+from cluster.admin.app import RouterApp
 from cluster.config.settings import Config
 from cluster.prefix.keys import Call, Prompt, probes_of, prompt_keys
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
 from cluster.protocol.pod_info import PodInfo
-from cluster.router.control.runtime import GroupTarget, Reread
-from cluster.router.server import RouterApp
+from cluster.router.runtime import GroupTarget, Reread
 from cluster.router.tokenize.anchors import Anchors
 from cluster.router.tokenize.renderer import Renderer
 from tests.support.stub_engine import NAMES, SECRET, StubPod
@@ -123,8 +123,8 @@ class FakeCluster(AsyncExitStack):
         self.push_async_callback(pod.stop)
         for publisher in pod.publishers[:published]:
             pod.publishing = await self.enter_async_context(running(publisher.run()))
-        if "directives" in changes:
-            await self.enter_async_context(running(pod.follow_directives()))
+        if "control_number" in changes:
+            await self.enter_async_context(running(pod.follow_control()))
         return pod
 
     async def add_router(self, find_pods=list, behind_our_proxy=False, **settings):

@@ -35,6 +35,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
+from cluster.admin.figures import POOL_FAULTS
 from cluster.engine.hook import hooked
 from cluster.index.schema import STORE_LAYOUT
 from cluster.pod.contents import Contents
@@ -46,7 +47,6 @@ from cluster.prefix.holdings import DEVICE, TIERS, Holdings
 from cluster.prefix.keys import prompt_keys
 from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.reports import POOL_VARIABLE, Hello, Report
-from cluster.router.admin.figures import POOL_FAULTS
 from cluster.routing.matching import LayoutView, RestoreOptions, match_prompt
 from cluster.routing.sources import choose_sources, find_copies
 from tests.support.model import Workers

@@ -13,17 +13,16 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
 
 from cluster.index import leases
-from cluster.index.directives import DirectiveCopy
+from cluster.index.control_state import ControlCopy
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
 from cluster.pod.front import Front, current_request
-from cluster.pod.per_rank.core import RankCore
-from cluster.pod.per_rank.rank import Rank
+from cluster.pod.rank import Rank, RankCore
 from cluster.pod.tracker import RequestTracker
-from cluster.protocol.held_streams import REST_PATH
 from cluster.protocol.pod_api import TOKEN_HEADER, token_for
 from cluster.protocol.ranks import rank_infos
 from cluster.protocol.reports import EndedPrefill, LegProgress, Report
+from cluster.protocol.stream_handoff import REST_PATH
 
 NAMES, SECRET = Names("default"), "secret"
 
@@ -84,7 +83,7 @@ class StubPod:
         self.publishers = [Publisher(leases.connect(redis_url), NAMES, each) for each in rank_infos(self.info)]
         self.publisher = self.publishers[0]
         self._trackers = [RequestTracker(publisher) for publisher in self.publishers]
-        self.front = Front(self.engine, SECRET, pulse=None, off=["flow", "suspects"])
+        self.front = Front(self.engine, SECRET, heartbeat=None, off=["flow", "suspects"])
         cores = [RankCore(self.engine, rank, hook=None) for rank in range(pod_info.ranks)]
         self.front.attach(self._app, [Rank(*pair, lambda: None) for pair in zip(cores, self._trackers, strict=True)])
         settings = {"log_level": "critical", "lifespan": "off", "ws": "none", "timeout_graceful_shutdown": 0}
@@ -110,14 +109,14 @@ class StubPod:
     async def wait_stopped(self):
         await self._serving
 
-    async def follow_directives(self):
+    async def follow_control(self):
         """It only says that it has applied them."""
-        directives = DirectiveCopy(self.publisher._redis, NAMES, SECRET)
+        control = ControlCopy(self.publisher._redis, NAMES, SECRET)
         while leases.not_cancelled():
             with suppress(RedisError):
-                await directives.read()
-            if self.publisher.info.directives != directives.current.number:
-                self.publisher.info = replace(self.publisher.info, directives=directives.current.number)
+                await control.read()
+            if self.publisher.info.control_number != control.current.number:
+                self.publisher.info = replace(self.publisher.info, control_number=control.current.number)
                 self.publisher.wake()
             await asyncio.sleep(0.05)
 

@@ -8,7 +8,7 @@ from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import START_S
 
-MOST_REQUESTS = 5000
+MAX_REQUESTS = 5000
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def traffic(cluster, clients=1, pause_s=0.5, answer_tokens=8, prefix=None):
     def send():
         for sent in count(1):
             cluster.complete(prefix + tokens(sent % 7, 0), max_tokens=answer_tokens, ignore_eos=True, settle=False)
-            if stop.wait(pause_s) or sent == MOST_REQUESTS:
+            if stop.wait(pause_s) or sent == MAX_REQUESTS:
                 return sent
 
     with ThreadPoolExecutor(clients) as threads:

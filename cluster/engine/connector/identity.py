@@ -13,7 +13,7 @@ import torch
 import vllm
 import vllm.envs
 
-from cluster.engine.connector import harmless
+from cluster.engine.connector import hash_exclusions as harmless
 from cluster.engine.connector.weights import adapter_files, model_files
 from cluster.pool.store.names import FORMAT
 from cluster.protocol.reports import PoolSettings

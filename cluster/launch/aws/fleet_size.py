@@ -7,7 +7,7 @@ from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.launch.aws.instances import InstanceType
 
-MOST_GPUS = 8  # of an instance whose family we do not know
+MAX_GPUS = 8  # of an instance whose family we do not know
 
 
 def least_instances(config: Config) -> int:
@@ -19,5 +19,5 @@ def _least_workers(group: Group, pods_per_gpu: int) -> int:
     pods_per_worker = pods_per_gpu
     if group.device != "cpu":
         gpus = InstanceType.parse(group.instance_type).gpus if group.instance_type else None
-        pods_per_worker *= max((gpus or MOST_GPUS) // devices_per_node(group.flags), 1)
+        pods_per_worker *= max((gpus or MAX_GPUS) // devices_per_node(group.flags), 1)
     return ceil(group.least_pods * nodes_per_pod(group.flags) / pods_per_worker)

@@ -5,10 +5,10 @@ import platform
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from cluster.compat.releases import V35, release_of
 from cluster.config.devices import detect, profile
 from cluster.config.flags import without_flag
 from cluster.config.settings import Config, DeviceName
+from cluster.config.vllm_releases import V35, release_of
 from cluster.errors import WarmpodError
 from cluster.launch.doctor.driver_checks import check_driver
 from cluster.launch.doctor.findings import Diagnosis, Examined, Finding, failure, warning

@@ -12,7 +12,7 @@ from cluster.launch.doctor.probe import Steps
 
 TOOL_TIMEOUT_S = 60
 # By CUDA's major release, from the table of minor version compatibility in NVIDIA's release notes.
-LEAST_NVIDIA_DRIVER = {"11": 450, "12": 525, "13": 580}
+MIN_NVIDIA_DRIVER = {"11": 450, "12": 525, "13": 580}
 # A PCI vendor, and the starts of the classes that its accelerators have. AMD's GPUs are too often only a display.
 PCI_ACCELERATORS = {"0x10de": ("NVIDIA GPU", ("0x03",)), "0x19e5": ("Ascend NPU", ("0x12",))}
 DEVICE_FILES = {
@@ -88,7 +88,7 @@ def _nvidia_driver(steps: Steps) -> Finding:
         return problem("driver", "`nvidia-smi` lists no GPU.", FILE_FIXES["cuda"])
     version, branch, name = gpus[0]
     cuda = steps["torch"].facts.get("cuda", "")
-    least = LEAST_NVIDIA_DRIVER.get(cuda.partition(".")[0], 0)
+    least = MIN_NVIDIA_DRIVER.get(cuda.partition(".")[0], 0)
     if int(branch) < least:
         return problem(
             "driver",

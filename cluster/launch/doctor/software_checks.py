@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from cluster.compat.releases import check_release, release_of
+from cluster.config.vllm_releases import check_release, release_of
 from cluster.errors import WarmpodError
 from cluster.launch.cuda_home import compiler_variables, find_nvcc
 from cluster.launch.doctor.findings import Examined, Finding, failure, ok, warning

@@ -9,7 +9,7 @@ import yaml
 from cluster.config import credentials
 from cluster.config.devices import CPU_RESOURCE, profile
 from cluster.config.flags import flag_names
-from cluster.config.settings import MOST_ROUTERS, Config, Group, is_loopback
+from cluster.config.settings import MAX_ROUTERS, Config, Group, is_loopback
 from cluster.config.store_urls import REDIS_SCHEMES
 from cluster.errors import WarmpodError
 
@@ -45,7 +45,7 @@ def for_a_fleet(config: Config, nodes: int) -> tuple[Config, dict[str, str]]:
     defaults = {"host": "0.0.0.0", "log_dir": "~/.local/state/warmpod/logs"}
     changes |= {key: value for key, value in defaults.items() if key not in config.model_fields_set}
     # Each node gets at most one router, so that no loss of a node takes them all.
-    config = config.model_copy(update=changes).with_usual_routers(min(nodes, 2), nodes if nodes > 1 else MOST_ROUTERS)
+    config = config.model_copy(update=changes).with_usual_routers(min(nodes, 2), nodes if nodes > 1 else MAX_ROUTERS)
     if is_loopback(config.host) and nodes > 1:
         raise WarmpodError(f"host: {config.host} would hide each router from the other nodes' proxies: leave it out")
     return config, {name: value for name, value in secrets.items() if value}

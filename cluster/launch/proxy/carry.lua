@@ -1,5 +1,5 @@
 -- Passes a request to a router, and its answer to the client. Once a stream has begun, the rest of it comes straight
--- from the pod. cluster/protocol/held_streams.py describes the headers.
+-- from the pod. cluster/protocol/stream_handoff.py describes the headers.
 --
 -- HAProxy itself stands on both sides of this script, so each message here is well formed, and each request has a
 -- length. It runs no clean-up code for a client that has left. It collects the garbage, and that closes the sockets.

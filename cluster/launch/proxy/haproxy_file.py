@@ -13,11 +13,11 @@ import sys
 from pathlib import Path
 
 from cluster.errors import WarmpodError
-from cluster.protocol.held_streams import CARRIED_ROUTES, PROXY_HEADER, PROXY_VERSION
+from cluster.protocol.stream_handoff import CARRIED_ROUTES, PROXY_HEADER, PROXY_VERSION
 
 CARRY_SCRIPT = shlex.quote(str(Path(__file__).with_name("carry.lua")))
 REFUSE_SCRIPT = shlex.quote(str(Path(__file__).with_name("refuse.lua")))
-MOST_BODY_BYTES = 16 << 20  # a larger one goes straight to a router, which can refuse it by its length alone
+MAX_BODY_BYTES = 16 << 20  # a larger one goes straight to a router, which can refuse it by its length alone
 CORES_PER_THREAD = 2  # threads that wait for a core cost more than they carry
 
 CLIENTS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
@@ -99,7 +99,7 @@ UNWANTED_BODIES = f"""\
     http-response lua.warmpod_refuse if refused"""
 CHOICE = f"""\
     acl carried_route path {" ".join(CARRIED_ROUTES)}
-    acl carried_length req.hdr_val(content-length) le {MOST_BODY_BYTES}
+    acl carried_length req.hdr_val(content-length) le {MAX_BODY_BYTES}
     acl can_carry be_conn(warmpod_carrier) lt {{carried}}
     use_backend warmpod_carrier if METH_POST carried_route carried_length can_carry !from_script
 """

@@ -4,7 +4,7 @@ import re
 import signal
 
 from cluster.errors import WarmpodError
-from cluster.pod.supervisor.followers import Ending
+from cluster.pod.supervisor.further_nodes import Ending
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"(?:\(\w+ pid=\d+\) )*(?:(?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^\]]*\] ?)?")
@@ -16,7 +16,7 @@ _ECHOES = re.compile(
 )
 _FRAME = re.compile(r'\s+File "([^"]+)", line ')
 _OUR_ERROR = f"{WarmpodError.__module__}.{WarmpodError.__name__}: "
-MOST_LINES = 6
+MAX_LINES = 6
 
 
 def cause_of_end(log: str, exit_code: int | None, further: Ending | None) -> str:
@@ -36,7 +36,7 @@ def find_cause(log: str, exit_code: int) -> str:
     cause, _ = _last_error(log)
     if not cause:
         return f"exit code {exit_code} with no error of its own; a worker may have been killed for lack of memory"
-    return " ".join(cause[:MOST_LINES]).removeprefix(_OUR_ERROR)
+    return " ".join(cause[:MAX_LINES]).removeprefix(_OUR_ERROR)
 
 
 def find_traceback(log: str) -> list[str]:

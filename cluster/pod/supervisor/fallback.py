@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from cluster.compat.features import FEATURES, blame_crash, describe_loss, refuse_if_required, with_dependents
 from cluster.compat.presence import find_broken
-from cluster.compat.refusals import refuses_connector, refuses_match_unit
 from cluster.compat.verdict import Verdict
 from cluster.pod.spec import PodSpec
+from cluster.pod.supervisor.refusals import refuses_connector, refuses_match_unit
 
 
 def choose_features(

@@ -23,16 +23,16 @@ from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.cause import cause_of_end, find_traceback
 from cluster.pod.supervisor.child import give_way, has_stopped_process, kill_group, start_child
 from cluster.pod.supervisor.fallback import plainer_spec
-from cluster.pod.supervisor.followers import FollowerLink, Followers
+from cluster.pod.supervisor.further_nodes import FollowerLink, Followers
 from cluster.pod.supervisor.pod_log import PodLog
 from cluster.pod.supervisor.vitals import Vitals
+from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE, IMPORTING, START_PHASES, open_heartbeat
 from cluster.protocol.pod_api import GAUGES_PATH, token_for
 from cluster.protocol.pod_client import pod_client
-from cluster.protocol.pulse import IMPORTING, PULSE_VARIABLE, START_PHASES, open_pulse
 from cluster.protocol.ranks import rank_ids, rank_infos
 
 FAILURE_KEPT_S = 600
-LOOK_EVERY_S, STOPPED_LOOKS, SILENT_LOOKS, BUSY_LOOKS, CLOSED_LOOKS, LONGEST_STEP_S = 1, 10, 10, 100, 60, 600
+POLL_S, STOPPED_LOOKS, SILENT_LOOKS, BUSY_LOOKS, CLOSED_LOOKS, LONGEST_STEP_S = 1, 10, 10, 100, 60, 600
 LOG_TAIL_BYTES = 200_000
 LOG_POLL_S = 2
 
@@ -47,9 +47,9 @@ class PodProcess:
         info = replace(spec.info, url=_url(self._listener), alive_url=_url(self._vitals_listener))
         self.spec = replace(spec, info=info, socket_fd=self._listener.fileno())
         self._sockets = tempfile.TemporaryDirectory(prefix="pod-", dir=environment.get("VLLM_RPC_BASE_PATH"))
-        pulse_path = f"{self._sockets.name}/pulse"
-        self._pulse = open_pulse(pulse_path)
-        self._environment = environment | {"VLLM_RPC_BASE_PATH": self._sockets.name, PULSE_VARIABLE: pulse_path}
+        heartbeat_path = f"{self._sockets.name}/pulse"
+        self._heartbeat = open_heartbeat(heartbeat_path)
+        self._environment = environment | {"VLLM_RPC_BASE_PATH": self._sockets.name, HEARTBEAT_VARIABLE: heartbeat_path}
         self._redis, self._names = leases.connect(spec.redis_url), Names(spec.cluster)
         self.log_path = log_dir / f"{info.id}.log"
         # Routers look for a log under the id that they know.
@@ -76,7 +76,7 @@ class PodProcess:
             await self._leave(f"did not start: {cause}")
             raise WarmpodError(self.ended)
         self._followers.serving = True
-        self._vitals = Vitals(self._process.pid, self._pulse, token_for(self.spec.secret, self.spec.info.alive_url))
+        self._vitals = Vitals(self._process.pid, self._heartbeat, token_for(self.spec.secret, self.spec.info.alive_url))
         with suppress(RedisError, OSError):
             await self._redis.delete(self._names.key("failures", self.spec.info.group))
         await self._note("ready", f"Pod {self.spec.info.id} is ready on {self.spec.info.node}.")
@@ -99,7 +99,7 @@ class PodProcess:
         await self._watching
 
     def _launch(self) -> None:
-        self._pulse.phase = IMPORTING
+        self._heartbeat.phase = IMPORTING
         self._log.forget()
         self._process = start_child(self._followers.launch(self.spec), self._environment, self._log.pipe_path)
         if self.spec.info.device == "cpu":
@@ -110,7 +110,7 @@ class PodProcess:
         self._launch()
         async with self._session() as http:
             while self._running:
-                info = replace(self.spec.info, pid=self._process.pid, phase=START_PHASES[self._pulse.phase])
+                info = replace(self.spec.info, pid=self._process.pid, phase=START_PHASES[self._heartbeat.phase])
                 await self._write("starting", {rank.id: rank for rank in rank_infos(info)}, lease_s=3)
                 with suppress(aiohttp.ClientError, TimeoutError):
                     async with http.get(f"{info.url}/health") as reply:
@@ -149,7 +149,7 @@ class PodProcess:
         """Looks are counted, not seconds, so that an actor that was itself held up blames no engine."""
         looks: Counter[str] = Counter()  # since it was last well
         while True:
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(POLL_S)
             symptom, patience = await self._symptom()
             if not symptom:
                 looks.clear()

@@ -14,30 +14,30 @@ import psutil
 from aiohttp import web
 
 from cluster.index import leases
+from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.pod_api import TOKEN_HEADER, is_same_proof
-from cluster.protocol.pulse import Pulse
 
 State = Literal["serving", "busy", "frozen"]
-LOOK_EVERY_S, LOOKS_KEPT = 0.25, 5
+POLL_S, LOOKS_KEPT = 0.25, 5
 TURN_S = 1.0  # a loop that has not come round for this long is not serving
-LEAST_CPU_SHARE = 0.03  # of one core; the idle threads of a server that is stuck take less
+MIN_CPU_SHARE = 0.03  # of one core; the idle threads of a server that is stuck take less
 
 
 class Vitals:
-    def __init__(self, pid: int, pulse: Pulse, token: str) -> None:
-        self._server, self._pulse, self._token = psutil.Process(pid), pulse, token
+    def __init__(self, pid: int, heartbeat: Heartbeat, token: str) -> None:
+        self._server, self._heartbeat, self._token = psutil.Process(pid), heartbeat, token
         self._looks: deque[tuple[float, float]] = deque(maxlen=LOOKS_KEPT)  # the time, and the server's CPU time
 
     @property
     def state(self) -> State:
         now = time.monotonic()
-        if now - self._pulse.turned_at < TURN_S:
+        if now - self._heartbeat.turned_at < TURN_S:
             return "serving"
         try:
             if self._server.status() == psutil.STATUS_RUNNING:  # also while it waits for a core
                 return "busy"
             looked_at, cpu_s = self._looks[0]
-            return "busy" if self._cpu_s() - cpu_s > LEAST_CPU_SHARE * (now - looked_at) else "frozen"
+            return "busy" if self._cpu_s() - cpu_s > MIN_CPU_SHARE * (now - looked_at) else "frozen"
         except (psutil.Error, IndexError):
             return "frozen"
 
@@ -60,7 +60,7 @@ class Vitals:
     async def _look(self) -> None:
         while True:
             self._looks.append((time.monotonic(), self._cpu_s()))
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(POLL_S)
 
     async def _stand_in(self, renew_lease: Callable[[], Awaitable[None]]) -> None:
         while self._server.is_running() and leases.not_cancelled():

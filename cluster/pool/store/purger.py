@@ -12,7 +12,7 @@ from contextlib import suppress
 from redis import RedisError
 
 from cluster.index import leases
-from cluster.index.directives import DirectiveCopy
+from cluster.index.control_state import ControlCopy
 from cluster.index.schema import Names
 from cluster.pool.store.names import Piece, is_purged
 from cluster.pool.store.room import StoreFull
@@ -27,7 +27,7 @@ class Purger:
     def __init__(self, redis: leases.Client, names: Names, backend: Backend, secret: str) -> None:
         self.purged_ms = 0  # every server has been swept for the purges up to this time
         self._redis, self._names, self._backend = redis, names, backend
-        self._directives = DirectiveCopy(redis, names, secret)
+        self._control = ControlCopy(redis, names, secret)
         self._purges = Purges({})
         # Each server holds the time of the last purge that it was swept for, so a new evictor does not sweep again.
         self._marker = f"purged-{hmac.digest(secret.encode(), names.store_inbox.encode(), 'sha256').hex()[:16]}"
@@ -39,11 +39,11 @@ class Purger:
 
     async def follow(self) -> bool:
         """Returns whether a sweep has become due."""
-        latest_ms, number = self._purges.latest_ms, self._directives.current.number
+        latest_ms, number = self._purges.latest_ms, self._control.current.number
         try:
-            await self._directives.read()
-            if self._directives.current.number != number:
-                self._purges = Purges(self._directives.current.purges)
+            await self._control.read()
+            if self._control.current.number != number:
+                self._purges = Purges(self._control.current.purges)
             reports_were_lost = await self._reports_were_lost()
         except (RedisError, OSError):
             self._index_was_away = True
@@ -75,7 +75,7 @@ class Purger:
 
     def sweep(self) -> None:
         """It blocks. A server that is down is swept by the first call after it is back."""
-        times_ms, late = self._directives.current.purges, list(self._late)
+        times_ms, late = self._control.current.purges, list(self._late)
         if not times_ms:
             return
         servers = self._backend.servers().values()

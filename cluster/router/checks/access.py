@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from starlette.datastructures import Headers
 
 from cluster.config.settings import Config
-from cluster.index.directives import DirectiveCopy, Grant, Keyring
+from cluster.index.control_state import ControlCopy, Grant, Keyring
 from cluster.protocol.tenancy import tenant_name
 from cluster.router.refusal import Refusal
 
@@ -15,13 +15,13 @@ from cluster.router.refusal import Refusal
 class Access:
     """Keys are looked up by their digests, so the time taken tells nothing of a key."""
 
-    def __init__(self, config: Config, secret: str, launched_at: float, directives: DirectiveCopy) -> None:
-        self._secret, self._directives = secret.encode(), directives
+    def __init__(self, config: Config, secret: str, launched_at: float, control: ControlCopy) -> None:
+        self._secret, self._control = secret.encode(), control
         self.launched = self.keyring_of(config, launched_at)
 
     @property
     def keyring(self) -> Keyring:
-        shared = self._directives.current.keyring
+        shared = self._control.current.keyring
         return shared if shared and shared.read_at >= self.launched.read_at else self.launched
 
     @property
@@ -30,7 +30,7 @@ class Access:
         return "" if self.keyring.tenants else None
 
     def purged_at_ms(self, tenant: str | None) -> int:
-        return self._directives.current.purges.get(tenant_name(tenant), 0)
+        return self._control.current.purges.get(tenant_name(tenant), 0)
 
     def keyring_of(self, config: Config, read_at: float) -> Keyring:
         usual_tenant = "" if config.tenants else None

@@ -9,8 +9,8 @@ import msgspec
 
 from cluster.config.settings import Limits
 from cluster.protocol.pod_api import INTERNAL_FIELDS
-from cluster.router.checks.census import check_counts
 from cluster.router.checks.fit import check_lists
+from cluster.router.checks.json_counts import check_counts
 from cluster.router.checks.weight import count_sequences
 from cluster.router.refusal import Refusal
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from cluster.compat.releases import V32, V35, release_of
+from cluster.config.vllm_releases import V32, V35, release_of
 from cluster.routing.fleet_view import PodLoad, ReadyPods
 
 # A list of what is allowed, since vLLM also has routes that load adapters, pause the engine or run code.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import json
 
-MOST_WAITING = 1000
+MAX_WAITING = 1000
 STANDARD_OUTPUT = "-"
 
 
@@ -21,7 +21,7 @@ class LineFile:
         return self._handed > self._written
 
     def add(self, line: object) -> None:
-        if self._handed - self._written >= MOST_WAITING:
+        if self._handed - self._written >= MAX_WAITING:
             self.problem = f"A router leaves requests out of {self._path}, which is too slow to write."
             return
         self._handed += 1

@@ -10,7 +10,7 @@ from cluster.index.mirror import Mirror
 from cluster.index.schema import RequestRecord
 from cluster.protocol.pod_info import TraceExport
 
-LOOK_EVERY_S = 0.05
+POLL_S = 0.05
 
 
 class Spans:
@@ -28,7 +28,7 @@ class Spans:
         while True:
             if (export := self._wanted()) and export != self._export:
                 await self._connect(export)
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(POLL_S)
 
     def close(self) -> None:
         if self._provider:

@@ -12,10 +12,10 @@ from cluster.router.tokenize.chat import Shape, shared_start
 from cluster.router.tokenize.shared_cache import SharedCache
 from cluster.routing.placement import CERTAIN, SYSTEM_END, Anchor
 
-MOST_APPLICATIONS, MOST_CHATS = 5_000, 100_000
+MAX_APPLICATIONS, MAX_CHATS = 5_000, 100_000
 # The chance that a last message is dropped or rewritten, before an application has shown its habit.
 AFTER_ANOTHER_OF_THE_USERS, AFTER_AN_ANSWER, WEIGHT_TURNS = 0.8, 0.05, 2
-LEAST_CHANCE = 0.15
+MIN_CHANCE = 0.15
 TRIALS, TRIAL_EVERY = 3, 50  # for a template that has kept an application's history so far
 STAND_IN = "\N{SNOWMAN}"
 
@@ -33,9 +33,9 @@ class _Application:
 class Anchors:
     def __init__(self, calls: Callable[[str, bytes, str | None], Awaitable[list[Call]]]) -> None:
         self._calls = calls
-        self._applications: SharedCache[tuple[str, int], _Application] = SharedCache(MOST_APPLICATIONS)
-        self._divergences: SharedCache[int, int] = SharedCache(MOST_CHATS)
-        self._whole, self._but_last = Recent(MOST_CHATS), Recent(MOST_CHATS)
+        self._applications: SharedCache[tuple[str, int], _Application] = SharedCache(MAX_APPLICATIONS)
+        self._divergences: SharedCache[int, int] = SharedCache(MAX_CHATS)
+        self._whole, self._but_last = Recent(MAX_CHATS), Recent(MAX_CHATS)
 
     async def find(
         self, path: str, body: dict[str, Any], shape: Shape, tokens: Sequence[int], tenant: str | None
@@ -51,7 +51,7 @@ class Anchors:
         anchors = [Anchor(application.system_tokens, SYSTEM_END)]
         before, last = [None, *(message.get("role") for message in shape.messages[-2:])][-2:]
         chance = self._rewrite_chance(application, shape, last in ("user", "system", "developer") and before == "user")
-        if chance >= LEAST_CHANCE and len(shape.chain) > 2:
+        if chance >= MIN_CHANCE and len(shape.chain) > 2:
             other = "user" if before == "assistant" else "assistant"
             anchors.append(Anchor(await shared_with(-1, *dict.fromkeys([other, "user"])), chance))
 

@@ -36,11 +36,11 @@ from vllm.renderers import hf
 from vllm.renderers.registry import renderer_from_config
 
 from cluster.compat.presence import find_broken, replace_name, require
-from cluster.compat.served_models import served_models
-from cluster.compat.tokenizing import add_shortcut, fingerprint, plain_backend, text_digest
 from cluster.config.flag_trial import flags_for_rendering
+from cluster.config.vllm_app import served_models
 from cluster.config.vllm_args import new_parser, parse_flags
 from cluster.prefix.keys import Call, Prompt, adapters_salt
+from cluster.protocol.handed_ids import add_shortcut, fingerprint, plain_backend, text_digest
 from cluster.protocol.pod_info import LoadedAdapter
 from cluster.router.checks.weight import answer_limit
 from cluster.router.tokenize.anchors import Anchors

@@ -10,11 +10,11 @@ from cluster.router.tokenize.shared_cache import SharedCache
 from cluster.routing.seen import marks_of
 
 STRETCH_TOKENS = 512
-MOST_STRETCHES = 20_000  # of 6 KB at most, with their keys and marks
+MAX_STRETCHES = 20_000  # of 6 KB at most, with their keys and marks
 
 
 class Hashes:
-    def __init__(self, digest: Callable[[object], bytes], most_stretches: int = MOST_STRETCHES) -> None:
+    def __init__(self, digest: Callable[[object], bytes], most_stretches: int = MAX_STRETCHES) -> None:
         self._digest = digest
         self._keys: SharedCache[Hashable, tuple[bytes, list[int]]] = SharedCache(most_stretches)
         self._marks: SharedCache[Hashable, list[int]] = SharedCache(most_stretches)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from cluster.compat.presence import replace_name
-from cluster.compat.threads import carry_context
+from cluster.config.patching import replace_name
+from cluster.config.vllm_app import carry_context
 from cluster.prefix.keys import GivenImage
 from cluster.protocol.images import image_options
 

@@ -3,16 +3,16 @@
 from array import array
 from dataclasses import dataclass, field, replace
 
-from cluster.compat.placeholders import count_tokens_of, expand_placeholders
 from cluster.prefix.keys import Call, GivenImage, Media, Prompt
 from cluster.protocol.images import HeldImage, ImageQuestion, media_name, name_by_content, name_by_uuid
+from cluster.protocol.placeholders import count_tokens_of, expand_placeholders
 from cluster.router.tokenize.image_header import file_in, size_of
 from cluster.router.tokenize.image_sizer import ImageSizer
 from cluster.router.tokenize.media import hash_url
 from cluster.router.tokenize.shared_cache import SharedCache
 
-MOST_HEADERS, MOST_NEW_SIZES = 32, 4  # for one request
-MOST_QUESTIONS = 128  # they travel in a header
+MAX_HEADERS, MAX_NEW_SIZES = 32, 4  # for one request
+MAX_QUESTIONS = 128  # they travel in a header
 
 
 @dataclass
@@ -72,7 +72,7 @@ class RequestImages:
         media = [Media(*span, prefix + image.name if image else "") for span, image in zip(spans, held, strict=True)]
         known_tokens = min((item.offset for item in media if not item.name), default=len(tokens))
         prompt = replace(call.prompt, tokens=array("I", tokens), media=tuple(sorted(media)))
-        return ExpandedPrompt(prompt, known_tokens, len(call.prompt.tokens), questions[:MOST_QUESTIONS])
+        return ExpandedPrompt(prompt, known_tokens, len(call.prompt.tokens), questions[:MAX_QUESTIONS])
 
     def _source(self, image: GivenImage) -> str:
         """vLLM looks an image up by its uuid, whatever comes with it."""
@@ -82,7 +82,7 @@ class RequestImages:
 
     async def _inspect(self, image: GivenImage) -> HeldImage | None:
         """A client's options for the processor could make it take any amount of memory, so the router runs none."""
-        if not (image.url and image.usual_processing) or self.headers_read >= MOST_HEADERS:
+        if not (image.url and image.usual_processing) or self.headers_read >= MAX_HEADERS:
             return None
         if not (file := file_in(self.urls.get(image.url, image.url))):
             return None
@@ -91,7 +91,7 @@ class RequestImages:
             return None
         if not self.sizer.knows(size):
             self.new_sizes += 1
-            if self.new_sizes > MOST_NEW_SIZES:
+            if self.new_sizes > MAX_NEW_SIZES:
                 return None
         if not (placeholder := await self.sizer.placeholder(size)):
             return None

@@ -8,13 +8,13 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from cluster.compat.placeholders import pack_placeholder
+from cluster.protocol.placeholders import pack_placeholder
 from cluster.router.tokenize.image_header import Size
 
 USUAL_SIZE = (1024, 768)
 # The processor's time and memory grow with the image. A larger one is left for a pod to report.
-MOST_PIXELS, LONGEST_SIDE = 1 << 22, 8192
-MOST_SIZES, MOST_WAITING = 10_000, 2
+MAX_PIXELS, LONGEST_SIDE = 1 << 22, 8192
+MAX_SIZES, MAX_WAITING = 10_000, 2
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class ImageSizer:
         self.processor = processor
         self.usual = self._measure(USUAL_SIZE)  # there is none if this model's images cannot be followed
         self._thread = ThreadPoolExecutor(1, "image-sizer")
-        self._placeholders: LRUCache[Size, Future[bytes | None]] = LRUCache(MOST_SIZES)
+        self._placeholders: LRUCache[Size, Future[bytes | None]] = LRUCache(MAX_SIZES)
         self._waiting: list[Future[bytes | None]] = []
         self._lock = threading.Lock()
 
@@ -34,12 +34,12 @@ class ImageSizer:
         return size in self._placeholders
 
     async def placeholder(self, size: Size) -> bytes | None:
-        if size[0] * size[1] > MOST_PIXELS or max(size) > LONGEST_SIDE:
+        if size[0] * size[1] > MAX_PIXELS or max(size) > LONGEST_SIDE:
             return None
         with self._lock:
             if (future := self._placeholders.get(size)) is None:
                 self._waiting = [each for each in self._waiting if not each.done()]
-                if len(self._waiting) >= MOST_WAITING:
+                if len(self._waiting) >= MAX_WAITING:
                     return None
                 future = self._placeholders[size] = self._thread.submit(self._measure, size)
                 self._waiting.append(future)

@@ -12,9 +12,9 @@ from msgspec import json
 from cluster.prefix.keys import Call
 from cluster.router.tokenize.shared_cache import SharedCache
 
-MOST_BYTES = 128 << 20
+MAX_BYTES = 128 << 20
 MESSAGE_BYTES = 400  # beside its text
-MOST_NEW_MESSAGES = 64
+MAX_NEW_MESSAGES = 64
 
 
 @dataclass
@@ -29,14 +29,14 @@ class KnownChat:
 
 class KnownChats:
     def __init__(self) -> None:
-        self._chats: SharedCache[int, KnownChat] = SharedCache(MOST_BYTES, _size_bytes)
+        self._chats: SharedCache[int, KnownChat] = SharedCache(MAX_BYTES, _size_bytes)
 
     def take(self, names: list[int]) -> KnownChat | None:
         """The longest chat that this one goes on from. Its next turn will take its place."""
-        return self._chats.take_first(reversed(names[-MOST_NEW_MESSAGES:]))
+        return self._chats.take_first(reversed(names[-MAX_NEW_MESSAGES:]))
 
     def keep(self, names: list[int], chat: KnownChat) -> None:
-        if _size_bytes(chat) <= MOST_BYTES:
+        if _size_bytes(chat) <= MAX_BYTES:
             self._chats[names[-1]] = chat
 
 

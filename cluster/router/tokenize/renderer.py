@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import uvloop
 from msgspec import json
 
-from cluster.compat.importing import importing_for_good
-from cluster.compat.releases import installed_version
-from cluster.compat.validation import stop_at_first_bad_item
+from cluster.config.importing import importing_for_good
+from cluster.config.vllm_app import stop_at_first_bad_item
+from cluster.config.vllm_releases import installed_version
 from cluster.prefix.keys import Call, probes_of, tenants_salt
 from cluster.prefix.layout import Scheme
 from cluster.protocol.images import HeldImage, media_name
@@ -38,8 +38,8 @@ LARGE_BODY_BYTES = 256 << 10  # larger ones are worked on apart, so that the oth
 LARGE_BODY_OBJECTS = 2000  # as are those with more, since an object costs far more than its bytes
 LARGE_THREAD, LARGE_THREADS = "large-renderer", 3
 # The rest wait, so that a burst's first requests do not take the interpreter from those that must be refused.
-MOST_ON_A_THREAD = 8
-MOST_REPORTED_IMAGES, MOST_SYSTEM_PROMPTS = 200_000, 5000
+MAX_ON_A_THREAD = 8
+MAX_REPORTED_IMAGES, MAX_SYSTEM_PROMPTS = 200_000, 5000
 
 
 class TooLong(Exception):
@@ -51,7 +51,7 @@ class _RenderThread:
 
     def __init__(self, name: str) -> None:
         self.running = 0
-        self._places = asyncio.Semaphore(MOST_ON_A_THREAD)
+        self._places = asyncio.Semaphore(MAX_ON_A_THREAD)
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name=name, daemon=True).start()
 
@@ -70,8 +70,8 @@ class Renderer:
         self.dry_runs: dict[RenderSettings, DryRun] = {}
         self._digest: Callable[[object], bytes]
         self._hashes = Hashes(lambda value: self._digest(value))
-        self._reported_images: SharedCache[str, HeldImage] = SharedCache(MOST_REPORTED_IMAGES)
-        self._phrases: SharedCache[int, tuple[Phrase, ...]] = SharedCache(MOST_SYSTEM_PROMPTS)
+        self._reported_images: SharedCache[str, HeldImage] = SharedCache(MAX_REPORTED_IMAGES)
+        self._phrases: SharedCache[int, tuple[Phrase, ...]] = SharedCache(MAX_SYSTEM_PROMPTS)
         self._thread = _RenderThread("renderer")
         self._loading_thread = _RenderThread("tokenizer-loader")  # a load blocks, and can wait for a download
         self._large_threads = [_RenderThread(LARGE_THREAD) for _ in range(LARGE_THREADS)]

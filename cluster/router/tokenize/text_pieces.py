@@ -13,15 +13,15 @@ from typing import Any
 
 from cluster.router.tokenize.shared_cache import SharedCache
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 ENTRY_BYTES = 400  # the cache's own, beside a piece's text and ids
 INLINE_CHARACTERS = 2000  # more is tokenized on a thread, so that other requests go on
-MOST_CUTS = 2000
+MAX_CUTS = 2000
 Piece = tuple[str, "array[int]"]
 
 
 class TextPieces:
-    def __init__(self, backend: Any, most_bytes: int = MOST_BYTES, context_tokens: float = inf) -> None:
+    def __init__(self, backend: Any, most_bytes: int = MAX_BYTES, context_tokens: float = inf) -> None:
         self._backend, self._context_tokens = backend, context_tokens
         self._adds_tokens = backend.num_special_tokens_to_add(False) > 0
         cuts = cutting_tokens(list(backend.get_added_tokens_decoder().values()))
@@ -69,7 +69,7 @@ def cutting_tokens(added: list[Any]) -> list[str]:
         and not any(text.startswith(each) or each.startswith(text) for each in stripping)
         and text not in starts_of_tails  # no other token can begin before it and cover its start
         and not any(text[:end] in tails for end in range(1, len(text)))
-    ][:MOST_CUTS]
+    ][:MAX_CUTS]
 
 
 def _any_of(texts: list[str]) -> str:

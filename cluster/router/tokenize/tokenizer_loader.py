@@ -12,7 +12,7 @@ from cluster.prefix.layout import Scheme
 from cluster.protocol.pod_info import LoadedAdapter, PodInfo, RenderSettings
 from cluster.router.tokenize.renderer import Renderer
 
-LOOK_EVERY_S = 0.05
+POLL_S = 0.05
 RELOAD_AFTER_S = 30  # after a failure
 
 log = logging.getLogger(__name__)
@@ -74,12 +74,12 @@ class TokenizerLoader:
                     await self._load(info)
             self.phase = ""
             self._follow_adapters()
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(POLL_S)
 
     def _follow_adapters(self) -> None:
         """While pods differ, the one that is furthest on decides. Each pod salts by what it has itself."""
-        following = [info for info in self._ready_infos() if info.directives is not None]
-        following.sort(key=lambda info: (not info.reload_problems, info.directives))
+        following = [info for info in self._ready_infos() if info.control_number is not None]
+        following.sort(key=lambda info: (not info.reload_problems, info.control_number))
         for render_settings, adapters in {info.render_settings: info.adapters for info in following}.items():
             dry_run = self._renderer.dry_runs.get(render_settings)
             if dry_run and adapters != self._adapters.get(render_settings, {}):

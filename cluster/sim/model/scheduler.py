@@ -12,7 +12,7 @@ from cluster.sim.model.token_gaps import TokenGaps
 from cluster.sim.setup import Setup
 
 # A preempted answer starts again here, so two requests could go on restoring into the pages that the other needs.
-MOST_STARVED = 3  # after that, a request computes what it lacks
+MAX_STARVED = 3  # after that, a request computes what it lacks
 
 
 class Engine:
@@ -164,7 +164,7 @@ class Engine:
             victim.prefill.done_tokens = None
             if not self.running:
                 victim.starved += 1
-            if victim.starved > MOST_STARVED:
+            if victim.starved > MAX_STARVED:
                 victim.restore = False
             for ended in (self._ending, self._prefilled):
                 ended[:] = [each for each in ended if each is not victim]

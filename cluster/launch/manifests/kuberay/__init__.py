@@ -3,7 +3,7 @@
 from typing import Any
 
 from cluster.config.nodes import nodes_per_pod
-from cluster.config.settings import MOST_ROUTERS, Config, Group
+from cluster.config.settings import MAX_ROUTERS, Config, Group
 from cluster.errors import WarmpodError
 from cluster.launch.manifests import common
 from cluster.launch.manifests.kuberay import network, operator_rules, ray_groups, redis_pods, spares, state_volume
@@ -13,7 +13,7 @@ from cluster.launch.serve_file import serve_config
 
 def render(config: Config) -> str:
     metrics_need_key = config.has_keys or not config.allow_no_key
-    config, _ = common.for_a_fleet(config, nodes=MOST_ROUTERS)  # each gets a worker of its own
+    config, _ = common.for_a_fleet(config, nodes=MAX_ROUTERS)  # each gets a worker of its own
     _check(config)
     objects, settings = Objects.of(config), config.fleet.kubernetes
     config.fleet = config.fleet.model_copy(update={"hosts": []})  # or status would name them as idle

@@ -1,0 +1,92 @@
+"""Counters as status and the dashboard give them."""
+
+from dataclasses import asdict
+from typing import Any
+
+from cluster.admin.advice import CacheSetup, advise
+from cluster.index.counters import TTFT_BOUNDS, USAGE_FIELDS, Counters, quantile
+from cluster.protocol.pod_info import PodInfo
+from cluster.routing.reasons import HABITS, LABELS
+
+POOL_FAULTS = (
+    "failed_restores",
+    "missing_entries",
+    "corrupt_entries",
+    "store_errors",
+    "dropped_writes",
+    "peer_errors",
+    "reused_slots",
+)
+
+
+def figures(counters: Counters) -> dict[str, Any]:
+    return {
+        "hbm": {"hit_tokens": counters.hbm_hit_tokens, "query_tokens": counters.hbm_query_tokens},
+        "external": {"hit_tokens": counters.external_hit_tokens, "query_tokens": counters.external_query_tokens},
+        "requests": counters.requests,
+        "tokenized_once": counters.tokenized_once,
+        "prompt_tokens": counters.hit_tokens + sum(counters.computed.values()),
+        "cached_tokens": counters.hit_tokens,
+        "computed": {reason: counters.computed.get(reason, 0) for reason in LABELS},
+        "habits": {habit: counters.habits.get(habit, 0) for habit in HABITS},
+        "prefill_saved_s": round(counters.saved_s, 3),
+        "ttft_s": {
+            "mean": round(counters.ttft_s / counters.requests, 6) if counters.requests else None,
+            "p50": quantile(TTFT_BOUNDS, counters.ttft_buckets, 0.5),
+            "p90": quantile(TTFT_BOUNDS, counters.ttft_buckets, 0.9),
+        },
+        "pool_faults": {name: getattr(counters, name) for name in POOL_FAULTS},
+        "peers": {
+            "restores": counters.peer_restores,
+            "restored_bytes": counters.peer_restored_bytes,
+            "taken_over_bytes": counters.taken_over_bytes,
+        },
+        "split": {
+            "requests": counters.split_requests,
+            "failed": counters.failed_splits,
+            "tail_tokens": counters.split_tail_tokens,
+            "read_ahead_bytes": counters.read_ahead_bytes,
+        },
+        "predictions": {
+            "requests": counters.predictions,
+            "exact": counters.exact_predictions,
+            "error_tokens": counters.prediction_error_tokens,
+        },
+    }
+
+
+def usage_rows(usage: Counters) -> list[dict[str, Any]]:
+    """One for each tenant and model that has had a request."""
+    rows = []
+    for name, counts in sorted(usage.usage.items()):
+        tenant, _, model = name.partition(" ")
+        if any(counts):
+            rows.append({"tenant": tenant, "model": model} | dict(zip(USAGE_FIELDS, counts, strict=False)))
+    return rows
+
+
+def usage_by_tenant(usage: Counters, known_tenants: list[str]) -> dict[str, dict[str, Any]]:
+    tenants: dict[str, dict[str, Any]] = {}
+    rows = usage_rows(usage)
+    for name in sorted({*known_tenants, *(row["tenant"] for row in rows)}):
+        tenants[name] = dict.fromkeys(USAGE_FIELDS, 0) | {"models": {}}
+    for row in rows:
+        tenant = tenants[row["tenant"]]
+        tenant["models"][row["model"]] = {name: row[name] for name in USAGE_FIELDS}
+        tenant |= {name: tenant[name] + row[name] for name in USAGE_FIELDS}
+    return tenants
+
+
+def advice_for(counters: Counters, infos: list[PodInfo], placing: bool) -> list[dict[str, Any]]:
+    layouts = [info.layout for info in infos if info.layout]
+    if not (coarsest := max(layouts, key=lambda layout: layout.match_tokens, default=None)):
+        return []
+    setup = CacheSetup(
+        host_bytes=min((info.pool.host_bytes * info.ranks for info in infos if info.pool), default=0),
+        has_store=any(info.space for info in infos),
+        match_tokens=coarsest.match_tokens,
+        has_mamba=any(group.kind == "mamba" for group in coarsest.groups),
+        placing=placing,
+        has_peers=any(info.pool and info.pool.peer_space for info in infos),
+    )
+    return list(map(asdict, advise(counters.computed | counters.habits, sum(counters.computed.values()), setup)))

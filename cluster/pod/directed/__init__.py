@@ -1,1 +1,0 @@
-"""How a running pod follows the operator's commands."""

@@ -1,0 +1,248 @@
+"""What `deploy render` and a router make of flags, with vLLM's real parser."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+from vllm.config import ParallelConfig
+
+from cluster.config import known_flags
+from cluster.config.config_file import load_config
+from cluster.config.devices import devices_per_pod
+from cluster.config.flag_check import WITHOUT_DEVICE, check_flags
+from cluster.config.flag_trial import flags_for_rendering, try_flags
+from cluster.config.settings import Config
+from cluster.config.vllm_args import VLLM_VERSION, new_parser
+from cluster.config.vllm_releases import TESTED
+from cluster.errors import WarmpodError
+from cluster.launch.doctor import probe
+from cluster.pod import run as pod_run
+from cluster.pod.spec import PodSpec
+from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE
+from cluster.router.tokenize.dry_run import DryRun
+from scripts.list_flags import list_flags
+from tests.support import releases
+from tests.support.fake import info
+from tests.support.real import ROOT, WARMPOD
+
+LISTS = Path(known_flags.__file__).with_name("release_flags")
+INSTALLED = ".".join(VLLM_VERSION.split(".")[:2])
+FOLDERS = {release.removesuffix(".0"): folder for release, folder in releases.FOLDERS.items()}
+parser = cache(new_parser)
+
+
+def check(flags, allowed=(), **settings):
+    """Returns what it said."""
+    said, config = [], Config(**{"model": "m", "device": "cuda", "vllm_flags": flags} | settings)
+    check_flags(config.groups, allowed, said.append, partial(try_flags, parser(), VLLM_VERSION))
+    return said
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            "--tensor-paralel-size 4",
+            "--tensor-paralel-size is not a flag of vLLM (did you mean --tensor-parallel-size?)",
+        ),
+        ("--max-model-len banana", "--max-model-len is refused: invalid human_readable_int_or_auto value: 'banana'"),
+        ("--max-model-len", "--max-model-len is refused: expected one argument"),
+        ("--dtype bflaot16", "--dtype has no `bflaot16` (did you mean `bfloat16`?)"),
+        ("-cc.cudagraph_mod FULL", "-cc has no `cudagraph_mod` (did you mean `cudagraph_mode`?)"),
+        ("-cc.cudagraph_mode", "-cc is refused: expected a value"),
+        ("""-cc '{"cudagraph_capture_sizes": "many"}'""", "-cc is refused: "),
+        ("--max-num 4", "--max-num could be short for --max-num-"),
+        ("--enforce-eager true", "--enforce-eager is refused: `true` is neither a flag nor a value that one takes"),
+        ("max-model-len 4", "`max-model-len` is neither a flag nor a value that one takes"),
+        ("--async-scheduling-deph 2", "(did you mean --async-scheduling-depth?)"),
+        ("--async-scheduling-depth banana", "--async-scheduling-depth is refused: "),
+        ("--help", "--help is refused: it is no setting"),
+    ],
+)
+def test_a_mistake_is_named_with_its_likely_spelling(flags, message):
+    with pytest.raises(WarmpodError, match=f"^The pods `pod`: .*{re.escape(message)}"):
+        check(flags)
+
+
+def test_all_mistakes_come_at_once_each_with_the_groups_that_make_it():
+    groups = [{"name": "a"}, {"name": "b", "vllm_flags": "--hf-tokn s3cret"}]
+    with pytest.raises(WarmpodError) as raised:
+        check("--sed 1", pod_groups=groups)
+    assert str(raised.value).splitlines() == [
+        "The pods `a`, `b`: --sed is not a flag of vLLM (did you mean --seed?).",
+        "The pods `b`: --hf-tokn is not a flag of vLLM (did you mean --hf-token?).",
+        f"vLLM {VLLM_VERSION} checked this. If the pods' own vLLM takes it, add: --allow-flag sed --allow-flag hf-tokn",
+    ]
+
+
+def test_the_way_out_lets_one_flag_through_and_no_other():
+    assert check("--of_a_plugin=3 -tp 2", allowed=["of-a-plugin"]) == []
+    with pytest.raises(WarmpodError, match="--sed is not a flag"):
+        check("--of-a-plugin 3 --sed 1", allowed=["--of-a-plugin"])
+
+
+def test_flags_that_vllm_takes_pass_in_silence():
+    flags = "-tp 4 --tensor-parallel 2 --max_model_len=8k -O3 --seed -1 --keep-system-messages -cc.mode 3 -q ascend"
+    assert check(f"{flags} --served-model-name a 'b c' --chat-template /only/on/the/nodes.jinja") == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "needed"),
+    [
+        ("--async-scheduling-depth 2", "0.35 or 0.36"),
+        ("--disable-prefix-caching", "0.35 or 0.36"),
+        ("--all2all-backend mori", "0.35 or 0.36"),
+        ("--watchdog-config.timeout 5", "0.35 or 0.36"),
+        ("--enable-prefill-hold", "0.36"),
+        ("--enable-mamba-fine-grained-prefix-cache", "0.30"),
+        ("--mamba-cache-mode all", "0.30"),
+        ("--mamba-cache-mode align", "0.30 or 0.32"),
+    ],
+)
+def test_a_flag_of_only_some_releases_passes_with_a_note_that_names_them(flags, needed):
+    name = re.split("[ .]", flags)[0]
+    assert check(flags) == [f"The pods `pod` need vLLM {needed} for their {name}."]
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("deploy/examples/*.yaml")), ids=lambda path: path.stem)
+def test_the_examples_flags_suit_every_release(example):
+    said = []
+    check_flags(load_config(example, {}).groups, [], said.append, partial(try_flags, parser(), VLLM_VERSION))
+    assert said == []
+
+
+def test_a_key_that_only_another_release_has_passes():
+    keys = {release: flags["-cc"].words for release, flags in known_flags.flags_by_release().items()}
+    key = min(set().union(*keys.values()) - keys[INSTALLED])
+    [note] = check(f"-cc.{key} 1")
+    assert INSTALLED not in note
+
+
+def test_the_ascend_plugins_choices_pass_only_where_it_may_run():
+    flags = "--attention-config.indexer_kv_dtype int8 --kv-cache-dtype int8"
+    assert check(flags, device="910b") == check(flags, device=None) == []
+    with pytest.raises(WarmpodError, match="--attention-config"):
+        check(flags, device="cuda")
+
+
+@pytest.mark.parametrize(
+    "line", ["--tensor-parallel 2", "--prefill-context 2 -pp 3", "-t 4 --decode-context 2", "-dp 3 -tp 2"]
+)
+def test_the_devices_that_we_count_are_vllms_world_size(line):
+    args = parser().parse_args(flags := line.split())
+    kinds = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
+    sizes = {f"{kind}_parallel_size": getattr(args, f"{kind}_parallel_size") for kind in kinds}
+    assert devices_per_pod(flags) == ParallelConfig(**sizes, distributed_executor_backend="mp").world_size_across_dp > 1
+
+
+def test_ranks_that_only_vllm_can_see_are_not_rendered_as_one_device():
+    later = new_parser()
+    later.add_argument("--shards", dest="tensor_parallel_size", type=int)
+    groups = Config(model="m", vllm_flags="--shards 4").groups
+    with pytest.raises(WarmpodError, match=r"would get 1 device\(s\), but vLLM reads 4 rank"):
+        check_flags(groups, [], print, partial(try_flags, later, "0.99.0"))
+
+
+def test_without_vllm_a_misspelt_name_is_still_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    groups = Config(model="m", vllm_flags="-O3 --max-model 8k --tensor-paralel-size 4").groups
+    with pytest.raises(
+        WarmpodError, match=r"mean --tensor-parallel-size\?\)\.\n.*add: --allow-flag tensor-paralel-size$"
+    ):
+        check_flags(groups, [], print)
+    said = []
+    check_flags(groups, ["tensor-paralel-size"], said.append)
+    assert said == ["Only the names of the vLLM flags were checked: vLLM is not installed here."]
+
+
+def test_a_broken_vllm_is_named_and_does_not_stop_the_render(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text("raise ImportError('libcuda.so.1 is missing')")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
+    said = []
+    check_flags(Config(model="m", vllm_flags="-tp 2").groups, [], said.append)
+    assert said == [
+        "Only the names of the vLLM flags were checked: "
+        "the installed vLLM does not load (ImportError: libcuda.so.1 is missing)."
+    ]
+
+
+async def test_a_router_renders_despite_flags_of_another_release_or_device(tiny_model):
+    flags = "--async-scheduling-depth 2 --enable-mamba-fine-grained-prefix-cache --all2all-backend mori "
+    flags += "--kv-cache-dtype int8 -q ascend --disable-auto-tool-choice --chat-template 'A{{ messages[0].content }}'"
+    dry_run = await DryRun.load(tiny_model("attention"), shlex.split(flags), ("generate",), 1000)
+    body = json.dumps({"messages": [{"role": "user", "content": "bc"}]}).encode()
+    [call] = await dry_run.calls("/v1/chat/completions", body)
+    assert len(call.prompt.tokens) == len("Abc")
+
+
+def test_a_router_keeps_the_other_flags_in_their_order():
+    flags = "--enable-lora --no-enable-lora --mamba-cache-mode all --enable-lora --served a --disable-auto-tool-choice"
+    kept = "--enable-lora --no-enable-lora --enable-lora --served-model-name a --no-enable-auto-tool-choice"
+    assert flags_for_rendering(parser(), flags.split()) == kept.split()
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--chat-template-content-format novel", "does not take the pods' --chat-template-content-format, which chan"),
+        ("--novel 1", "does not know the pods' --novel, which may change a prompt's tokens"),
+    ],
+)
+def test_a_router_does_not_guess_past_a_flag_that_may_change_tokens(flags, reason):
+    with pytest.raises(WarmpodError, match=reason):
+        flags_for_rendering(parser(), flags.split())
+
+
+async def test_a_pod_spawns_its_workers_as_vllm_serve_does(monkeypatch, tmp_path):
+    def stop(model, flags):
+        raise InterruptedError(os.environ.get("VLLM_WORKER_MULTIPROC_METHOD"))
+
+    monkeypatch.setattr(os, "environ", {HEARTBEAT_VARIABLE: str(tmp_path / "pulse")})
+    monkeypatch.setattr(pod_run, "parse_flags", stop)  # the first call that may load a platform
+    with pytest.raises(InterruptedError, match=r"^spawn$"):
+        await pod_run.run(PodSpec(info=info("a"), cluster="c", flags=[], redis_url="", secret="", pool=None))
+
+
+def test_the_doctor_holds_each_groups_flags_to_the_nodes_own_vllm(monkeypatch):
+    flags = {"good": ["-tp", "2"], "bad": ["--max-model-len", "banana"], "other": ["--async-scheduling-depth", "2"]}
+    flags["other"] += ["--mamba-cache-mode", "all"]  # no release takes both
+    monkeypatch.setenv(probe.FLAGS_VARIABLE, json.dumps(flags))
+    refusals = probe.STEPS["flags"]("cpu")
+    assert refusals.keys() == {"bad", "other"} and "'banana'" in refusals["bad"]
+
+
+def test_the_list_of_flags_is_the_installed_releases():
+    assert sorted(file.stem for file in LISTS.iterdir()) == [f"{major}.{minor}" for major, minor in TESTED]
+    assert (LISTS / f"{INSTALLED}.txt").read_text() == list_flags(parser()), "see scripts/list_flags.py"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("release", FOLDERS)
+def test_the_list_of_flags_is_each_other_releases(release):
+    environment = os.environ | WITHOUT_DEVICE | {"PYTHONPATH": str(FOLDERS[release])}
+    environment["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"
+    listed = subprocess.check_output([sys.executable, "-m", "scripts.list_flags"], env=environment, cwd=ROOT, text=True)
+    assert (LISTS / f"{release}.txt").read_text() == listed
+
+
+@pytest.mark.long
+def test_the_command_prints_only_the_file_or_only_the_mistake_whichever_release_is_installed(tmp_path):
+    def render(flags, *options, path=ROOT):
+        (tmp_path / "c.yaml").write_text(f"model: nobody/nothing\nvllm_flags: {flags}")
+        command = [WARMPOD, "deploy", "render", "--config", "c.yaml", "--target", "serve", *options]
+        environment = os.environ | {"PYTHONPATH": f"{path}{os.pathsep}{ROOT}", "HF_HUB_OFFLINE": "1"}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    good = render("--tensor-parallel 2 --novel", "--allow-flag", "novel")
+    assert (good.returncode, good.stderr) == (0, "")
+    assert good.stdout.startswith("# Deploy it")
+    bad = render("--tensor-paralel-size 4 --max-model-len banana --mamba-cache-mode align", path=FOLDERS["0.35"])
+    assert (bad.returncode, bad.stdout) == (1, "")
+    assert "did you mean --tensor-parallel-size?" in bad.stderr and "'banana'" in bad.stderr
+    assert "vLLM 0.35" in bad.stderr and "mamba" not in bad.stderr

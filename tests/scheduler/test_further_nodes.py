@@ -1,0 +1,31 @@
+"""The engine cores that a data-parallel pod runs on its further nodes, where it has no server."""
+
+import os
+from argparse import Namespace
+from itertools import count
+from types import SimpleNamespace
+
+from cluster.engine import headless, pace
+from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE
+from tests.scheduler.test_pool import FULL, PROMPT
+from tests.support.scheduler import Engine
+
+
+def test_a_rank_waits_for_a_server_that_reads_nothing_only_on_the_servers_node(tmp_path, monkeypatch):
+    sleeps, waits = [], []
+
+    def answer_and_count_waits(args=None):
+        sleeps.clear()
+        Engine([FULL]).run(PROMPT, answer_tokens=30)
+        waits.append(len(sleeps))
+
+    clock = count(1e9, 0.6)  # long after any output; each step that waits then sleeps once
+    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=sleeps.append))
+    monkeypatch.setattr(pace, "LONGEST_WAIT_S", 1.5)
+    monkeypatch.setattr(headless, "run_headless", answer_and_count_waits)
+    monkeypatch.setattr(headless, "os", SimpleNamespace(environ=os.environ, _exit=lambda code: None))
+    monkeypatch.setenv(HEARTBEAT_VARIABLE, str(tmp_path / "pulse"))
+    answer_and_count_waits()
+    headless.run_workers(Namespace())
+    on_first_node, on_further_node = waits
+    assert on_first_node > 20 and on_further_node == 0

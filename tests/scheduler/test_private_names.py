@@ -1,0 +1,24 @@
+"""The list of private names against the installed vLLM. test_other_release.py runs this on the other releases."""
+
+import pytest
+import vllm
+
+from cluster.compat.presence import exists, replace_name
+from cluster.compat.private_names import PRIVATE_NAMES
+from cluster.config.vllm_releases import release_of
+
+
+def test_this_release_has_each_name_that_is_listed_for_it_and_no_other():
+    release = release_of(vllm.__version__)
+    assert [name for name in PRIVATE_NAMES if exists(name) != (release in name.releases)] == []
+
+
+def test_a_patch_of_a_name_that_is_gone_or_not_listed_raises():
+    class Scheduler:
+        def unlisted(self):
+            pass
+
+    with pytest.raises(AttributeError, match="_free_blocks"):
+        replace_name(Scheduler(), "_free_blocks", print)
+    with pytest.raises(LookupError, match="unlisted is not in the list"):
+        replace_name(Scheduler(), "unlisted", print)
