@@ -27,12 +27,10 @@ class Changes:
     mirror: Mirror
 
     async def make(self, edit: Callable[[ControlState], None], on_pods: bool = True) -> None:
-        if older := [name for name, number in (await self._applied(on_pods)).items() if number is None]:
-            raise Refusal(409, f"Finish the upgrade first. An earlier release still runs on {', '.join(older)}.")
         wanted = await self.control.change(edit)
 
         async def late() -> list[str]:
-            return [name for name, number in (await self._applied(on_pods)).items() if (number or 0) < wanted]
+            return [name for name, number in (await self._applied(on_pods)).items() if number < wanted]
 
         await self._wait_for(late)
 
@@ -49,7 +47,7 @@ class Changes:
         with suppress(RedisError, OSError):
             await add_event(self.redis, self.names, kind, message, pod, group)
 
-    async def _applied(self, on_pods: bool) -> dict[str, int | None]:
+    async def _applied(self, on_pods: bool) -> dict[str, int]:
         routers = decode_all(await leases.read(self.redis, self.names, "routers"), RouterState)
         applied = {f"the router {name}": state.control_number for name, state in routers.items()}
         if on_pods:

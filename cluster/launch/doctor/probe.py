@@ -14,7 +14,6 @@ from pathlib import Path
 
 from msgspec import Struct, json
 
-from cluster.compat.presence import require
 from cluster.config.flag_trial import try_flag
 from cluster.launch.ray_cluster import NO_REPORTS
 
@@ -115,7 +114,6 @@ def _open_transport(device: str) -> dict[str, str]:
 def _load_vllm(device: str) -> dict[str, str]:
     from cluster.config.vllm_args import VLLM_VERSION, platform_device
 
-    require("serving")
     return {"version": VLLM_VERSION, "device": platform_device()}
 
 

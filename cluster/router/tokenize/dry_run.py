@@ -35,8 +35,8 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.renderers import hf
 from vllm.renderers.registry import renderer_from_config
 
-from cluster.compat.presence import find_broken, replace_name, require
 from cluster.config.flag_trial import flags_for_rendering
+from cluster.config.patching import replace_name
 from cluster.config.vllm_app import served_models
 from cluster.config.vllm_args import new_parser, parse_flags
 from cluster.prefix.keys import Call, Prompt, adapters_salt
@@ -93,14 +93,14 @@ class _NoEngine:
         if type(self.renderer) is hf.HfRenderer:
             self._apply_on_thread = replace_name(self.renderer, "_apply_chat_template_async", self._apply_template)
             self.render_messages = replace_name(self.renderer, "render_messages_async", self._note_params)
-        backend = None if find_broken(["handed_ids"]) else plain_backend(self.renderer)
+        backend = plain_backend(self.renderer)
         self.fingerprint = fingerprint(backend)
         if backend:
             self.pieces = TextPieces(backend, context_tokens=self.model_config.max_model_len)
             add_shortcut(self.renderer, self._tokenize)
         self.sizer = None
-        can_capture = self.model_config.is_multimodal_model and not find_broken(["media_isolation", "images"])
-        if can_capture and self.renderer.mm_processor:  # there is none with `--language-model-only`
+        # There is no processor with `--language-model-only`.
+        if self.model_config.is_multimodal_model and self.renderer.mm_processor:
             capture_images(self.renderer)
             self.sizer = ImageSizer(self.renderer.mm_processor)
 
@@ -196,7 +196,6 @@ class DryRun:
     @classmethod
     async def load(cls, model: str, flags: list[str], tasks: tuple[str, ...], context_tokens: int) -> "DryRun":
         """It reads the model's config and tokenizer, but no weights."""
-        require("dry_run")
         _forget_files()
         parser = new_parser()
         flags = flags_for_rendering(parser, flags)

@@ -78,8 +78,7 @@ class TokenizerLoader:
 
     def _follow_adapters(self) -> None:
         """While pods differ, the one that is furthest on decides. Each pod salts by what it has itself."""
-        following = [info for info in self._ready_infos() if info.control_number is not None]
-        following.sort(key=lambda info: (not info.reload_problems, info.control_number))
+        following = sorted(self._ready_infos(), key=lambda info: (not info.reload_problems, info.control_number))
         for render_settings, adapters in {info.render_settings: info.adapters for info in following}.items():
             dry_run = self._renderer.dry_runs.get(render_settings)
             if dry_run and adapters != self._adapters.get(render_settings, {}):
