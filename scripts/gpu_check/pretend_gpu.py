@@ -80,6 +80,7 @@ def put_cuda_tensors_on_the_cpu(_):
     stream = Finished()
     replacements = {
         "set_device set_device_index set_stream synchronize empty_cache reset_peak_memory_stats": nothing,
+        "set_per_process_memory_fraction": nothing,
         "current_device current_device_index memory_allocated memory_reserved max_memory_allocated": always(0),
         "current_stream default_stream": always(stream),
         "device_index": always(stream),
@@ -120,7 +121,7 @@ class HostMemoryDriver:
     """For vLLM's default cache, which reserves addresses and maps memory later. Linux does the latter by itself."""
 
     ensure_context = set_access = map = unmap = create = release = free_reserved = nothing
-    granularity = always(2 << 20)
+    granularity = always(mmap.PAGESIZE)
 
     def __init__(self):
         self._reserved = []
