@@ -1,6 +1,8 @@
 """The variables of a pod's processes on this node."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import psutil
 import ray
@@ -12,6 +14,7 @@ from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Group
 from cluster.errors import WarmpodError
 from cluster.launch.cuda_home import compiler_variables
+from cluster.launch.vllm_metadata import add_vllm_metadata, unnamed_build
 
 # Left alone, vLLM reports its use, and finds its address by a route outwards.
 ENGINE_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -23,6 +26,10 @@ def engine_environment(group: Group, device: Profile, token: str | None) -> dict
     environment = inherited | device.environment | ({HF_TOKEN: token} if token else {}) | group.env
     if group.device == "cuda":
         environment |= compiler_variables(environment)
+    if group.device == "cpu" and (build := unnamed_build()):  # as `pip install warmpod[cpu]` leaves it
+        site = tempfile.mkdtemp(prefix="site-", dir=environment.get("VLLM_RPC_BASE_PATH"))
+        add_vllm_metadata(build, Path(site))
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), site]))
     return environment
 
 

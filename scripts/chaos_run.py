@@ -44,7 +44,7 @@ FAULTS = [
     *("freeze engine", "kill store"),
     *("kill haproxy", "silent connections", "demote index", "fill index", "move index"),
 ]
-WORDS = {"pod": "cluster.pod", "engine": "VLLM::EngineCore", "router": ":router"}
+WORDS = {"pod": "PodMiddleware", "engine": "VLLM::EngineCore", "router": ":router"}
 
 
 class Traffic:

@@ -133,7 +133,7 @@ class RouterApp:
         self._mirror = Mirror(self.redis, self.names, self._inflight.announce)
         self._mirror.on_images, self._mirror.on_lost = self._renderer.learn_images, self._lost_pods.put_nowait
         self._store_mirror = Mirror(self.redis, self.names.of_store, self._inflight.announce)
-        self.watch = PodWatch(self._mirror, self._http)
+        self.watch = PodWatch(self._mirror, self._http, self.redis, self.names)
         self._tokenizers = TokenizerLoader(self._renderer, self._mirror)
         mirrors = self._mirror, self._store_mirror
         self._routers = RouterCount(self.redis, self.names, self._inflight.router_id, config.least_routers)

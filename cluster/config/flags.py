@@ -14,6 +14,7 @@ import msgspec
 from cluster.config.known_flags import usual_name
 
 HASH_ALGORITHM = "sha256_cbor"  # the default pickles its input, and equal inputs can pickle differently
+DEFAULT_FLAGS = ("--prefix-caching-hash-algo", HASH_ALGORITHM, "--enable-prompt-tokens-details")  # later flags win
 # Each turns on vLLM's external or hybrid load balancing, in which one server reaches only some ranks (arg_utils.py).
 BALANCING_FLAGS = (
     *("--data-parallel-external-lb", "-dpe", "--data-parallel-multi-port-external-lb", "-dpm"),

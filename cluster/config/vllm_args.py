@@ -12,7 +12,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from cluster.config.chat_parsers import REASONING_RULES, TOOL_RULES, find_parser
 from cluster.config.chat_templates import keeping_system_messages
-from cluster.config.flags import HASH_ALGORITHM, flag_names
+from cluster.config.flags import DEFAULT_FLAGS, flag_names
+from cluster.errors import WarmpodError
 
 try:
     from vllm.entrypoints.common import cli_args
@@ -45,10 +46,18 @@ def platform_device() -> str:
 def parse_flags(model: str, flags: list[str], parser: ArgumentParser | None = None) -> tuple[Namespace, Any]:
     """Returns the arguments for vLLM's API server, and the model's config."""
     parser = parser or new_parser()
-    parser.set_defaults(model=model, prefix_caching_hash_algo=HASH_ALGORITHM, enable_prompt_tokens_details=True)
-    args = parser.parse_args(flags)
+    parser.set_defaults(model=model)
+    args = parser.parse_args([*DEFAULT_FLAGS, *flags])
     if args.model_tag:
         parser.error(f"unrecognized arguments: {args.model_tag}")
+    model_config = add_model_defaults(args, flags)
+    cli_args.validate_parsed_serve_args(args)
+    return args, model_config
+
+
+def add_model_defaults(args: Namespace, flags: list[str]) -> Any:
+    """Chooses the parsers and the template. `flags` are the operator's own. Returns the model's config."""
+    given = flag_names(flags)
     if args.tool_parser_plugin:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
@@ -59,13 +68,12 @@ def parse_flags(model: str, flags: list[str], parser: ArgumentParser | None = No
     if model_config.runner_type == "generate":
         tokenizer = cached_tokenizer_from_config(model_config)
         template = load_chat_template(args.chat_template) or getattr(tokenizer, "chat_template", None)
-        _add_parsers(args, model_config, str(template), given=flag_names(flags))
-        if args.keep_system_messages:
+        _add_parsers(args, model_config, str(template), given)
+        if "--keep-system-messages" in given:
             if not isinstance(template, str):
-                parser.error("--keep-system-messages needs a model with one Jinja chat template, or --chat-template")
-            args.chat_template = keeping_system_messages(str(template))
-    cli_args.validate_parsed_serve_args(args)
-    return args, model_config
+                raise WarmpodError("--keep-system-messages needs a model with one Jinja template, or --chat-template")
+            args.chat_template = keeping_system_messages(template)
+    return model_config
 
 
 def add_cache_defaults(args: Namespace, model_config: Any, fine_unit: bool) -> None:

@@ -40,11 +40,3 @@ def check_release(version: str, allow_untested: bool) -> str | None:
     if allow_untested:
         return f"{fact} Pods run it because `allow_untested_vllm` is set."
     raise WarmpodError(f"{fact} Install one of those, or set `allow_untested_vllm: true` to try this one.")
-
-
-def nearest_tested(version: str) -> set[Release]:
-    """The release itself if it is tested, or else its tested neighbours. A version with no number counts as new."""
-    release = release_of(version) or TESTED[-1]
-    older = [each for each in TESTED if each <= release]
-    newer = [each for each in TESTED if each >= release]
-    return {*older[-1:], *newer[:1]}

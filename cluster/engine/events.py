@@ -5,20 +5,23 @@ from typing import Any
 
 from vllm.distributed.kv_events import KVEventBatch
 
-from cluster.compat.features import Unpredictable
 from cluster.config.patching import replace_name
 from cluster.engine.inspect import pool_snapshot
+from cluster.errors import Unsupported
 from cluster.prefix.keys import short_key
 from cluster.protocol.reports import Event
 
 
 class EventTap:
-    """Stands in for the scheduler's event publisher, and passes everything on to it."""
+    """Stands in for the scheduler's event publisher, and passes everything on to it.
+
+    vLLM's own publisher can drop events, has no snapshot, and is not ordered with the answers.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self._manager = scheduler.kv_cache_manager
         if not self._manager.block_pool.enable_kv_cache_events:
-            raise Unpredictable("KV cache events are off")
+            raise Unsupported("KV cache events are off")
         pool_snapshot(self._manager.block_pool)  # tries its private names now, not in the middle of a step
         self.waiting: list[Any] = []
         self._publisher = replace_name(scheduler, "kv_event_publisher", self)

@@ -2,19 +2,19 @@
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import zmq
 from msgspec import json, msgpack
 
-from cluster.config.patching import replace_name
 from cluster.config.vllm_releases import has_ascend_030
+from cluster.engine.chunks import guard_chunks
 from cluster.engine.kv_role import keep_chunks_aligned
 from cluster.engine.pace import Pace
 from cluster.engine.reporter import Reporter, Send
 from cluster.engine.unwritten import UnwrittenPages
-from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE, open_heartbeat
+from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE, find_heartbeat
 from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
 
@@ -27,37 +27,27 @@ def pod_channel(rank: int) -> Send:
     return lambda message: socket.send(msgpack.encode(message))
 
 
-def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collection[str] = ()) -> type:
-    """The features that are `off` touch none of their names."""
-
+def hooked(scheduler_cls: type, open_channel: Callable[[int], Send]) -> type:
     class Hooked(scheduler_cls):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            if has_ascend_030():  # not one of the guards: a pod without those may still have a connector
-                keep_chunks_aligned(self)
-            self.warmpod_pages: UnwrittenPages | None = None
-            heartbeat_path = os.environ.get(HEARTBEAT_VARIABLE)
-            self.warmpod_pace = Pace(open_heartbeat(heartbeat_path)) if heartbeat_path and "flow" not in off else None
-            # The ranks of a dense model each have `data_parallel_rank` 0, as if they were alone (v1/engine/core.py).
-            send = open_channel(self.parallel_config.data_parallel_index)
-            self.warmpod = Reporter(self, send, off, self.warmpod_guard)
-
-        def warmpod_guard(self) -> None:
-            from cluster.engine.chunks import guard_chunks  # it imports vLLM's names
-
-            self.warmpod_pages = UnwrittenPages(self.kv_cache_manager)
-            guard_chunks(self)
+            heartbeat = find_heartbeat()
+            self.warmpod_pace = Pace(heartbeat) if HEARTBEAT_VARIABLE in os.environ else None
+            with heartbeat.blaming("hook"):
+                if has_ascend_030():
+                    keep_chunks_aligned(self)
+                self.warmpod_pages = UnwrittenPages(self.kv_cache_manager)
+                guard_chunks(self)
+                # The ranks of a dense model each have `data_parallel_rank` 0, as if alone (v1/engine/core.py).
+                self.warmpod = Reporter(self, open_channel(self.parallel_config.data_parallel_index))
 
         def add_request(self, request: Any) -> None:
-            if "prediction" not in off and request.sampling_params is not None:  # a pooling request has no mode
+            if request.sampling_params is not None:  # a pooling request has no mode
                 # In the other mode, which any client can ask for, vLLM announces blocks again, and unreal states.
-                replace_name(request, "kv_cache_report_mode", "incremental")
+                request.kv_cache_report_mode = "incremental"
             request.warmpod_checkpoints = request.warmpod_superseded = ()
             request.warmpod_exported = 0
             request.warmpod_owner = request.warmpod_pin = request.warmpod_movable_tail = None
-            if not (self.warmpod.steering or self.warmpod.owners):
-                super().add_request(request)
-                return
             known = request.request_id in self.requests  # then it is more input for a running session
             super().add_request(request)
             text = (request.trace_headers or {}).get(SCHEDULER_HINTS)
@@ -73,8 +63,7 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send], off: Collec
             if self.warmpod_pace:
                 self.warmpod_pace.wait()
             self.warmpod.begin_step()
-            if self.warmpod_pages:
-                self.warmpod_pages.prefills.clear()
+            self.warmpod_pages.prefills.clear()
             if not (self.warmpod.steering and self.warmpod.steering.busy):
                 return super().schedule(*args, **kwargs)
             with self.warmpod.steering.step(self.warmpod.prefill_tokens_per_s):

@@ -10,9 +10,9 @@ from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_coordinator, kv_cache_utils
 from vllm.v1.request import Request
 
-from cluster.compat.features import Unpredictable
 from cluster.config.flags import HASH_ALGORITHM
 from cluster.config.vllm_releases import has_ascend_030
+from cluster.errors import Unsupported
 from cluster.prefix.keys import probe_prompts, probes_of, short_key
 from cluster.prefix.layout import CacheGroup, Kind, Layout, Scheme
 from cluster.protocol.reports import Event
@@ -34,16 +34,16 @@ def read_layout(scheduler: Any) -> Layout:
     manager = scheduler.kv_cache_manager
     coordinator = manager.coordinator
     if not manager.enable_caching:
-        raise Unpredictable("prefix caching is off")
+        raise Unsupported("prefix caching is off")
     if (algorithm := scheduler.cache_config.prefix_caching_hash_algo) != HASH_ALGORITHM:
-        raise Unpredictable(f"it hashes with {algorithm}, not {HASH_ALGORITHM}")
+        raise Unsupported(f"it hashes with {algorithm}, not {HASH_ALGORITHM}")
     if _rule_owner(coordinator) == "UnitaryKVCacheCoordinator":
         match_tokens, lookups = coordinator.block_size, [[0]]
     elif _rule_owner(coordinator) == "HybridKVCacheCoordinator":
         match_tokens = coordinator._cache_hit_alignment_tokens
         lookups = [group.group_ids for group in coordinator.attention_groups]
     else:
-        raise Unpredictable(f"its cache has an unknown coordinator ({type(coordinator).__name__})")
+        raise Unsupported(f"its cache has an unknown coordinator ({type(coordinator).__name__})")
     kv_cache_utils.init_none_hash(sha256_cbor)  # the engine does the same, but only after it has built the scheduler
     lookahead_tokens = getattr(scheduler, "num_hash_lookahead_tokens", 0)
     scheme = Scheme(scheduler.hash_block_size, bytes(kv_cache_utils.NONE_HASH), lookahead_tokens)
@@ -68,7 +68,7 @@ def _read_group(coordinator: Any, members: list[int], match_tokens: int) -> Cach
     manager = coordinator.single_type_managers[members[0]]
     kind = KINDS.get(_rule_owner(manager))
     if kind is None:
-        raise Unpredictable(f"its cache has an unknown kind of group ({type(manager).__name__})")
+        raise Unsupported(f"its cache has an unknown kind of group ({type(manager).__name__})")
     settings = manager.manager_config.params if hasattr(manager, "manager_config") else manager.kv_cache_spec
     span_tokens = 0
     if kind == "window":

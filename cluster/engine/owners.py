@@ -21,6 +21,7 @@ class BlockOwners:
         self._allocating: bytes | None = None
         self._purges = Purges({})
         self._purged_requests: set[str] = set()  # they go on caching until they end
+        # vLLM keeps no owner of a block, and can neither pin one nor reset only a part of its cache.
         self._allocate = replace_name(manager, "allocate_slots", self._allocate_for)
         self._take = replace_name(self._pool, "get_new_blocks", self._take_blocks)
         self._free = replace_name(scheduler, "_free_blocks", self._end)

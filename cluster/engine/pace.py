@@ -12,7 +12,8 @@ from typing import Any
 from cluster.protocol.heartbeat import Heartbeat
 
 # The engine waits when the server is behind by more than both of these.
-AHEAD_STEPS, AHEAD_S = 4, 0.25
+AHEAD_STEPS = 4
+AHEAD_S = 0.25
 LONGEST_WAIT_S = 1.0  # for one step: the engine takes aborts and signals only between steps
 POLL_S = 0.002
 

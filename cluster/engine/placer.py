@@ -21,8 +21,8 @@ class Placer:
             for each in group.engine_groups
         ]
         self._stops = any(group.kind == "mamba" for group in layout.groups)
-        queue = self._pool.free_block_queue
-        self._unqueue, self._first, self._last = queue.remove, queue.prepend_n, queue.append_n
+        self._queue = self._pool.free_block_queue
+        # vLLM keeps checkpoints only where it chooses, and a request cannot ask for one.
         self._cache_blocks = replace_name(coordinator, "cache_blocks", self._cache_with_checkpoints)
 
     def clip(self, request: Any, start: int, tokens: int) -> int:
@@ -33,14 +33,15 @@ class Placer:
 
     def reorder(self, request: Any, positions: Iterable[int], last: bool) -> None:
         unit = self._layout.scheme.unit_tokens
+        requeue = self._queue.append_n if last else self._queue.prepend_n
         for position in positions:
             for group in self._layout.groups:
                 for at in entries_of(group, position):
                     if 0 < at <= len(request.block_hashes) * unit:
                         found = self._pool.get_cached_block(request.block_hashes[at // unit - 1], group.engine_groups)
                         for block in (block for block in found or () if not block.ref_cnt):
-                            self._unqueue(block)
-                            (self._last if last else self._first)([block])
+                            self._queue.remove(block)
+                            requeue([block])
 
     def _cache_with_checkpoints(self, request: Any, tokens: int) -> None:
         decoding = request.num_computed_tokens >= request.num_prompt_tokens

@@ -1,104 +1,78 @@
 """Tells the pod its cache's layout, each change to it, each prompt's hit, and the engine's load."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 
-from cluster.compat.features import FEATURES, Unpredictable, describe_loss
+from cluster.engine.events import EventTap
+from cluster.engine.inspect import probe_keys, read_layout
 from cluster.engine.kv_role import prepare_for_restores
+from cluster.engine.owners import BlockOwners
 from cluster.engine.speed import Speedometer
+from cluster.engine.steering import Steering
+from cluster.errors import Unsupported
 from cluster.pool.peers import Offer
 from cluster.protocol.pod_info import EngineLoad, PoolInfo
 from cluster.protocol.reports import EndedPrefill, Hello, Report
 from cluster.protocol.tenancy import Purges
 from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
 
-if TYPE_CHECKING:  # a feature's modules import vLLM's names, so they are loaded only if the feature is on
+if TYPE_CHECKING:  # a pod without the pool never loads it
     from cluster.engine.connector.tiers import Tiers
-    from cluster.engine.events import EventTap
-    from cluster.engine.owners import BlockOwners
-    from cluster.engine.steering import Steering
 
 Send = Callable[[Hello | Report], None]
 SIGN_OF_LIFE_S = 1.0
 
 
 class Reporter:
-    def __init__(self, scheduler: Any, send: Send, off: Collection[str], start_guards: Callable[[], None]) -> None:
+    def __init__(self, scheduler: Any, send: Send) -> None:
         self._scheduler, self._send = scheduler, send
         self._load = EngineLoad()
         self._speed = Speedometer()
         self._tap: EventTap | None = None
         self._tiers: Tiers | None = None
         self._real_tiers: Tiers | None = None  # set aside during the self-test
-        self._sees_load = False
         self.steering: Steering | None = None
         self.owners: BlockOwners | None = None
         self._hello = Hello(None, (), [])
-        starts = {
-            "guards": start_guards,
-            "prediction": self._follow_cache,
-            "pool": self._open_pool,
-            "steering": self._steer,
-            "owners": self._track_owners,
-            "load": self._try_load,
-        }
-        for feature, start in starts.items():
-            if feature not in off:
-                self._start(feature, start)
-        self._greet()
-
-    def _start(self, feature: str, start: Callable[[], None]) -> None:
         try:
-            start()
-        except Unpredictable as reason:
-            self._hello.problems.append(f"{FEATURES[feature].loss}: {reason}")
-        except (AttributeError, ImportError, TypeError) as error:
-            self._hello.failed[feature] = f"this vLLM differs from the tested ones ({error})"
-            self._hello.problems.append(describe_loss(feature, self._hello.failed[feature]))
+            self._follow_cache()
+        except Unsupported as reason:
+            self._hello.problems.append(f"is routed by load: {reason}")
+        if _is_ours(scheduler.connector):
+            try:
+                self._open_pool()
+            except Unsupported as reason:
+                self._hello.problems.append(f"has no pooled cache: {reason}")
+        self._greet()
 
     def _greet(self) -> None:
         self._send(self._hello)
         self._report([])
 
     def _follow_cache(self) -> None:
-        from cluster.engine.events import EventTap
-        from cluster.engine.inspect import probe_keys, read_layout
-
         layout = read_layout(self._scheduler)
         self._hello.probes = probe_keys(layout.scheme)
         self._tap = EventTap(self._scheduler)
         self._hello.layout = layout
+        self.steering = Steering(self._scheduler, layout)
+        self.owners = BlockOwners(self._scheduler, layout, self.report_contents)
         connector = self._scheduler.connector
         if connector and not _is_ours(connector):  # only its events say what it holds
             self._hello.pool = PoolInfo(None, layout.match_tokens < layout.block_tokens, 0)
 
     def _open_pool(self) -> None:
-        connector, hello = self._scheduler.connector, self._hello
-        if _is_ours(connector):
-            prepare_for_restores(self._scheduler)
-            if hello.layout is None:
-                raise Unpredictable("its layout is unknown")
-            self._tiers = connector.open_tiers(hello.layout)
-            hello.pool = self._tiers.info
-            hello.problems += self._tiers.problems
+        prepare_for_restores(self._scheduler)
+        if self._hello.layout is None:
+            raise Unsupported("its layout is unknown")
+        self._tiers = self._scheduler.connector.open_tiers(self._hello.layout)
+        self._hello.pool = self._tiers.info
+        self._hello.problems += self._tiers.problems
 
-    def _steer(self) -> None:
-        from cluster.engine.steering import Steering
-
-        if self._hello.layout:
-            self.steering = Steering(self._scheduler, self._hello.layout)
-
-    def _track_owners(self) -> None:
-        from cluster.engine.owners import BlockOwners
-
-        if self._hello.layout:
-            self.owners = BlockOwners(self._scheduler, self._hello.layout, self.report_contents)
-
-    def direct(self, purge_times_ms: dict[str, int], pins: list[str]) -> None:
+    def apply_control(self, purge_times_ms: dict[str, int], pins: list[str]) -> None:
         purges = Purges(purge_times_ms)
         if self.owners:
             self.owners.pins.keep_only(pins)
@@ -132,9 +106,9 @@ class Reporter:
     def prefill_tokens_per_s(self) -> float:
         return self._load.prefill_tokens_per_s or USUAL_PREFILL_TOKENS_PER_S
 
-    def _try_load(self) -> None:
-        self._measure_load()
-        self._sees_load = True
+    def pause(self, seconds: float) -> None:
+        """For the self-test, so that two requests reach the scheduler in one step."""
+        time.sleep(seconds)
 
     def begin_step(self) -> None:
         if not self._load.requests and self._scheduler.get_num_unfinished_requests():
@@ -207,8 +181,7 @@ class Reporter:
     def _report(self, prefills: list[EndedPrefill]) -> None:
         self._load.requests, self._reported_at = self._scheduler.get_num_unfinished_requests(), time.monotonic()
         self._load.prefill_tokens_per_s, self._load.decode_step_s = self._speed.read()
-        if self._sees_load:
-            self._measure_load()
+        self._measure_load()
         events, unreadable = self._tap.take() if self._tap else ([], 0)
         report = Report(events, prefills, self._load, {"unreadable_events": unreadable} if unreadable else {})
         if self._tiers:

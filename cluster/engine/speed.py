@@ -7,7 +7,8 @@ from statistics import median
 PREFILL_STEP_TOKENS = 128  # a smaller step mostly measures overhead
 DECODE_STEP_TOKENS = 8  # for each request, speculation included
 # Medians, since a step that compiles a kernel takes a thousand times as long as the others.
-MIN_SAMPLES, MAX_SAMPLES = 3, 31
+MIN_SAMPLES = 3
+MAX_SAMPLES = 31
 RESTORES_KEPT_S = 60  # a tier that routers avoid for being slow is measured again after this
 
 

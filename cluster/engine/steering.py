@@ -28,7 +28,8 @@ class Steering:
         if hasattr(scheduler, "async_kv_waiting"):  # from vLLM 0.35, for requests that expect a restore
             self._queues.append(scheduler.async_kv_waiting)
         self._placer = Placer(scheduler.kv_cache_manager, layout)
-        # The last call that sets a chunk's length, for running and waiting requests alike.
+        # A scheduler's subclass can choose neither where a chunk ends nor which block is evicted first.
+        # This is the last call that sets a chunk's length, for running and waiting requests alike.
         in_036 = "_clip_prefill_chunk_end"
         last_clip = in_036 if hasattr(scheduler, in_036) else "_reserve_prefill_lookahead"
         self._clip = replace_name(scheduler, last_clip, self._chunk_tokens)
@@ -56,13 +57,12 @@ class Steering:
             prefill = Prefill(
                 request.block_hashes, request.num_prompt_tokens, now_s, min(scheduler_hints.hit_tokens, tail)
             )
-            prefill.checkpoints, prefill.placing, prefill.tenant = (
-                request.warmpod_checkpoints,
-                request.warmpod_placing and not unbroken,
-                scheduler_hints.tenant,
-            )
+            prefill.checkpoints = request.warmpod_checkpoints
+            prefill.placing = request.warmpod_placing and not unbroken
+            prefill.tenant = scheduler_hints.tenant
             params = request.sampling_params or request.pooling_params
-            prefill.reads, prefill.short_first = not params.skip_reading_prefix_cache, scheduler_hints.short_first
+            prefill.reads = not params.skip_reading_prefix_cache
+            prefill.short_first = scheduler_hints.short_first
             self._order.add(request.request_id, prefill)
             if prefill.leader:
                 self._fix_tail(prefill.leader)
@@ -89,9 +89,10 @@ class Steering:
         ordered, turn = self._order.arrange(scheduler.max_num_scheduled_tokens, tokens_per_s)
         waiting = {each.request_id: queue for queue in self._queues for each in queue if each.request_id in prefills}
         # Those whose turn it was may lack blocks or a slot. Then every other step is open to all.
-        in_vain, self._served = bool(self._resting) and not self._served, False
+        last_turn_was_wasted = bool(self._resting) and not self._served
+        self._served = False
         resting = (name for name in ordered if name in waiting or self._requests[name].status == RequestStatus.RUNNING)
-        self._resting = set() if in_vain else set(resting) - turn
+        self._resting = set() if last_turn_was_wasted else set(resting) - turn
         for queue in self._queues:
             queue.remove_requests([self._requests[name] for name in waiting if waiting[name] is queue])
         for name in ordered:

@@ -15,6 +15,7 @@ from cluster.index.schema import LEASE_S, Names
 Kind = Literal["pods", "starting", "failures", "routers", "keepers"]
 Client = Any  # redis-py types each reply as bytes or text, whichever the client gives; ours gives bytes
 TIMEOUT_S = 2.0
+BUSY_S = 2
 
 
 class ReplicaError(exceptions.ConnectionError):
@@ -67,10 +68,15 @@ def renew(pipe: Pipeline, names: Names, kind: Kind, member: str, record: Struct,
 
 
 def extend_pod(pipe: Pipeline, names: Names, pod: str) -> Pipeline:
-    """Keeps what the pod last wrote, for another lease."""
+    """For the actor of a pod that is too busy to write. It keeps what the pod last wrote, and marks the pod as busy."""
+    pipe.set(names.key("busy", pod), b"", ex=BUSY_S)
     for key in (names.key("pods"), names.key("pods", pod), names.snapshot(pod), names.updates(pod)):
         pipe.expire(key, LEASE_S)
     return pipe
+
+
+async def is_busy(redis: Client, names: Names, pod: str) -> bool:
+    return bool(await redis.exists(names.key("busy", pod)))
 
 
 async def read(redis: Client, names: Names, kind: Kind) -> dict[str, bytes]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from cluster.prefix.holdings import DEVICE, HOST, Holdings
 from cluster.protocol.reports import Event
 
-# Some connectors announce stores and never a removal (Mooncake), so their oldest keys are forgotten.
+# Some operators' connectors announce stores and never a removal, so their oldest keys are forgotten.
 MAX_CONNECTOR_KEYS = 1_000_000
 
 

@@ -3,22 +3,19 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 from redis import RedisError
 
 from cluster.index import leases
 from cluster.index.control_state import CONTROL_POLL_S, ControlCopy, ControlState
+from cluster.pod.adapters import LiveAdapters
 from cluster.pod.rank import Rank
-
-if TYPE_CHECKING:  # it imports names that may be gone
-    from cluster.pod.adapters import LiveAdapters
 
 
 class ControlSync:
     def __init__(
-        self, control: ControlCopy, ranks: Sequence[Rank], adapters: "LiveAdapters | None", has_hook: bool
+        self, control: ControlCopy, ranks: Sequence[Rank], adapters: LiveAdapters | None, has_hook: bool
     ) -> None:
         self._control, self._ranks, self._adapters, self._has_hook = control, ranks, adapters, has_hook
         self._applied = ControlState()
@@ -41,7 +38,7 @@ class ControlSync:
             return
         if self._has_hook and (wanted.purges, wanted.pins.keys()) != (applied.purges, applied.pins.keys()):
             for rank in self._ranks:
-                await rank.core.call("warmpod_direct", wanted.purges, list(wanted.pins))
+                await rank.core.call("apply_control", wanted.purges, list(wanted.pins))
                 rank.read_reports()
         if wanted.reloads != applied.reloads:
             self._problems = await self._reload_adapters(wanted)

@@ -9,7 +9,7 @@ class Crashes:
     def __init__(self, engine: Any) -> None:
         self._engine, self._core_raised = engine, False
 
-        # A core that raises says so in a last message, which this checks for (v1/engine/core_client.py).
+        # A core that raises says so in a last message, of which vLLM keeps no trace (v1/engine/core_client.py).
         def validate_and_note(resources: Any, frames: Any) -> None:
             try:
                 validate(resources, frames)

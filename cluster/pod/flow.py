@@ -17,7 +17,7 @@ BRIEF_SLOTS_SHARE = 2  # a sequence that ends with its prefill frees its slot at
 class _Sequences:
     """Those of one request."""
 
-    most: int
+    max_sent: int
     sent: set[str] = field(default_factory=set)
     held: deque[Any] = field(default_factory=deque)
 
@@ -30,14 +30,15 @@ class Flow:
         self._add_request = core.add_request_async
         self._by_owner: dict[Hashable, _Sequences] = {}
         self._holding: set[Hashable] = set()
+        # vLLM has no bound on one request's sequences, and no back-pressure from its server on its core.
         self._get_output = replace_name(core, "get_output_async", self._next_output)
 
     async def add(self, owner: Hashable | None, request: Any) -> None:
         """Sends a sequence to the core, now or when one of its owner's has ended. Call `forget` after the last."""
         if owner is None:
             return await self._add_request(request)  # type: ignore[no-any-return]
-        sequences = self._by_owner.setdefault(owner, _Sequences(self._most_sequences(request)))
-        if len(sequences.sent) < sequences.most and not sequences.held:
+        sequences = self._by_owner.setdefault(owner, _Sequences(self._max_sequences(request)))
+        if len(sequences.sent) < sequences.max_sent and not sequences.held:
             await self._send(sequences, request)
         else:
             sequences.held.append(request)
@@ -47,7 +48,7 @@ class Flow:
         self._by_owner.pop(owner, None)
         self._holding.discard(owner)
 
-    def _most_sequences(self, request: Any) -> int:
+    def _max_sequences(self, request: Any) -> int:
         brief = request.sampling_params is None or request.sampling_params.max_tokens == 1
         return max(int(self.slots * (BRIEF_SLOTS_SHARE if brief else SLOTS_SHARE)), 1)
 
@@ -69,7 +70,7 @@ class Flow:
 
     async def _send_held(self, sequences: _Sequences) -> None:
         sequences.sent = {request_id for request_id in sequences.sent if request_id in self._unfinished}
-        while sequences.held and len(sequences.sent) < sequences.most:
+        while sequences.held and len(sequences.sent) < sequences.max_sent:
             request = sequences.held.popleft()
             if request.request_id in self._unfinished:  # or else it was aborted
                 await self._send(sequences, request)

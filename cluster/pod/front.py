@@ -1,7 +1,7 @@
 """What stands in front of vLLM's API app: it admits only routers, and applies their hints."""
 
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from operator import attrgetter
@@ -29,7 +29,6 @@ from cluster.pod.tracker import TrackedRequest
 from cluster.prefix.keys import tenants_salt
 from cluster.protocol import pod_api
 from cluster.protocol.handed_ids import text_digest
-from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS, Hints, decode_hints
 from cluster.protocol.pod_api import (
     FAILED_HEADER,
@@ -49,30 +48,24 @@ _current_rank: ContextVar[Rank] = ContextVar("rank")
 
 
 class Front:
-    def __init__(
-        self, engine: Any, secret: str, heartbeat: Heartbeat, off: Collection[str], local_ranks: int = 1
-    ) -> None:
+    def __init__(self, engine: Any, secret: str, flow: Flow, resumes: bool = True) -> None:
         """Call `attach` before the first request."""
-        self._engine, self._secret, self._resumes = engine, secret, "resume" not in off
-        self._flow = None if "flow" in off else Flow(engine, 1, heartbeat, local_ranks)
-        self._crashes = None if "suspects" in off else Crashes(engine)
-        self._meter = None if "metering" in off else Meter(engine)
+        self._engine, self._secret, self._flow, self._resumes = engine, secret, flow, resumes
+        self._crashes = Crashes(engine)
+        self._meter = Meter(engine)
         self._held_streams = HeldStreams()
         self.own_salt: Callable[[Any], str | None] = attrgetter("cache_salt")  # of a request, before its tenant's
-        # Every route reaches the engine through this one call, with its parameters final.
-        self._add_request = replace_name(engine.engine_core, "add_request_async", self._submit)
+        # vLLM lets no plugin edit a request. Every route reaches the engine by this call, with its parameters final.
+        replace_name(engine.engine_core, "add_request_async", self._submit)
 
     def attach(self, app: ASGIApp, ranks: Sequence[Rank]) -> None:
         """The self-test attaches its own first, so that its requests are in no count of the pod's."""
         self._app, self._ranks = app, {rank.core.rank: rank for rank in ranks}
         self._records = {rank.core.rank: Records(rank.tracker, self._meter, rank.read_reports) for rank in ranks}
         self._token = pod_api.token_for(self._secret, ranks[0].publisher.info.url)
-        if self._flow:
-            self._flow.slots = ranks[0].publisher.info.slots
+        self._flow.slots = ranks[0].publisher.info.slots
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
         if scope["path"].startswith(REST_PATH):
             return await self._held_streams.collect(scope["path"].removeprefix(REST_PATH), scope, receive, send)
         headers = Headers(scope=scope)
@@ -113,8 +106,7 @@ class Front:
             pass
         finally:
             current_request.reset(token)
-            if self._flow:
-                self._flow.forget(tracked)
+            self._flow.forget(tracked)
             rank.read_reports()  # so that routers hear of its blocks no later than of its end
             rank.tracker.close(tracked)
             records.close(tracked)
@@ -163,7 +155,7 @@ class Front:
                 return unsent.append(message)
             if self._engine.errored:
                 if unsent:
-                    failure = SUSPECT if self._crashes and self._crashes.raised and tracked.waiting else "1"
+                    failure = SUSPECT if self._crashes.raised and tracked.waiting else "1"
                     headers = [(FAILED_HEADER.encode(), failure.encode())]
                     await send({"type": "http.response.start", "status": 503, "headers": headers})
                 raise ConnectionAbortedError("the engine is dead")
@@ -188,18 +180,16 @@ class Front:
                 **(request.trace_headers or {}),
                 SCHEDULER_HINTS: json.encode(hints.scheduler_hints).decode(),
             }
-            request.trace_headers |= {} if hints.restore else {NO_RESTORE: ""}
+            if not hints.restore:
+                request.trace_headers[NO_RESTORE] = ""
             reads_cache = not request.params.skip_reading_prefix_cache
             rank.tracker.submit(tracked, request.external_req_id, request.request_id, reads_cache)
             self._records[rank.core.rank].add(tracked, request)
             if tracked.answered:
-                from cluster.pod.answer_replay import replay_answer  # it imports names that may be gone
+                from cluster.pod.answer_replay import replay_answer  # it loads vLLM, which the rest does not need
 
                 replay_answer(self._engine, request, tracked.answered)
-        if self._flow:
-            await self._flow.add(tracked if tracked and not tracked.closed else None, request)
-        else:
-            await self._add_request(request)
+        await self._flow.add(tracked if tracked and not tracked.closed else None, request)
 
 
 async def handed_ids(text: str, add_special_tokens: bool) -> list[int] | None:

@@ -26,7 +26,8 @@ from cluster.protocol.pod_info import PodInfo
 
 HAND_OVER_S = 60.0
 # One offer holds whole prompts, but is little work for the peer's scheduler and takes seconds to read.
-OFFER_ENTRIES, OFFER_BYTES = 2048, 2 << 30
+OFFER_ENTRIES = 2048
+OFFER_BYTES = 2 << 30
 OFFER_S = 20.0
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ async def hand_over(core: RankCore, publisher: Publisher, spec: PodSpec) -> None
     """Called after the last request. The pod then stays for as long as its engine reports that it is storing."""
     pool = publisher.info.pool
     if pool and pool.space:
-        await core.call("warmpod_hand_over", HAND_OVER_S)
+        await core.call("hand_over", HAND_OVER_S)
     elif pool and pool.peer_space:
         try:
             async with asyncio.timeout(HAND_OVER_S):
@@ -57,7 +58,7 @@ async def take_over(core: RankCore, publisher: Publisher, body: bytes) -> Respon
         return Response(f"This is no offer: {error}", 400)
     if not all(each.entry.startswith(space_in(info.pool.peer_space)) for each in offer.entries):
         return Response("These entries are of another space.", 400)
-    return JSONResponse(await core.call("warmpod_take_over", body))
+    return JSONResponse(await core.call("take_over", body))
 
 
 async def spread(offer: Offer, part_entries: int, peers: list[Callable[[Offer], Awaitable[int]]]) -> int:
@@ -82,7 +83,7 @@ async def spread(offer: Offer, part_entries: int, peers: list[Callable[[Offer], 
 async def _hand_to_peers(core: RankCore, publisher: Publisher, spec: PodSpec) -> None:
     while publisher.engine.storing:
         await asyncio.sleep(POLL_S)
-    offer = msgpack.decode(await core.call("warmpod_last_copies"), type=Offer)
+    offer = msgpack.decode(await core.call("last_copies"), type=Offer)
     if not offer.entries:
         return
     mean_entry_bytes = publisher.engine.host_bytes // len(offer.entries)  # too high if some are spare, which is safe

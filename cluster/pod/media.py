@@ -7,6 +7,8 @@ vLLM keys its processor cache and its encoder cache by an item's name, with no s
 import secrets
 from typing import Any
 
+from vllm.multimodal.processing.inputs import ProcessorInputs
+
 from cluster.config.patching import replace_name
 from cluster.config.vllm_app import carry_context
 from cluster.pod.front import current_request
@@ -16,8 +18,6 @@ from cluster.protocol.placeholders import pack_placeholder
 
 
 def name_media_by_tenant(renderer: Any) -> None:
-    from vllm.multimodal.processing.inputs import ProcessorInputs
-
     def get_names(inputs: Any, *args: Any, **options: Any) -> dict[str, list[str]]:
         tenant, hashes = _current_tenant(), get_hashes(inputs, *args, **options)
         names = {modality: [media_name("item", tenant, each) for each in hashes[modality]] for modality in hashes}
@@ -52,7 +52,7 @@ def _image_names(inputs: Any, tenant: str | None, other_names: list[str]) -> lis
 
 
 def report_images(renderer: Any) -> None:
-    """The answers are left in the tracked request, since this runs on one of the renderer's threads."""
+    """vLLM's render routes would fetch each image again. The answers are left in the tracked request, by a thread."""
     processor = renderer.mm_processor
 
     def process_and_note(*args: Any, **options: Any) -> Any:

@@ -46,6 +46,10 @@ class RankCore:
             request.data_parallel_rank = self.rank
 
     async def call(self, method: str, *args: object) -> Any:
+        """Calls a method of the hook's `Reporter`."""
+        return await self._call_core("warmpod_call", method, args)
+
+    async def _call_core(self, method: str, *args: object) -> Any:
         if self._alone:
             return await self._client.call_utility_async(method, *args)
         return await self._client._call_utility_async(method, *args, engine=self._client.core_engines[self.rank])
@@ -53,7 +57,7 @@ class RankCore:
     async def reset_cache(self) -> bool:
         if self._alone:
             return bool(await self._engine.reset_prefix_cache())
-        return bool(await self.call("reset_prefix_cache"))
+        return bool(await self._call_core("reset_prefix_cache"))
 
 
 @dataclass

@@ -26,7 +26,7 @@ KEPT_S = 60
 class Records:
     """Those of one rank."""
 
-    def __init__(self, tracker: RequestTracker, meter: Meter | None, read_reports: Callable[[], None]) -> None:
+    def __init__(self, tracker: RequestTracker, meter: Meter, read_reports: Callable[[], None]) -> None:
         self._tracker, self._publisher = tracker, tracker.publisher
         self._meter, self._read_reports = meter, read_reports
         self._open: dict[str, TrackedRequest] = {}  # by ticket, until their last sequence has ended
@@ -39,13 +39,12 @@ class Records:
 
     def add(self, tracked: TrackedRequest, request: Any) -> None:
         """Call it for each sequence that goes to the engine. Those of a background response come after `close`."""
-        if self._meter:
-            self._meter.add(tracked, request)
+        self._meter.add(tracked, request)
         if tracked.closed:
             self.close(tracked)
 
     def is_finished(self, tracked: TrackedRequest) -> bool:
-        return bool(tracked.sequences) and not self._is_running(tracked)
+        return bool(tracked.sequences) and not self._meter.is_running(tracked)
 
     async def summarize(self, tracked: TrackedRequest) -> Summary:
         """All that the request has used so far."""
@@ -56,7 +55,7 @@ class Records:
         """Call it when the HTTP request has ended. vLLM may stop its sequences a little later."""
         if tracked in self._ending:
             return
-        if self._is_running(tracked) or unreported_prefills(tracked):
+        if self._meter.is_running(tracked) or unreported_prefills(tracked):
             self._ending[tracked] = asyncio.create_task(self._end_later(tracked))
         else:
             self._end(tracked)
@@ -84,9 +83,6 @@ class Records:
         self._announce_unclaimed()
         return taken
 
-    def _is_running(self, tracked: TrackedRequest) -> bool:
-        return self._meter is not None and self._meter.is_running(tracked)
-
     async def _await_reports(self, tracked: TrackedRequest) -> None:
         deadline = time.monotonic() + REPORT_WAIT_S
         self._read_reports()
@@ -97,7 +93,7 @@ class Records:
             self._tracker.count(prefill)
 
     async def _end_later(self, tracked: TrackedRequest) -> None:
-        while self._is_running(tracked) or unreported_prefills(tracked):
+        while self._meter.is_running(tracked) or unreported_prefills(tracked):
             await asyncio.sleep(BACKGROUND_POLL_S if tracked.unclaimed else POLL_S)
             await self._await_reports(tracked)
         del self._ending[tracked]

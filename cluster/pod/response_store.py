@@ -5,16 +5,14 @@ from typing import Any
 from cachetools import LRUCache
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from vllm.entrypoints.openai.responses.api_router import responses
 
 from cluster.config.patching import replace_name
 
-STORE_VARIABLE = "VLLM_ENABLE_RESPONSES_API_STORE"
 RUNNING_REQUESTS = 1024
 
 
-def bound_store(app: Any, most_responses: int) -> None:
-    from vllm.entrypoints.openai.responses.api_router import responses  # only a pod that stores responses needs it
-
+def bound_store(app: Any, max_responses: int) -> None:
     serving = responses(Request({"type": "http", "app": app}))
 
     def forget(response_id: str) -> None:
@@ -37,7 +35,7 @@ def bound_store(app: Any, most_responses: int) -> None:
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
     app.add_route("/v1/responses/{id}", delete, methods=["DELETE"])
-    replace_name(serving, "response_store", Responses(most_responses))
+    replace_name(serving, "response_store", Responses(max_responses))
     # A request's messages are stored before its response, which it may never get.
     for store in ("msg_store", "event_store"):
-        replace_name(serving, store, LRUCache(2 * most_responses + RUNNING_REQUESTS))
+        replace_name(serving, store, LRUCache(2 * max_responses + RUNNING_REQUESTS))

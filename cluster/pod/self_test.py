@@ -1,4 +1,4 @@
-"""Sends real requests through each feature before a pod says that it is ready.
+"""Sends real requests through the hook and the pool before a pod says that it is ready.
 
 A check fails only on a contradiction. Where a context or a cache is too small to show one, it passes.
 """
@@ -8,21 +8,24 @@ import time
 from collections.abc import Awaitable, Callable
 from random import choices
 
-from cluster.compat.features import describe_loss, refuse_if_required, with_dependents
-from cluster.compat.verdict import Verdict
+from vllm.utils.hashing import sha256_cbor
+
 from cluster.errors import WarmpodError, say
 from cluster.pod.scores import Runs
 from cluster.pod.self_test_client import CheckFailed, Computed, NotServed, SelfTestClient
+from cluster.pod.supervisor.cause import CHECK_FAILED
 from cluster.prefix.holders import Holders
 from cluster.prefix.keys import Prompt, prompt_keys, tenants_salt
 from cluster.prefix.layout import Layout, floor_to
 from cluster.protocol.handed_ids import text_digest
+from cluster.protocol.heartbeat import Switch
 from cluster.protocol.hints import SchedulerHints
 from cluster.routing.placement import dropped_tokens, entries_of, resumes_anywhere
 
 CHECK_S = 600  # a first request may compile kernels
 POLL_S = 0.1
-SHORT_TOKENS, LONG_TOKENS = 4, 100
+SHORT_TOKENS = 4
+LONG_TOKENS = 100
 MAX_SEARCHED_TOKENS = 8192  # for a prompt that hits, when the cache's layout is unknown
 PAUSES_S = (0.1, 0.5, 2.5)  # each gives two prompts longer to reach the engine together
 RESTORE_ATTEMPTS = 6
@@ -31,38 +34,36 @@ WORDS_PER_PAGE = 4  # a model predicts the few words that it has seen, so its ou
 Check = Callable[[SelfTestClient], Awaitable[None]]
 
 
-async def run_self_test(client: SelfTestClient, failed_at_start: dict[str, str], folder: str) -> str | None:
-    """Raises if a feature fails, having left a `Verdict` in the folder. Returns a note if it could test nothing."""
-    started_at, verdict, note = time.monotonic(), Verdict(failed=dict(failed_at_start)), None
-    if not verdict.failed:
-        await _watch(client, client.begin())
-        note = await _run_checks(client, verdict, folder)
-    verdict.under_test = None
-    verdict.write(folder)
-    refuse_if_required(verdict.failed)
-    if verdict.failed:
-        raise WarmpodError("; ".join(f"it {describe_loss(name, reason)}" for name, reason in verdict.failed.items()))
-    await _watch(client, client.end())
+async def run_self_test(client: SelfTestClient) -> str | None:
+    """Raises if a check fails, having blamed its switch. Returns a note if it could test nothing."""
+    started_at = time.monotonic()
+    try:
+        with client.heartbeat.blaming("hook"):
+            await _watch(client, client.begin())
+            note = await _run_checks(client)
+            await _watch(client, client.end())
+    except CheckFailed as failure:
+        raise WarmpodError(f"{CHECK_FAILED}{failure}") from None
     say(f"The self-test took {time.monotonic() - started_at:.1f} s.")
     return note
 
 
-async def _run_checks(client: SelfTestClient, verdict: Verdict, folder: str) -> str | None:
+async def _run_checks(client: SelfTestClient) -> str | None:
     if client.task is None:
         return "Pods run no self-test, since the model's task takes no plain prompt."
-    for feature, check in CHECKS:
-        if feature in client.off or feature in with_dependents(verdict.failed):
-            continue
-        verdict.under_test = feature
-        verdict.write(folder)
-        try:
+    try:
+        await _watch(client, check_isolation(client))
+    except NotServed as refusal:
+        if client.reads_cache:
+            raise
+        return f"Pods run no self-test, since vLLM refuses its plain request: {refusal}"
+    if not client.has_hook:
+        return None
+    if not client.heartbeat.read_output_at:
+        raise CheckFailed("the engine's outputs went past the place that paces them")
+    for switch, check in CHECKS:
+        with client.heartbeat.blaming(switch):
             await _watch(client, check(client))
-        except CheckFailed as failure:
-            if feature == "isolation" and isinstance(failure, NotServed) and not client.reads_cache:
-                return f"Pods run no self-test, since vLLM refuses its plain request: {failure}"
-            verdict.failed[failure.feature or feature] = f"in its self-test, {failure}"
-            if feature == "isolation" or failure.feature:  # every later check would meet the same
-                break
     return None
 
 
@@ -126,7 +127,7 @@ async def check_prediction(client: SelfTestClient) -> None:
     [warm] = await client.send(prompt, client.hints())
     [report] = client.prefills
     if (report.prompt_tokens, report.local_tokens + report.external_tokens) != (len(warm.prompt), warm.cached_tokens):
-        raise CheckFailed(f"the hook reported another hit than the engine's {warm.cached_tokens} tokens", "hook")
+        raise CheckFailed(f"the hook reported another hit than the engine's {warm.cached_tokens} tokens")
     # A restore by the operator's own connector takes the place of a hit inside a block.
     if report.local_tokens != predicted and not report.external_tokens:
         raise CheckFailed(f"a hit of {predicted} tokens was predicted, and the engine had {report.local_tokens}")
@@ -167,7 +168,7 @@ async def check_order(client: SelfTestClient) -> None:
     for pause_s in PAUSES_S:
         prompts = [client.new_prompt(LONG_TOKENS), client.new_prompt(SHORT_TOKENS)]
         hints = client.hints(scheduler_hints=SchedulerHints(tenant=client.tenant, short_first=True))
-        pause = client.core.call("warmpod_pause", pause_s)
+        pause = client.core.call("pause", pause_s)
         await asyncio.gather(pause, client.send(prompts, hints))
         if client.prefills[0].prompt_tokens < client.prefills[1].prompt_tokens:
             return
@@ -242,9 +243,7 @@ async def _restore(
 
 
 async def check_flow(client: SelfTestClient) -> None:
-    """The server notes each output that it reads, and prompts beyond a request's share follow the others."""
-    if not client.heartbeat.read_output_at:
-        raise CheckFailed("the engine's outputs went past the place that paces them")
+    """Prompts beyond a request's share of the slots follow the others."""
     await client.send([client.new_prompt(SHORT_TOKENS) for _ in range(3)], client.hints())
 
 
@@ -271,16 +270,15 @@ async def check_resume(client: SelfTestClient) -> None:
         raise CheckFailed(f"a stream that had begun with the token {answered[0]} gave {computed.answer}")
 
 
-CHECKS: list[tuple[str, Check]] = [
-    ("isolation", check_isolation),
-    ("prediction", check_prediction),
-    ("load", check_load),
-    ("flow", check_flow),
-    ("steering", check_placement),
-    ("steering", check_order),
+CHECKS: list[tuple[Switch, Check]] = [
+    ("hook", check_prediction),
+    ("hook", check_load),
+    ("hook", check_flow),
+    ("hook", check_placement),
+    ("hook", check_order),
     ("pool", check_pool),
-    ("handed_ids", check_handed_ids),
-    ("resume", check_resume),
+    ("hook", check_handed_ids),
+    ("hook", check_resume),
 ]
 
 
@@ -291,8 +289,6 @@ def _tokens_to_hit(layout: Layout, unit_tokens: int) -> int:
 
 
 def _keys(client: SelfTestClient, layout: Layout, tokens: list[int]) -> list[int]:
-    from vllm.utils.hashing import sha256_cbor  # one of the names of prediction, which may be off
-
     return prompt_keys(Prompt(tokens, tenants_salt(client.tenant, None)), layout.scheme, sha256_cbor)
 
 

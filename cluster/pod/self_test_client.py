@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from array import array
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
@@ -31,7 +31,8 @@ from cluster.protocol.pod_api import HINTS_HEADER, TOKEN_HEADER, token_for
 from cluster.protocol.ranks import rank_path
 from cluster.protocol.reports import EndedPrefill, Hello, Report
 
-WAIT_S, POLL_S = 60, 0.005  # for what follows an answer: its report, and its saves
+WAIT_S = 60  # for what follows an answer: its report, and its saves
+POLL_S = 0.005
 ANSWER_TOKENS = 2  # the most that any check asks for
 MAX_LOGPROBS = 20
 READING_TASKS = ("generate", "embed", "classify")  # the others pool over all tokens, and never read the cache
@@ -39,9 +40,7 @@ TASKS = (*READING_TASKS, "token_embed", "token_classify")
 
 
 class CheckFailed(Exception):
-    def __init__(self, reason: str, feature: str | None = None) -> None:
-        super().__init__(reason)
-        self.feature = feature  # if it is not the one being checked
+    """The engine did other than a check expected. Its text says what."""
 
 
 class NotServed(CheckFailed):
@@ -61,16 +60,10 @@ class Computed:
 
 class SelfTestClient:
     def __init__(
-        self,
-        engine: Any,
-        app: FastAPI,
-        front: Front,
-        core: RankCore,
-        heartbeat: Heartbeat,
-        spec: PodSpec,
-        off: Collection[str],
+        self, engine: Any, app: FastAPI, front: Front, core: RankCore, spec: PodSpec, heartbeat: Heartbeat
     ) -> None:
-        self.engine, self.heartbeat, self.info, self.off = engine, heartbeat, spec.info, off
+        self.heartbeat = heartbeat
+        self.engine, self.info, self.has_hook = engine, spec.info, spec.has_hook
         self.core, self._front, self._hook, self._secret = core, front, core.hook, spec.secret
         # Of the pooling tasks that a model supports, vLLM serves only one.
         task = "generate" if "generate" in self.info.tasks else engine.model_config.get_pooling_task(self.info.tasks)
@@ -91,27 +84,24 @@ class SelfTestClient:
         front.attach(routes, [Rank(core, self._tracker, self._read_reports)])
 
     async def begin(self) -> None:
+        """vLLM has no request that its metrics leave out."""
         for method in ("generate", "encode"):
             replace_name(self.engine, method, partial(self._observe, getattr(self.engine, method)))
-        if self._mutes_metrics:
+        if self.engine.logger_manager:
             replace_name(self.engine.logger_manager, "record", lambda *args, **options: None)
-        if "hook" not in self.off:
-            await self.core.call("warmpod_begin_self_test")
+        if self.has_hook:
+            await self.core.call("begin_self_test")
 
     async def end(self) -> None:
         """Leaves the engine as it was, and the hook's socket at the first report of a fresh pod."""
         if self.engine.vllm_config.cache_config.enable_prefix_caching:
             await self.reset_device_cache()
-        if "hook" not in self.off:
-            await self.core.call("warmpod_end_self_test")
-            await self._wait_for(lambda: self._ended, "the hook did not end the self-test", "hook")
+        if self.has_hook:
+            await self.core.call("end_self_test")
+            await self._wait_for(lambda: self._ended, "the hook did not end the self-test")
         del self.engine.generate, self.engine.encode
-        if self._mutes_metrics:
+        if self.engine.logger_manager:
             del self.engine.logger_manager.record
-
-    @property
-    def _mutes_metrics(self) -> bool:
-        return "clean_metrics" not in self.off and self.engine.logger_manager is not None
 
     def new_prompt(self, tokens: int) -> list[int]:
         """As long as the context allows. Special tokens sit at either end of a vocabulary."""
@@ -137,10 +127,11 @@ class SelfTestClient:
             failure = CheckFailed if self._computed else NotServed
             raise failure(f"{path} failed: {error}") from error
         if not (self._computed and all(each.salted for each in self._computed)):
-            raise CheckFailed("a request went past the place where its tenant's salt is added", "isolation")
-        if "hook" not in self.off:
-            await self._wait_for(self._is_reported, "the hook did not report a request", "hook")
-            await self._wait_for(lambda: not self.publisher.engine.storing, "a save did not end", "pool")
+            raise CheckFailed("a request went past the place where its tenant's salt is added")
+        if self.has_hook:
+            await self._wait_for(self._is_reported, "the hook did not report a request")
+            with self.heartbeat.blaming("pool"):
+                await self._wait_for(lambda: not self.publisher.engine.storing, "a save did not end")
         return self._computed
 
     async def logprobs_fields(self) -> dict[str, object]:
@@ -163,7 +154,7 @@ class SelfTestClient:
                 raise CheckFailed("the device's cache cannot be reset")
             await asyncio.sleep(10 * POLL_S)
         if self.info.layout:
-            await self._wait_for(self.is_device_empty, "the hook did not report a reset", "prediction")
+            await self._wait_for(self.is_device_empty, "the hook did not report a reset")
 
     def _is_reported(self) -> bool:
         return len(self.prefills) >= len(self._computed) and not self.publisher.engine.requests
@@ -172,12 +163,12 @@ class SelfTestClient:
         device, *_ = self.publisher.holdings
         return not any(device.entries())
 
-    async def _wait_for(self, condition: Callable[[], bool], complaint: str, feature: str) -> None:
+    async def _wait_for(self, condition: Callable[[], bool], complaint: str) -> None:
         deadline = time.monotonic() + WAIT_S
         self._read_reports()
         while not condition():
             if time.monotonic() > deadline:
-                raise CheckFailed(complaint, feature)
+                raise CheckFailed(complaint)
             await asyncio.sleep(POLL_S)
             self._read_reports()
 

@@ -5,6 +5,8 @@ from msgspec import Struct, field
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.reports import PoolSettings
 
+SPEC_VARIABLE = "WARMPOD_SPEC"  # the path of a file with a `PodSpec` in JSON
+
 
 class PodSpec(Struct, kw_only=True):
     info: PodInfo
@@ -14,9 +16,8 @@ class PodSpec(Struct, kw_only=True):
     secret: str
     pool: PoolSettings | None
     stored_responses: int = 0
-    socket_fd: int = -1
     node_rank: int = 0  # above 0, the process runs only engines or workers, for the server on the pod's first node
     hook_ports: list[int] = field(default_factory=list)  # on the first node, for each data-parallel rank of the others
     fine_unit: bool = True  # give a hybrid our default `prefix_match_unit`
     allow_untested_vllm: bool = False
-    off: dict[str, str] = field(default_factory=dict)  # features that failed an earlier start, each with the reason
+    has_hook: bool = True

@@ -82,14 +82,12 @@ class PodInfo(Struct, kw_only=True):
     nodes: tuple[str, ...] = ()  # of a pod across nodes, beginning with `node`
     pid: int = 0
     url: str
-    alive_url: str = ""  # of its actor, which answers for it however busy it is
     tasks: tuple[str, ...] = ()
     context_tokens: int = 0
     slots: int = 0
     layout: Layout | None = None  # without one the pod is routed by load
     pool: PoolInfo | None = None
     tokenizer: str = ""  # its fingerprint, if the pod takes a router's token ids
-    names_images: bool = False  # as a router does, so that their keys agree past an image
     probes: tuple[int, ...] = ()  # the engine's keys for a few fixed prompts
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth telling the operator at start, but no fault

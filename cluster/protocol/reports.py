@@ -1,4 +1,4 @@
-"""What a pod's server and its engine tell each other. Only `StoreNews` leaves the pod, and so meets other releases."""
+"""What a pod's server and its engine tell each other."""
 
 import secrets
 from pathlib import Path
@@ -11,6 +11,7 @@ from cluster.protocol.pod_info import EngineLoad, PinState, PoolInfo
 
 POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store's URL may hold a password
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"  # a line for each data-parallel rank
+NO_HOOK_VARIABLE = "WARMPOD_NO_HOOK"
 # Workers leave these for the scheduler in the pod's folder. The pod's actors copy them over from its further nodes.
 RANK_FILE, PIN_PROBLEM_FILE = "rank-{}", "pin-problem"
 
@@ -40,7 +41,6 @@ class Hello(Struct, tag=True):
     probes: tuple[int, ...]
     problems: list[str]
     pool: PoolInfo | None = None
-    failed: dict[str, str] = field(default_factory=dict)  # features that this vLLM does not fit, each with the reason
 
 
 class Event(Struct):

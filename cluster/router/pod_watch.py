@@ -1,6 +1,6 @@
 """Which pods to keep requests from. A pod that has our requests and has gone silent is asked whether it lives.
 
-One that does not answer gets no new requests. It keeps those that it has for as long as its actor sees it at work.
+One that does not answer gets no new requests. It keeps those that it has for as long as its actor marks it as busy.
 """
 
 import asyncio
@@ -11,14 +11,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import aiohttp
+from redis import RedisError
 
+from cluster.index import leases
 from cluster.index.mirror import Mirror
+from cluster.index.schema import Names
 from cluster.protocol.pod_api import ALIVE_PATH
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import rank_ids
 
 TICK_S = 0.25  # time is counted in ticks, so that a router that was itself stopped blames no pod
-SILENT_S, DOUBTED_TICKS, LOST_TICKS = 2.0, 4, 24
+SILENT_S = 2.0  # after this a pod is asked whether it lives
+DOUBTED_TICKS = 4  # with no answer, it gets no new requests
+LOST_TICKS = 24  # with no sign of life, it loses those that it has
 AVOID_S = 2.0  # how long others are preferred to a pod that failed
 FAILING_ANSWERS = 5  # server errors in a row
 
@@ -29,14 +34,14 @@ class _Watched:
     heard_at: float = field(default_factory=time.monotonic)
     aborts: set[Callable[[], object]] = field(default_factory=set)
     probe: asyncio.Task[None] | None = None
-    actor_probe: asyncio.Task[None] | None = None
+    lease_probe: asyncio.Task[None] | None = None
     ticks: int = 0  # since it was asked, with no answer
     lifeless_ticks: int = 0  # those of them since its actor last saw it at work
 
 
 class PodWatch:
-    def __init__(self, mirror: Mirror, http: aiohttp.ClientSession) -> None:
-        self._mirror, self._http = mirror, http
+    def __init__(self, mirror: Mirror, http: aiohttp.ClientSession, redis: leases.Client, names: Names) -> None:
+        self._mirror, self._http, self._redis, self._names = mirror, http, redis, names
         self._watched: dict[str, _Watched] = {}
         self._avoided_until: defaultdict[str, float] = defaultdict(float)
         self._errors: Counter[str] = Counter()
@@ -93,8 +98,8 @@ class PodWatch:
             return
         if watched.probe is None or watched.probe.done():
             watched.probe = asyncio.create_task(self._ask(watched))
-        if watched.ticks and watched.info.alive_url and (watched.actor_probe is None or watched.actor_probe.done()):
-            watched.actor_probe = asyncio.create_task(self._ask_actor(watched))
+        if watched.ticks and (watched.lease_probe is None or watched.lease_probe.done()):
+            watched.lease_probe = asyncio.create_task(self._read_lease(watched))
         watched.ticks += 1
         watched.lifeless_ticks += 1
         if watched.ticks > DOUBTED_TICKS:
@@ -105,11 +110,13 @@ class PodWatch:
 
     async def _ask(self, watched: _Watched) -> None:
         if await self._answers(watched.info.url):
-            watched.ticks, watched.lifeless_ticks, watched.heard_at = 0, 0, time.monotonic()
+            watched.ticks = watched.lifeless_ticks = 0
+            watched.heard_at = time.monotonic()
 
-    async def _ask_actor(self, watched: _Watched) -> None:
-        if await self._answers(watched.info.alive_url):
-            watched.lifeless_ticks = 0
+    async def _read_lease(self, watched: _Watched) -> None:
+        with suppress(RedisError, OSError):  # the mirror reports it
+            if await leases.is_busy(self._redis, self._names, watched.info.id):
+                watched.lifeless_ticks = 0
 
     async def _answers(self, url: str) -> bool:
         with suppress(aiohttp.ClientError, TimeoutError):

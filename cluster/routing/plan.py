@@ -126,7 +126,7 @@ class Planner:
             ticket="",
             skip_reading=request.skip_reading,
             predicted_tokens=hit_tokens,
-            exact=rendering.is_exact_on(pod) and self._fleet.predicts(pod),
+            exact=rendering.is_exact and self._fleet.predicts(pod),
             compute_tokens=request.prompt_tokens - hit_tokens,
             answer_tokens=min(request.answer_limit or USUAL_ANSWER_TOKENS, USUAL_ANSWER_TOKENS),
             weight=request.weight,

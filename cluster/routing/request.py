@@ -45,8 +45,9 @@ class Rendering:
     images: list[ImageQuestion] = field(default_factory=list)
     whole: bool = True  # or else the keys stop at media that is not known, and the prompt's length is a guess
 
-    def is_exact_on(self, pod: PodInfo) -> bool:
-        return bool(self.prompts) and self.whole and (pod.names_images or not self.images)
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.prompts) and self.whole
 
 
 @dataclass

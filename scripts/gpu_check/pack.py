@@ -59,7 +59,7 @@ def add_packages(site):
     metadata = site / "warmpod-0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: warmpod\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[vllm.general_plugins]\nwarmpod = cluster.engine.plugin:register\n")
+    (metadata / "entry_points.txt").write_text("[vllm.general_plugins]\nwarmpod = cluster.pod.plugin:register\n")
 
 
 def add_redis(folder):

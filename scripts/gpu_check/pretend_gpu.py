@@ -143,6 +143,11 @@ def map_host_memory(vmm):
 
 
 @after_import("vllm.utils.extensible_tensor")
+def commit_a_page_at_a_time(extensible):
+    extensible._MIN_GRANULARITY = mmap.PAGESIZE  # the rehearsal's whole cache is smaller than a GPU's granule
+
+
+@after_import("vllm.utils.extensible_tensor")
 def pass_its_check_of_the_device(extensible):
     import torch
 

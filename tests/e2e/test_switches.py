@@ -8,8 +8,6 @@ import transformers
 from msgspec import msgpack
 from redis import Redis
 
-from cluster.compat.features import FEATURES
-from cluster.compat.presence import expected_names
 from cluster.errors import WarmpodError
 from cluster.index.counters import Counters
 from cluster.index.schema import Names, Progress, Update
@@ -35,14 +33,8 @@ def start(tmp_path, tiny_model, redis_server):
     return lambda kind="gdn", **options: lone_pod(tmp_path, tiny_model(kind), redis_server.url, **options)
 
 
-def features_named(pod):
-    return {name for name in FEATURES if any(f"(`{name}` is off)" in problem for problem in pod.info.problems)}
-
-
-def names_of(*features):
-    """Those that no other feature lists, so that only these features go."""
-    others = {name[1:4] for feature in FEATURES.keys() - features for name in expected_names(feature)}
-    return [name for feature in features for name in expected_names(feature) if name[1:4] not in others]
+def switches_off(pod):
+    return {name for name in ("hook", "pool") if any(f"(`{name}` is off)" in problem for problem in pod.info.problems)}
 
 
 async def serves_and_keeps_tenants_apart(pod):
@@ -90,7 +82,7 @@ POOLING = ["--runner", "pooling", "--convert", "embed", "--block-size", "32", "-
         pytest.param("attention", [*POOLING, "token_embed"], id="token_embed"),
     ],
 )
-async def test_other_kinds_of_pod_pass_the_self_test_with_every_feature(start, kind, flags):
+async def test_other_kinds_of_pod_pass_the_self_test_with_both_switches_on(start, kind, flags):
     async with start(kind, flags=flags) as pod:
         assert (pod.info.problems, pod.starts) == ((), 1)
         assert not [note for note in pod.info.notes if "self-test" in note]
@@ -107,32 +99,23 @@ async def test_an_encoder_with_no_cache_passes_the_self_test(tmp_path, tiny_mode
         assert (await pod.post("/v1/embeddings", input="Hello")).status_code == 200
 
 
-ON_THE_HOOK = ["guards", "load", "prediction", "steering", "owners", "pool"]
-IN_THE_SERVER = ["flow", "metering", "handed_ids", "resume", "stored_responses", "suspects", "clean_metrics"]
-
-
-@pytest.mark.parametrize(
-    "features",
-    [["hook", *ON_THE_HOOK], [*ON_THE_HOOK, *IN_THE_SERVER], ["steering", "pool"]],
-    ids=["the hook", "all but the hook", "steering and the pool"],
-)
-async def test_a_pod_serves_with_all_the_names_of_some_features_renamed(start, features):
-    async with start(rename=names_of(*features), stored_responses=4) as pod:
-        assert (features_named(pod), pod.starts) == (set(features), 1)
-        assert pod.info.pool is None
+async def test_a_pod_whose_hook_cannot_be_built_serves_without_it(start):
+    # By then vLLM's own modules have imported the name.
+    prelude = FAULT.format(module="cluster.engine.inspect", body="    del module.kv_cache_utils.get_group_id")
+    async with start(prelude=prelude, stored_responses=4) as pod:
+        assert (switches_off(pod), pod.info.pool, pod.info.layout) == ({"hook"}, None, None)
+        assert "get_group_id" in pod.info.problems[0]
         await serves_and_keeps_tenants_apart(pod)
-        if "resume" in features:
-            resumed = {"hints": {"answered_tokens": 1}, "ids": array("I", [7]).tobytes()}
-            assert FAILED_HEADER in (await pod.post("/v1/completions", **resumed, prompt="a", stream=True)).headers
+        resumed = {"hints": {"answered_tokens": 1}, "ids": array("I", [7]).tobytes()}
+        assert FAILED_HEADER in (await pod.post("/v1/completions", **resumed, prompt="a", stream=True)).headers
 
 
-@pytest.mark.parametrize(
-    ("feature", "attribute"), [("serving", "build_app"), ("isolation", "cache_salt"), ("cpu_fixes", "MambaMixer2")]
-)
-async def test_a_pod_refuses_to_start_without_a_required_name(start, feature, attribute):
-    names = [name for name in expected_names(feature) if name.attribute == attribute]
-    with pytest.raises(WarmpodError, match=f"did not start: warmpod {FEATURES[feature].loss}: .*{attribute}"):
-        async with start(rename=names):
+async def test_a_pod_refuses_to_start_without_a_name_that_no_switch_covers(start):
+    prelude = FAULT.format(
+        module="vllm.v1.engine.core_client", body="    del module.BackgroundResources.validate_alive"
+    )
+    with pytest.raises(WarmpodError, match=r"did not start: .*validate_alive"):
+        async with start(prelude=prelude):
             pass
 
 
@@ -141,12 +124,12 @@ async def test_a_pod_whose_engine_drops_the_salt_does_not_serve(start):
     build = module.Request.__init__
     module.Request.__init__ = lambda *args, cache_salt=None, **options: build(*args, **options)
     """
-    with pytest.raises(WarmpodError, match=r"cannot keep tenants' caches apart: .* that another tenant had cached"):
+    with pytest.raises(WarmpodError, match=r"did not start: in its self-test, .* that another tenant had cached"):
         async with start(prelude=FAULT.format(module="vllm.v1.request", body=body)):
             pass
 
 
-async def test_features_that_are_there_but_do_nothing_are_turned_off(start):
+async def test_a_hook_that_is_there_but_does_nothing_is_turned_off(start):
     """vLLM keeps each name, and goes round what warmpod puts there."""
     body = """
     def keep_own(instance, name, value):
@@ -156,19 +139,19 @@ async def test_features_that_are_there_but_do_nothing_are_turned_off(start):
     """
     modules = ("vllm.v1.core.sched.scheduler", "vllm.renderers.base")
     async with start(prelude="".join(FAULT.format(module=module, body=body) for module in modules)) as pod:
-        assert (features_named(pod), pod.starts) == ({"steering", "handed_ids"}, 2)
-        assert pod.info.layout and pod.info.pool and not pod.info.tokenizer
+        assert (switches_off(pod), pod.starts) == ({"hook"}, 2)
+        assert not (pod.info.layout or pod.info.pool or pod.info.tokenizer)
         await serves_and_keeps_tenants_apart(pod)
 
 
-async def test_a_pod_starts_again_without_the_feature_that_crashed_its_engine(start):
+async def test_a_pod_starts_again_without_the_pool_that_crashed_its_engine(start):
     body = """
     module.KVConnectorBase_V1._get_connector_metadata = lambda connector: "of another type"
     """
     module = "vllm.distributed.kv_transfer.kv_connector.v1.base"
     async with start(prelude=FAULT.format(module=module, body=body)) as pod:
-        assert (features_named(pod), pod.starts) == ({"pool"}, 2)
-        assert "crashed the engine with AttributeError" in pod.info.problems[0]
+        assert (switches_off(pod), pod.starts) == ({"pool"}, 2)
+        assert "AttributeError" in pod.info.problems[0]
         await serves_and_keeps_tenants_apart(pod)
 
 

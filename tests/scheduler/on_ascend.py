@@ -10,18 +10,17 @@ import torch
 import vllm
 from vllm.config import KVTransferConfig
 
-from cluster.compat.presence import exists
-from cluster.compat.private_names import ASCEND_NAMES
 from cluster.config import ascend
 from cluster.config.vllm_releases import release_of
 from cluster.engine.connector import lookup
 from cluster.pod import pool_args
-from cluster.pod.supervisor.refusals import refuses_connector
+from cluster.pod.supervisor.fallback import refuses_connector
 from cluster.pool import pieces
 from cluster.prefix.keys import Prompt
 from cluster.protocol.reports import POOL_VARIABLE, PoolSettings
 from tests.scheduler.test_self_test import CHECKS, SchedulerTrial
 from tests.support.npu_engine import CHIP, NpuEngine, checked_config, pod_args, start_core
+from tests.support.private_names import ASCEND_NAMES, exists
 from tests.support.prompts import mixed_prompts, tokens
 from tests.support.scheduler import IS_030, Engine, Index
 
@@ -56,9 +55,9 @@ def test_the_plugin_has_each_name_that_is_listed_for_it_and_no_other():
     assert [name for name in ASCEND_NAMES if exists(name) != (release in name.releases)] == []
 
 
-async def test_a_hybrid_starts_with_every_feature_and_passes_the_self_test(pod):
+async def test_a_hybrid_starts_with_the_hook_and_passes_the_self_test(pod):
     engine = pod()
-    assert (engine.hello.problems, engine.hello.failed) == ([], {})
+    assert engine.hello.problems == []
     assert [group.kind for group in engine.hello.layout.groups] == ["full", "mamba"]
     assert (bool(engine.hello.pool), bool(engine.note)) == (CHIP == "910b", CHIP == "310p")
     client = SchedulerTrial(engine, most_tokens=4000)

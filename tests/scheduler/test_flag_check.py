@@ -22,13 +22,9 @@ from cluster.config.vllm_args import VLLM_VERSION, new_parser
 from cluster.config.vllm_releases import TESTED
 from cluster.errors import WarmpodError
 from cluster.launch.doctor import probe
-from cluster.pod import run as pod_run
-from cluster.pod.spec import PodSpec
-from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE
 from cluster.router.tokenize.dry_run import DryRun
 from scripts.list_flags import list_flags
 from tests.support import releases
-from tests.support.fake import info
 from tests.support.real import ROOT, WARMPOD
 
 LISTS = Path(known_flags.__file__).with_name("release_flags")
@@ -197,16 +193,6 @@ def test_a_router_keeps_the_other_flags_in_their_order():
 def test_a_router_does_not_guess_past_a_flag_that_may_change_tokens(flags, reason):
     with pytest.raises(WarmpodError, match=reason):
         flags_for_rendering(parser(), flags.split())
-
-
-async def test_a_pod_spawns_its_workers_as_vllm_serve_does(monkeypatch, tmp_path):
-    def stop(model, flags):
-        raise InterruptedError(os.environ.get("VLLM_WORKER_MULTIPROC_METHOD"))
-
-    monkeypatch.setattr(os, "environ", {HEARTBEAT_VARIABLE: str(tmp_path / "pulse")})
-    monkeypatch.setattr(pod_run, "parse_flags", stop)  # the first call that may load a platform
-    with pytest.raises(InterruptedError, match=r"^spawn$"):
-        await pod_run.run(PodSpec(info=info("a"), cluster="c", flags=[], redis_url="", secret="", pool=None))
 
 
 def test_the_doctor_holds_each_groups_flags_to_the_nodes_own_vllm(monkeypatch):

@@ -30,7 +30,6 @@ from cluster.protocol.hints import Hints, SchedulerHints
 from cluster.protocol.pod_info import RenderSettings
 from cluster.router.tokenize import dry_run  # noqa: F401  (it gives a GPU build the CPU platform)
 from cluster.router.tokenize.renderer import Renderer
-from tests.support.fake import info
 from tests.support.pictures import answered, by_url, data_url, picture, picture_server, user
 from tests.support.scheduler import IS_030
 
@@ -239,10 +238,8 @@ async def test_images_past_the_context_are_not_hashed(router, pod):
     assert CONTEXT < len(prompt.keys[SCHEME]) * SCHEME.unit_tokens < CONTEXT + 400
 
 
-async def test_a_prediction_with_images_is_scored_only_on_a_pod_that_names_them_as_routers_do(router):
-    with_image, text_only = await router.render([user(CAT)]), await router.render([user("Hello")])
-    new, old = info("new", names_images=True), info("old")
-    assert with_image.is_exact_on(new) and not with_image.is_exact_on(old) and text_only.is_exact_on(old)
+async def test_a_prediction_with_images_is_scored(router):
+    assert (await router.render([user(CAT)])).is_exact
 
 
 async def test_a_checkpoint_is_asked_for_where_a_system_prompt_with_an_image_ends(router, pod):

@@ -8,17 +8,15 @@ import sys
 import time
 from types import SimpleNamespace
 
-import httpx
 import pytest
 import uvicorn
 import uvloop
 
 from cluster.engine import pace
 from cluster.pod.flow import Flow
-from cluster.pod.supervisor.vitals import Vitals
+from cluster.pod.supervisor.activity import Activity
 from cluster.protocol import accepting
 from cluster.protocol.heartbeat import Heartbeat, open_heartbeat
-from cluster.protocol.pod_api import TOKEN_HEADER
 from tests.support.fake import eventually, running
 
 SERVERS = {
@@ -30,31 +28,24 @@ SERVERS = {
 
 @pytest.mark.parametrize("doing", SERVERS)
 async def test_the_actor_tells_a_busy_server_from_a_frozen_one_and_keeps_its_lease(doing):
-    server, listener = subprocess.Popen([sys.executable, "-c", SERVERS[doing]]), socket.create_server(("127.0.0.1", 0))
-    heartbeat, renewed, url = Heartbeat(), asyncio.Event(), f"http://127.0.0.1:{listener.getsockname()[1]}"
+    server = subprocess.Popen([sys.executable, "-c", SERVERS[doing]])
+    heartbeat, renewed = Heartbeat(), asyncio.Event()
+    activity = Activity(server.pid, heartbeat)
 
     async def renew():
         renewed.set()
 
-    async def says(state):
-        reply = await http.get(url, headers={TOKEN_HEADER: "secret"})
-        return (reply.text, reply.is_success) == (state, state != "frozen")
-
     try:
-        async with (
-            running(Vitals(server.pid, heartbeat, "secret").run(listener, renew)),
-            httpx.AsyncClient(trust_env=False) as http,
-        ):
-            assert (await http.get(url)).status_code == 401
+        async with running(activity.run(renew)):
             if doing != "stuck":
                 await asyncio.sleep(2)  # past the work of its start
-                await eventually(lambda: says("busy"))
+                await eventually(lambda: activity.state == "busy")
                 renewed.clear()
                 await eventually(renewed.is_set)
                 server.send_signal(signal.SIGSTOP)
-            await eventually(lambda: says("frozen"))
+            await eventually(lambda: activity.state == "frozen")
             heartbeat.turned_at = time.monotonic() + 60
-            assert await says("serving")
+            assert activity.state == "serving"
     finally:
         server.kill()
         server.wait()

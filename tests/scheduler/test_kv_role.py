@@ -9,11 +9,10 @@ from vllm.config import DeviceConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 
-from cluster.compat.features import OFF_VARIABLE
-from cluster.engine import plugin
 from cluster.engine.kv_role import keep_embeds_opt_in
+from cluster.pod import plugin
 from cluster.pod.pool_args import add_pool
-from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, POOL_VARIABLE, PoolSettings
+from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE, NO_HOOK_VARIABLE, POOL_VARIABLE, PoolSettings
 
 try:
     from vllm.renderers.chat_utils import parse_chat_messages
@@ -43,7 +42,8 @@ def pooled_vision_model(tmp_path, monkeypatch):
 @pytest.fixture
 def in_a_pod(monkeypatch):
     monkeypatch.setenv(HOOK_ADDRESS_VARIABLE, "")
-    monkeypatch.setenv(OFF_VARIABLE, "hook,cpu_fixes")
+    monkeypatch.setenv(NO_HOOK_VARIABLE, "1")
+    monkeypatch.setattr("cluster.engine.patches.current_platform", mock.Mock(is_cpu=bool))
     with mock.patch.object(VllmConfig, "_resolve_mm_embedding_inputs", VllmConfig._resolve_mm_embedding_inputs):
         plugin.register()
         yield

@@ -3,9 +3,9 @@
 import pytest
 import vllm
 
-from cluster.compat.presence import exists, replace_name
-from cluster.compat.private_names import PRIVATE_NAMES
+from cluster.config.patching import replace_name
 from cluster.config.vllm_releases import release_of
+from tests.support.private_names import PRIVATE_NAMES, exists
 
 
 def test_this_release_has_each_name_that_is_listed_for_it_and_no_other():
@@ -13,12 +13,6 @@ def test_this_release_has_each_name_that_is_listed_for_it_and_no_other():
     assert [name for name in PRIVATE_NAMES if exists(name) != (release in name.releases)] == []
 
 
-def test_a_patch_of_a_name_that_is_gone_or_not_listed_raises():
-    class Scheduler:
-        def unlisted(self):
-            pass
-
+def test_a_patch_of_a_name_that_is_gone_raises():
     with pytest.raises(AttributeError, match="_free_blocks"):
-        replace_name(Scheduler(), "_free_blocks", print)
-    with pytest.raises(LookupError, match="unlisted is not in the list"):
-        replace_name(Scheduler(), "unlisted", print)
+        replace_name(object(), "_free_blocks", print)

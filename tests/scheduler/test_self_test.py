@@ -1,6 +1,6 @@
 """The self-test's checks of the cache, on vLLM's real scheduler with layouts that no CPU pod has.
 
-A check that fails wrongly would cost a sound pod its feature.
+A check that fails wrongly would cost a sound pod its hook or its pool.
 """
 
 from types import SimpleNamespace
@@ -17,7 +17,8 @@ from tests.scheduler.test_scheduler import FULL, HYBRID, LAYOUTS
 from tests.support.fake import info
 from tests.support.scheduler import Engine
 
-CHECKS = [check for feature, check in self_test.CHECKS if feature not in ("flow", "handed_ids", "resume")]
+OF_THE_SERVER = (self_test.check_flow, self_test.check_handed_ids, self_test.check_resume)
+CHECKS = [self_test.check_isolation, *(check for _, check in self_test.CHECKS if check not in OF_THE_SERVER)]
 # The pool cannot restore a draft window, and the stand-in workers write no checkpoint inside a pass.
 WITHOUT_POOL = ("draft window", "hybrid, inside the pass")
 
@@ -77,8 +78,10 @@ async def test_a_sound_engine_passes_and_is_left_as_it_began(layout, most_tokens
     [(self_test.check_placement, HYBRID, "made no checkpoint"), (self_test.check_order, [FULL], "short prompt waited")],
 )
 async def test_an_engine_that_ignores_its_hints_fails(check, groups, complaint):
+    engine = Engine(groups)
+    engine.scheduler.warmpod.steering = None
     with pytest.raises(CheckFailed, match=complaint):
-        await check(SchedulerTrial(Engine(groups, off=["steering"])))
+        await check(SchedulerTrial(engine))
 
 
 async def test_an_engine_whose_events_are_lost_fails():

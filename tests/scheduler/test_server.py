@@ -30,7 +30,11 @@ OTHER_RANK = "(Worker_DP0 pid=9) RuntimeError: [gloo/transport/tcp/pair.cc:553] 
     [
         (DEATH, 1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB."),
         (DEATH + OTHER_RANK, 1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB."),
-        ("usage: x\nvLLM: error: unrecognized arguments: --x\n", 2, "vLLM: error: unrecognized arguments: --x"),
+        (
+            "usage: x\nmain.py serve: error: unrecognized arguments: --x\n",
+            2,
+            "main.py serve: error: unrecognized arguments: --x",
+        ),
         (DEATH, -signal.SIGKILL, "killed by SIGKILL, as happens when memory runs out"),
     ],
 )

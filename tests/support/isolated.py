@@ -42,7 +42,7 @@ class Isolated:
 
     def test_a_body_of_invalid_items_costs_neither_router_nor_pod_its_memory(self, cluster):
         """With an error for each item and type, these would take 0.8 GB."""
-        words = (":router", "cluster.pod")
+        words = (":router", "PodMiddleware")
         servers = [each for each in cluster.command.processes() if any(map(" ".join(cmdline_of(each)).count, words))]
         assert len(servers) >= 4
         for server in servers:

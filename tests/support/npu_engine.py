@@ -37,7 +37,7 @@ ONE_RANK = {"rank": 0, "rank_in_group": 0, "world_size": 1, "ranks": [0], "is_fi
 
 
 def pod_args(model, flags="", pool=None):
-    """As cluster/pod/run.py makes them. Also returns the note on the pool."""
+    """As cluster/pod/configure.py makes them. Also returns the note on the pool."""
     chosen = profile(Config(model=model, device=CHIP, vllm_flags=flags).groups[0])
     args, model_config = parse_flags(model, chosen.flags)
     add_cache_defaults(args, model_config, chosen.fine_unit)

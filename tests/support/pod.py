@@ -46,14 +46,12 @@ class LonePod:
 
 
 @asynccontextmanager
-async def lone_pod(folder, model, redis_url, flags=(), rename=(), prelude="", store=None, **settings):
-    """Each of the pod's processes first runs the Python in `prelude`, and finds the names in `rename` renamed."""
-    names = [(name.module, name.owner, name.attribute) for name in rename]
+async def lone_pod(folder, model, redis_url, flags=(), prelude="", store=None, **settings):
+    """Each of the pod's processes first runs the Python in `prelude`."""
     (folder / "sitecustomize.py").write_text(
         "import sys\n"
-        "from tests.support.renaming import AfterImport, rename_on_import\n"
-        f"rename_on_import({names!r})\n"
-        "if 'cluster.pod' in sys.orig_argv:\n"
+        "from tests.support.after_import import AfterImport\n"
+        "if 'serve' in sys.orig_argv:\n"
         '    print("The pod\'s Python has started.")\n'
         f"{prelude}\n"
     )

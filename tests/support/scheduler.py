@@ -122,7 +122,6 @@ class Engine:
         pool=None,
         ranks=1,
         step_tokens=256,
-        off=(),
         data_parallel=(0, 1),
         export_alignment=1,
         workers=Workers,
@@ -167,7 +166,7 @@ class Engine:
             self._workers = workers(config, cache_config, groups, ranks, **mamba)
         scheduler_cls = AsyncScheduler if overlap else Scheduler
         if hook:
-            scheduler_cls = hooked(scheduler_cls, self._open_channel, off)
+            scheduler_cls = hooked(scheduler_cls, self._open_channel)
         config.num_hash_lookahead_tokens = draft  # read by 0.35 alone
         self.scheduler = scheduler_cls(config, cache_config, StructuredOutputManager(config), block, unit)
         if pool:

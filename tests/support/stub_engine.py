@@ -16,15 +16,24 @@ from cluster.index import leases
 from cluster.index.control_state import ControlCopy
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
+from cluster.pod.flow import Flow
 from cluster.pod.front import Front, current_request
 from cluster.pod.rank import Rank, RankCore
 from cluster.pod.tracker import RequestTracker
+from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.pod_api import TOKEN_HEADER, token_for
 from cluster.protocol.ranks import rank_infos
 from cluster.protocol.reports import EndedPrefill, LegProgress, Report
 from cluster.protocol.stream_handoff import REST_PATH
 
 NAMES, SECRET = Names("default"), "secret"
+
+
+class StubResources:
+    engine_dead = True  # so that a failed engine counts as killed, and no request as its cause
+
+    def validate_alive(self, frames):
+        pass
 
 
 class StubEngine:
@@ -38,6 +47,8 @@ class StubEngine:
         self.engine_core = SimpleNamespace(
             core_engines=list(range(ranks)),
             add_request_async=self._add_request,
+            get_output_async=None,
+            resources=StubResources(),
             call_utility_async=self._call,
             _call_utility_async=self._call,
         )
@@ -49,7 +60,7 @@ class StubEngine:
         name, params = str(next(self._numbers)), SimpleNamespace(skip_reading_prefix_cache=False)
         sequence = SimpleNamespace(cache_salt=None, params=params, trace_headers=None, data_parallel_rank=None)
         sequence.request_id = sequence.external_req_id = name
-        sequence.lora_request = None
+        sequence.lora_request = sequence.sampling_params = None
         if state:
             self.output_processor.request_states[name] = state
         await self.engine_core.add_request_async(sequence)
@@ -62,7 +73,7 @@ class StubEngine:
         self.requests.append(sequence)
 
     async def _call(self, method, *args, engine=0):
-        self.calls.append((method, engine))
+        self.calls.append((args[0] if method == "warmpod_call" else method, engine))
         return 1
 
 
@@ -83,7 +94,7 @@ class StubPod:
         self.publishers = [Publisher(leases.connect(redis_url), NAMES, each) for each in rank_infos(self.info)]
         self.publisher = self.publishers[0]
         self._trackers = [RequestTracker(publisher) for publisher in self.publishers]
-        self.front = Front(self.engine, SECRET, heartbeat=None, off=["flow", "suspects"])
+        self.front = Front(self.engine, SECRET, Flow(self.engine, 1, Heartbeat()))
         cores = [RankCore(self.engine, rank, hook=None) for rank in range(pod_info.ranks)]
         self.front.attach(self._app, [Rank(*pair, lambda: None) for pair in zip(cores, self._trackers, strict=True)])
         settings = {"log_level": "critical", "lifespan": "off", "ws": "none", "timeout_graceful_shutdown": 0}

@@ -3,24 +3,21 @@
 import ast
 import collections
 import dataclasses
-import importlib.util
 from array import array
 from pathlib import Path
 
 import vllm.config
 from vllm.engine.arg_utils import AsyncEngineArgs
 
-from cluster.compat.features import FEATURES
-from cluster.compat.private_names import ASCEND_NAMES, PRIVATE_NAMES
 from cluster.config.vllm_args import FlexibleArgumentParser, cli_args
+from tests.support.private_names import ASCEND_NAMES, PRIVATE_NAMES
 from tests.support.real import ROOT
 
 OURS = {path: ast.parse(path.read_text()) for path in (ROOT / "cluster").rglob("*.py")}
 BESIDE_VLLM = (
     *("engine", "pod", "router/tokenize", "config/vllm_args.py"),
     *("protocol/accepting.py", "protocol/handed_ids.py", "config/vllm_app.py"),
-    *("protocol/placeholders.py", "config/vllm_app.py", "engine/cpu_pipeline.py", "config/vllm_app.py"),
-    "compat/spare_interpreter.py",
+    "protocol/placeholders.py",
 )
 SEAM = [
     tree for path, tree in OURS.items() if any(path.is_relative_to(ROOT / "cluster" / each) for each in BESIDE_VLLM)
@@ -117,9 +114,3 @@ def test_each_listed_name_is_in_the_code():
     words |= {node.name for node in nodes(SEAM, ast.FunctionDef | ast.AsyncFunctionDef)}
     words |= {node.arg for node in nodes(SEAM, ast.keyword)} | {node.value for node in nodes(SEAM, ast.Constant)}
     assert [name.label for name in EVERY_NAME if name.attribute not in words] == []
-
-
-def test_each_feature_has_names_and_its_modules_exist():
-    assert {name.feature for name in PRIVATE_NAMES} == FEATURES.keys()
-    modules = [module for feature in FEATURES.values() for module in feature.modules]
-    assert [module for module in modules if not importlib.util.find_spec(module)] == []

@@ -9,7 +9,6 @@ from typing import Any
 from msgspec import json, msgpack
 from msgspec.structs import replace
 
-from cluster.compat.features import Unpredictable
 from cluster.engine.connector.identity import space_of
 from cluster.engine.connector.lookup import Lookup
 from cluster.engine.connector.restorer import Restorer
@@ -18,6 +17,7 @@ from cluster.engine.connector.usage import CachedTokenLimits
 from cluster.engine.connector.weights import UnknownWeights
 from cluster.engine.connector.work import Outcome, PinProblem, RankMemory, Work
 from cluster.engine.speed import RecentSpeed
+from cluster.errors import Unsupported
 from cluster.pool.host import HostMemory
 from cluster.pool.loads import Loads
 from cluster.pool.moves import Tier
@@ -38,13 +38,13 @@ class Tiers:
         groups = manager.kv_cache_config.kv_cache_groups
         restorable = sum(len(group.engine_groups) for group in layout.groups if group.kind != "draft_window")
         if restorable < len(groups) or layout.replay_tokens:
-            raise Unpredictable("some of its cache groups cannot be restored from a copy")
+            raise Unsupported("some of its cache groups cannot be restored from a copy")
         ranks = vllm_config.parallel_config.world_size
         wait_s = FURTHER_NODE_S if vllm_config.parallel_config.nnodes > 1 else 0
         try:
             memories = [RankMemory.read(settings.folder, rank, wait_s) for rank in range(ranks)]
         except FileNotFoundError as error:
-            raise Unpredictable("not all of its workers have set up host memory") from error
+            raise Unsupported("not all of its workers have set up host memory") from error
         self.problems: list[str] = []
         self._pin_problem = PinProblem(settings.folder)
         self._host = HostMemory(min(memory.slots for memory in memories))

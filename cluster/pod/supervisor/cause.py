@@ -8,15 +8,15 @@ from cluster.pod.supervisor.further_nodes import Ending
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"(?:\(\w+ pid=\d+\) )*(?:(?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^\]]*\] ?)?")
-_ERROR = re.compile(r"[\w.]*(?:Error|Exception)\w*: .|vLLM: error: ")
+_ERROR = re.compile(r"[\w.]*(?:Error|Exception)\w*: .|[\w. ]+: error: ")
 # Each process on the way up from the real error adds one of these. So does a worker that has lost another.
 _ECHOES = re.compile(
     r"See (root cause|stack trace)|check the stack trace|initialization failed|Error: cancelled"
     r"|gloo.*Connection (closed|reset) by peer|DistNetworkError: (Failed to recv|Connection reset)"
 )
-_FRAME = re.compile(r'\s+File "([^"]+)", line ')
 _OUR_ERROR = f"{WarmpodError.__module__}.{WarmpodError.__name__}: "
 MAX_LINES = 6
+CHECK_FAILED = "in its self-test, "  # how the cause begins if a check failed, and nothing crashed
 
 
 def cause_of_end(log: str, exit_code: int | None, further: Ending | None) -> str:
@@ -33,37 +33,32 @@ def find_cause(log: str, exit_code: int) -> str:
     if exit_code < 0:
         hint = ", as happens when memory runs out" if exit_code == -signal.SIGKILL else ""
         return f"killed by {signal.Signals(-exit_code).name}{hint}"
-    cause, _ = _last_error(log)
+    cause = _last_error(log)
     if not cause:
         return f"exit code {exit_code} with no error of its own; a worker may have been killed for lack of memory"
     return " ".join(cause[:MAX_LINES]).removeprefix(_OUR_ERROR)
 
 
-def find_traceback(log: str) -> list[str]:
-    """The files that the cause was raised through, from the outermost. An engine that was killed leaves none."""
-    _, files = _last_error(log)
-    return files
+def is_fault_of_code(cause: str) -> bool:
+    """A pod that was killed, or ran out of memory, shows no switch to be broken."""
+    return not cause.startswith(("killed by ", "exit code ", "it lost its node ")) and "OutOfMemoryError" not in cause
 
 
-def _last_error(log: str) -> tuple[list[str], list[str]]:
-    """Its lines, and the files of its traceback."""
+def _last_error(log: str) -> list[str]:
     cause: list[str] = []
-    cause_files: list[str] = []
-    files: list[str] = []
-    continuing = False
+    is_open = False  # further lines may belong to the cause
     for line in _COLOUR.sub("", log).splitlines():
         prefix = _PREFIX.match(line)
         assert prefix  # it also matches nothing
         text = line[prefix.end() :]
         if prefix["level"] not in (None, "ERROR", "CRITICAL"):
-            continuing = False
+            is_open = False
         elif _ERROR.match(text):
-            if continuing := not _ECHOES.search(text):
-                cause, cause_files = [text], files
-            files = []
-        elif frame := _FRAME.match(text):
-            files.append(frame[1])
-            continuing = False
-        elif continuing := continuing and text.startswith(" "):
+            is_open = not _ECHOES.search(text)
+            if is_open:
+                cause = [text]
+        elif is_open and text.startswith(" ") and not text.lstrip().startswith('File "'):
             cause.append(text.strip())
-    return cause, cause_files
+        else:
+            is_open = False
+    return cause

@@ -95,10 +95,7 @@ class Followers:
         self._ports.close()
 
     def _reserve_port(self, node: str) -> int:
-        """The kernel gives the port to nobody else meanwhile. The pod can still listen there, since this does not."""
-        holder = self._ports.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((node, 0))
+        holder = self._ports.enter_context(reserve_port(node))
         return int(holder.getsockname()[1])
 
     async def _follow(self, followed: _Followed, spec: PodSpec) -> None:
@@ -139,6 +136,14 @@ class Followers:
         reason = " ".join(str(error).split()) or "it does not answer"
         self._log.write(f"Lost the node {followed.node}: {reason}\n".encode())
         self.ending = self.ending or Ending(followed.node, None)
+
+
+def reserve_port(node: str) -> socket.socket:
+    """The kernel gives its port to nobody else while it is open. The pod can still listen there, as this does not."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((node, 0))
+    return holder
 
 
 def _spec_for(followed: _Followed, spec: PodSpec) -> PodSpec:

@@ -13,7 +13,8 @@ from cluster.pod.supervisor.pod_log import PodLog
 from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE
 from cluster.protocol.reports import PIN_PROBLEM_FILE, RANK_FILE
 
-QUIET_S, POLL_S = 1.0, 0.05
+QUIET_S = 1.0
+POLL_S = 0.05
 
 
 class FollowerNews(Struct, kw_only=True):
@@ -39,7 +40,7 @@ class Follower:
         self._log = self._log or PodLog(self._log_dir / f"{spec.info.id}.node{spec.node_rank}.log")
         self._log.forget()  # the pod's own log has the lines of an earlier try
         self._folder = tempfile.TemporaryDirectory(prefix="pod-", dir=self._environment.get("VLLM_RPC_BASE_PATH"))
-        own_files = {"VLLM_RPC_BASE_PATH": self._folder.name, HEARTBEAT_VARIABLE: f"{self._folder.name}/pulse"}
+        own_files = {"VLLM_RPC_BASE_PATH": self._folder.name, HEARTBEAT_VARIABLE: f"{self._folder.name}/heartbeat"}
         self._process = start_child(spec, self._environment | own_files, self._log.pipe_path)
         self._must_give_way = spec.info.device == "cpu"
 

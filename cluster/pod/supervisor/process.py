@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import socket
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,25 +13,30 @@ from msgspec import Struct
 from msgspec.structs import replace
 from redis import RedisError
 
-from cluster.compat.verdict import Verdict
 from cluster.errors import WarmpodError
 from cluster.index import leases
 from cluster.index.event_log import EventKind, add_event
 from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, Failure, Names
 from cluster.pod.spec import PodSpec
-from cluster.pod.supervisor.cause import cause_of_end, find_traceback
+from cluster.pod.supervisor.activity import Activity
+from cluster.pod.supervisor.cause import cause_of_end
 from cluster.pod.supervisor.child import give_way, has_stopped_process, kill_group, start_child
 from cluster.pod.supervisor.fallback import plainer_spec
-from cluster.pod.supervisor.further_nodes import FollowerLink, Followers
+from cluster.pod.supervisor.further_nodes import FollowerLink, Followers, reserve_port
 from cluster.pod.supervisor.pod_log import PodLog
-from cluster.pod.supervisor.vitals import Vitals
 from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE, IMPORTING, START_PHASES, open_heartbeat
-from cluster.protocol.pod_api import GAUGES_PATH, token_for
+from cluster.protocol.pod_api import GAUGES_PATH
 from cluster.protocol.pod_client import pod_client
 from cluster.protocol.ranks import rank_ids, rank_infos
 
 FAILURE_KEPT_S = 600
-POLL_S, STOPPED_LOOKS, SILENT_LOOKS, BUSY_LOOKS, CLOSED_LOOKS, LONGEST_STEP_S = 1, 10, 10, 100, 60, 600
+POLL_S = 1
+# The polls in a row with each symptom, after which a pod is killed.
+STOPPED_POLLS = 10
+SILENT_POLLS = 10
+BUSY_POLLS = 100
+CLOSED_POLLS = 60
+MAX_STEP_S = 600
 LOG_TAIL_BYTES = 200_000
 LOG_POLL_S = 2
 
@@ -41,21 +45,19 @@ class PodProcess:
     def __init__(
         self, spec: PodSpec, environment: dict[str, str], log_dir: Path, followers: Sequence[FollowerLink] = ()
     ) -> None:
-        self._listener = socket.socket()
-        self._listener.bind((spec.info.node, 0))
-        self._vitals_listener = socket.create_server((spec.info.node, 0))
-        info = replace(spec.info, url=_url(self._listener), alive_url=_url(self._vitals_listener))
-        self.spec = replace(spec, info=info, socket_fd=self._listener.fileno())
-        self._sockets = tempfile.TemporaryDirectory(prefix="pod-", dir=environment.get("VLLM_RPC_BASE_PATH"))
-        heartbeat_path = f"{self._sockets.name}/pulse"
+        self._port_holder = reserve_port(spec.info.node)
+        info = replace(spec.info, url="http://{}:{}".format(*self._port_holder.getsockname()))
+        self.spec = replace(spec, info=info)
+        self._folder = tempfile.TemporaryDirectory(prefix="pod-", dir=environment.get("VLLM_RPC_BASE_PATH"))
+        heartbeat_path = f"{self._folder.name}/heartbeat"
         self._heartbeat = open_heartbeat(heartbeat_path)
-        self._environment = environment | {"VLLM_RPC_BASE_PATH": self._sockets.name, HEARTBEAT_VARIABLE: heartbeat_path}
+        self._environment = environment | {"VLLM_RPC_BASE_PATH": self._folder.name, HEARTBEAT_VARIABLE: heartbeat_path}
         self._redis, self._names = leases.connect(spec.redis_url), Names(spec.cluster)
         self.log_path = log_dir / f"{info.id}.log"
         # Routers look for a log under the id that they know.
         self._log = PodLog(self.log_path, [f"{rank_id}.log" for rank_id in rank_ids(info) if rank_id != info.id])
         self.ended: str | None = None  # why the pod no longer serves
-        self._followers = Followers(followers, self._log, Path(self._sockets.name))
+        self._followers = Followers(followers, self._log, Path(self._folder.name))
 
     async def start(self) -> None:
         """Returns once the pod serves, or raises with the engine's own error."""
@@ -65,18 +67,16 @@ class PodProcess:
             await pipe.expire(self._names.nodes, RECORDS_KEPT_S).execute()
         self._reporting = asyncio.create_task(self._report_log_problems())
         while cause := await self._try_start():
-            verdict = Verdict.take(self._sockets.name)
-            plainer = plainer_spec(self.spec, cause, find_traceback(self._log_tail()), verdict)
+            plainer = plainer_spec(self.spec, cause, self._heartbeat.broken.decode())
             if plainer is None:
                 break
             self.spec = plainer
-        self._listener.close()
+        self._port_holder.close()
         if cause:
-            self._vitals_listener.close()
             await self._leave(f"did not start: {cause}")
             raise WarmpodError(self.ended)
         self._followers.serving = True
-        self._vitals = Vitals(self._process.pid, self._heartbeat, token_for(self.spec.secret, self.spec.info.alive_url))
+        self._activity = Activity(self._process.pid, self._heartbeat)
         with suppress(RedisError, OSError):
             await self._redis.delete(self._names.key("failures", self.spec.info.group))
         await self._note("ready", f"Pod {self.spec.info.id} is ready on {self.spec.info.node}.")
@@ -100,6 +100,7 @@ class PodProcess:
 
     def _launch(self) -> None:
         self._heartbeat.phase = IMPORTING
+        self._heartbeat.broken = b""
         self._log.forget()
         self._process = start_child(self._followers.launch(self.spec), self._environment, self._log.pipe_path)
         if self.spec.info.device == "cpu":
@@ -129,11 +130,11 @@ class PodProcess:
 
     async def _watch(self) -> None:
         frozen = asyncio.create_task(self._kill_when_frozen())
-        answering = asyncio.create_task(self._vitals.run(self._vitals_listener, self._extend_lease))
+        standing_in = asyncio.create_task(self._activity.run(self._extend_lease))
         draining = asyncio.create_task(self._drain_when_a_node_leaves())
         await self._exit()
         symptom = frozen.result() if frozen.done() else None
-        for task in (answering, frozen, draining):
+        for task in (standing_in, frozen, draining):
             task.cancel()
         cause = await self._end()
         if symptom:
@@ -146,34 +147,34 @@ class PodProcess:
         self._process.send_signal(signal.SIGTERM)
 
     async def _kill_when_frozen(self) -> str:
-        """Looks are counted, not seconds, so that an actor that was itself held up blames no engine."""
-        looks: Counter[str] = Counter()  # since it was last well
+        """Polls are counted, not seconds, so that an actor that was itself held up blames no engine."""
+        polls: Counter[str] = Counter()  # since it was last well
         while True:
             await asyncio.sleep(POLL_S)
             symptom, patience = await self._symptom()
             if not symptom:
-                looks.clear()
+                polls.clear()
                 continue
-            looks[symptom] += 1
-            if looks[symptom] >= patience:
+            polls[symptom] += 1
+            if polls[symptom] >= patience:
                 self._kill()
                 return symptom
 
     async def _symptom(self) -> tuple[str, int]:
         if has_stopped_process(self._process.pid):
-            return "one of its processes was stopped", STOPPED_LOOKS
+            return "one of its processes was stopped", STOPPED_POLLS
         if node := self._followers.stopped_on:
-            return f"one of its processes on {node} was stopped", STOPPED_LOOKS
+            return f"one of its processes on {node} was stopped", STOPPED_POLLS
         try:
-            stalled = (await self.gauges())["stalled_s"] > LONGEST_STEP_S
+            stalled = (await self.gauges())["stalled_s"] > MAX_STEP_S
         except TimeoutError:
-            if self._vitals.state != "frozen":
-                return "its server has been too busy to answer for ten minutes", BUSY_LOOKS
-            return "its server no longer answers", SILENT_LOOKS
+            if self._activity.state != "frozen":
+                return "its server has been too busy to answer for ten minutes", BUSY_POLLS
+            return "its server no longer answers", SILENT_POLLS
         except aiohttp.ClientError:
-            return "its server has closed its port, but does not end", CLOSED_LOOKS
+            return "its server has closed its port, but does not end", CLOSED_POLLS
         if stalled:
-            return f"its engine took no step for {LONGEST_STEP_S} s", 1
+            return f"its engine took no step for {MAX_STEP_S} s", 1
         return "", 1
 
     def _kill(self) -> None:
@@ -211,7 +212,7 @@ class PodProcess:
         self._reporting.cancel()
         self._log.close()
         info = self.spec.info
-        self._sockets.cleanup()
+        self._folder.cleanup()
         ended = f"Pod {info.id} {failure or 'was drained'} (`warmpod logs {info.id}`; {self.log_path} on {info.node})"
         await self._note("died" if failure else "drained", ended)  # before it is missed, so that status knows why
         await self._write("pods", {rank.id: replace(rank, state="gone") for rank in rank_infos(info)})
@@ -236,7 +237,3 @@ class PodProcess:
             leases.renew(pipe, self._names, kind, member, record, lease_s)
         with suppress(RedisError, OSError):  # the routers report a Redis that is away
             await pipe.execute()
-
-
-def _url(listener: socket.socket) -> str:
-    return "http://{}:{}".format(*listener.getsockname())

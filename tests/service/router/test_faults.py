@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from cluster.index import leases, schema
 from cluster.router import pod_watch, retries
-from tests.support.fake import NAMES, eventually, settled, status
+from tests.support.fake import NAMES, eventually, running, settled, status
 from tests.support.stub_engine import stream_of
 
 ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"]
@@ -185,12 +185,17 @@ async def test_other_streams_are_neither_changed_nor_parsed(fleet, pods, resume,
 
 @pytest.mark.usefixtures("_quick_watch")
 async def test_a_busy_pod_keeps_its_requests_while_its_actor_sees_it_work_and_new_ones_go_elsewhere(fleet):
-    actor = await fleet.add_pod("actor", state="starting")  # it answers the same path
-    busy, _ = await fleet.add_pod("a", alive_url=actor.publisher.info.url), await fleet.add_pod("b")
+    async def stand_in():
+        while True:
+            await leases.extend_pod(fleet.routers[0].redis.pipeline(), NAMES, "a").execute()
+            await asyncio.sleep(0.1)
+
+    busy, _ = await fleet.add_pod("a"), await fleet.add_pod("b")
     http = await fleet.add_router(pods=2)
     await settled(http)
     busy.thawed.clear()
     busy.publishing.cancel()
+    await fleet.enter_async_context(running(stand_in()))
     waiting = asyncio.create_task(http.post("/v1/completions", json={"prompt": "x"}, headers={"x-warmpod-pod": "a"}))
     watched = fleet.routers[0].watch._watched
     await eventually(lambda: "a" in watched and watched["a"].ticks > 2 * pod_watch.LOST_TICKS)

@@ -119,7 +119,7 @@ async def test_a_prefill_pods_offers_reach_the_rank_that_will_answer(fleet):
     assert await legs(http) == ("p", "d-r1")
     offer = msgpack.encode(Offer(Source("", [], 0), []))
     await decode.http.post(hints_of(prefill).decode_url + pod_api.TAKE_OVER_PATH, content=offer)
-    assert decode.engine.calls == [("warmpod_take_over", 1)]
+    assert decode.engine.calls == [("take_over", 1)]
 
 
 async def test_vllms_metrics_are_given_once_and_each_rank_has_its_own_of_ours(fleet):

@@ -12,12 +12,11 @@ from tests.support.real import START_S
 pytestmark = pytest.mark.long
 
 STAND_IN = f"""#!{sys.executable}
-import json, os, socket, sys
-spec = json.loads(sys.stdin.readline())
+import json, os, pathlib, socket, sys
+spec = json.loads(pathlib.Path(os.environ["WARMPOD_SPEC"]).read_text())
 with open(f"{{os.environ['LAUNCHES']}}/{{spec['info']['id']}}.json", "w") as file:
     json.dump({{"spec": spec, "environment": dict(os.environ)}}, file)
-listener = socket.socket(fileno=spec["socket_fd"])
-listener.listen()
+listener = socket.create_server((spec["info"]["node"], int(sys.argv[sys.argv.index("--port") + 1])))
 while connection := listener.accept()[0]:
     connection.recv(9999)
     connection.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n")

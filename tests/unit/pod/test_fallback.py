@@ -3,13 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from cluster.compat.verdict import Verdict
 from cluster.config.settings import Config
-from cluster.config.vllm_releases import V30, V32, V35, V36, check_release, nearest_tested
+from cluster.config.vllm_releases import check_release
 from cluster.errors import WarmpodError
 from cluster.launch.serve_file import serve_config
 from cluster.pod.spec import PodSpec
-from cluster.pod.supervisor.cause import find_cause, find_traceback
+from cluster.pod.supervisor.cause import find_cause
 from cluster.pod.supervisor.fallback import plainer_spec
 from cluster.protocol.reports import PoolSettings
 from tests.support.fake import info
@@ -23,11 +22,11 @@ vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See 
 """
 
 
-def next_try(error, files=(), spec=SPEC, **verdict):
+def next_try(error, files=(), spec=SPEC, broken=""):
     frames = [f'  File "/lib/{file}.py", line 1, in call\n    call()' for file in files]
     lines = "\n".join(["Traceback (most recent call last):", *frames, error]).splitlines()
     log = "".join(f"{CORE}{line}\n" for line in lines) + ECHO
-    return plainer_spec(spec, find_cause(log, 1), find_traceback(log), Verdict(**verdict))
+    return plainer_spec(spec, find_cause(log, 1), broken)
 
 
 @pytest.mark.parametrize(
@@ -42,11 +41,6 @@ def test_another_release_is_refused_unless_the_operator_allows_it(version):
     with pytest.raises(WarmpodError, match=rf"vLLM {version} is outside .* 0\.30 to 0\.36\. .*allow_untested_vllm"):
         check_release(version, allow_untested=False)
     assert version in check_release(version, allow_untested=True)
-
-
-def test_a_release_is_held_to_the_names_of_its_tested_neighbours():
-    versions = ["0.29.0", "0.32.1", "0.33.0", "0.40.0", "dev"]
-    assert list(map(nearest_tested, versions)) == [{V30}, {V32}, {V32, V35}, {V36}, {V36}]
 
 
 def test_the_permission_reaches_a_fleets_pods_and_changes_nothing_else():
@@ -96,26 +90,35 @@ def test_an_error_that_only_mentions_a_connector_or_the_match_unit_stops_the_pod
     assert next_try(error, ["cluster/engine/connector/pool_connector"]) is None
 
 
-HOOK, SCHEDULER = "cluster/engine/hook", "vllm/v1/core/sched/scheduler"
+FAILED_CHECK = "cluster.errors.WarmpodError: in its self-test, a short prompt waited for a long one"
 
 
-@pytest.mark.parametrize(
-    ("under_test", "files", "blamed"),
-    [
-        ("isolation", [HOOK, SCHEDULER, "cluster/engine/connector/saver"], "pool"),
-        ("pool", [HOOK, "cluster/engine/unwritten", SCHEDULER, "cluster/engine/placer"], "steering"),
-        ("pool", [HOOK, SCHEDULER], "pool"),
-        ("isolation", [HOOK], "hook"),
-        ("resume", ["vllm/v1/worker/gpu_model_runner"], "resume"),
-    ],
-)
-def test_a_crash_in_the_self_test_turns_off_the_feature_that_it_came_from(under_test, files, blamed):
-    plainer = next_try("TypeError: changed", files, under_test=under_test)
-    assert plainer.off == {blamed: "its self-test crashed the engine with TypeError: changed"}
-    assert next_try("TypeError: changed", files, plainer, under_test=under_test) is None
+@pytest.mark.parametrize("error", ["TypeError: changed", FAILED_CHECK])
+def test_a_pod_starts_once_more_without_a_broken_pool(error):
+    plainer = next_try(error, broken="pool")
+    assert (plainer.pool, plainer.has_hook) == (None, True)
+    assert plainer.info.problems == (f"has no pooled cache: {error.split('WarmpodError: ')[-1]} (`pool` is off)",)
+    assert next_try(error, spec=plainer, broken="pool") is None
 
 
-def test_no_feature_is_blamed_for_the_models_own_crash_or_for_lack_of_memory():
-    assert next_try("RuntimeError: no kernel", ["vllm/v1/worker/gpu_model_runner"], under_test="isolation") is None
-    assert next_try("torch.OutOfMemoryError: CUDA out of memory.", [HOOK], under_test="pool") is None
-    assert plainer_spec(SPEC, find_cause(ECHO, 1), find_traceback(ECHO), Verdict(under_test="pool")) is None
+def test_a_pod_starts_once_more_without_a_hook_that_fails_a_check():
+    plainer = next_try(FAILED_CHECK, broken="hook")
+    assert (plainer.pool, plainer.has_hook) == (None, False)
+    [problem] = plainer.info.problems
+    assert problem.startswith("is routed by load") and problem.endswith("for a long one (`hook` is off)")
+    assert next_try(FAILED_CHECK, spec=plainer, broken="hook") is None
+
+
+def test_a_crash_under_the_hook_costs_the_hook_only_if_it_also_happens_without_the_pool():
+    without_pool = next_try("TypeError: changed", broken="hook")
+    assert (without_pool.pool, without_pool.has_hook) == (None, True)
+    without_hook = next_try("TypeError: changed", spec=without_pool, broken="hook")
+    assert not without_hook.has_hook and len(without_hook.info.problems) == 1
+    assert next_try("TypeError: changed", spec=without_hook, broken="hook") is None
+
+
+def test_no_switch_is_blamed_for_a_model_that_does_not_load_or_for_lack_of_memory():
+    assert next_try("RuntimeError: no kernel") is None
+    assert next_try("torch.OutOfMemoryError: CUDA out of memory.", broken="pool") is None
+    assert plainer_spec(SPEC, find_cause(ECHO, 1), "pool") is None
+    assert plainer_spec(SPEC, find_cause(ECHO, -9), "hook") is None

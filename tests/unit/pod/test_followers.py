@@ -29,7 +29,8 @@ from tests.support.fake import eventually
 FIRST, FURTHER = "127.0.0.1", "127.0.0.2"
 STAND_IN = f"""#!{sys.executable} -S
 import json, os, pathlib, signal, socket, sys, time
-spec, folder = json.loads(sys.stdin.readline()), pathlib.Path(os.environ["VLLM_RPC_BASE_PATH"])
+spec = json.loads(pathlib.Path(os.environ["WARMPOD_SPEC"]).read_text())
+folder = pathlib.Path(os.environ["VLLM_RPC_BASE_PATH"])
 seen = {{"spec": spec, "pid": os.getpid(), "folder": str(folder)}}
 pathlib.Path(os.environ["SEEN"], str(spec["node_rank"])).write_text(json.dumps(seen))
 if spec["node_rank"]:
@@ -42,8 +43,7 @@ signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 while not (folder / "rank-1").exists():
     time.sleep(0.01)
 exec(os.environ.get("FIRST", ""))
-listener = socket.socket(fileno=spec["socket_fd"])
-listener.listen()
+listener = socket.create_server((spec["info"]["node"], int(sys.argv[sys.argv.index("--port") + 1])))
 while connection := listener.accept()[0]:
     connection.recv(9999)
     connection.sendall(b'HTTP/1.0 200 OK\\r\\nContent-Type: application/json\\r\\n\\r\\n{{"stalled_s": 0}}')

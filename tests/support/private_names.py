@@ -1,18 +1,20 @@
-"""Every private name that warmpod patches, overrides, calls or reads, under the feature that needs it.
+"""Every private name that warmpod patches, overrides, calls or reads, under the part that needs it.
 
-A name is private unless vLLM documents it as a flag, a config field or a route.
-
-A pod looks for each name before it builds its engine, except those of Ascend's plugin. Tests hold the list to the code
-and to each release.
+A name is private unless vLLM documents it as a flag, a config field or a route. Tests hold the list to the code and to
+each release, so a new release shows at once which names it has lost.
 """
 
+import dis
+from functools import lru_cache
+from importlib import import_module
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from cluster.config.vllm_releases import TESTED, V30, V32, V35, V36, Release
 
 
 class PrivateName(NamedTuple):
-    feature: str
+    part: str
     module: str
     owner: str  # a class, or nothing for a name of the module itself
     attribute: str
@@ -59,25 +61,22 @@ Row = tuple[str, str] | tuple[str, str, tuple[Release, ...]]
 _TABLE: dict[str, list[Row]] = {
     "serving": [
         ("pydantic_core.core_schema", "list_schema dict_schema"),
-        ("multiprocessing.util", "spawnv_passfds"),
         ("multiprocessing.process:BaseProcess", "_config"),
         ("torch.distributed.rendezvous", "TCPStore"),
         ("vllm.distributed.utils", "TCPStore"),
         ("vllm.utils.network_utils", "aiter_requires_tcp_store", (V30, V32, V35)),
-        ("uvicorn:Server", "startup capture_signals"),
+        ("uvicorn:Server", "startup"),
         ("uvicorn:Config", "http_protocol_class"),
         ("vllm.entrypoints.launchers.api_server.app_state", "init_app_state"),
-        ("vllm.entrypoints.launchers.api_server.entry", "build_async_engine_client"),
-        ("vllm.entrypoints.launchers.app", "build_app"),
-        ("vllm.entrypoints.serve.utils.fingerprint", "build_system_fingerprint"),
+        ("vllm.entrypoints.cli.serve:ServeSubcommand", "validate"),
+        ("vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat", "system_fingerprint"),
         ("vllm.entrypoints.launchers.cli_args", "make_arg_parser validate_parsed_serve_args", (V30, V32)),
         ("vllm.entrypoints.common.cli_args", "make_arg_parser validate_parsed_serve_args", (V35, V36)),
         ("vllm.entrypoints.chat_utils", "load_chat_template", (V30,)),
         ("vllm.renderers.chat_utils", "load_chat_template", (V32, V35, V36)),
         ("vllm.engine.arg_utils:AsyncEngineArgs", "from_cli_args create_model_config"),
         ("vllm.config:ModelConfig", "runner_type is_hybrid is_attention_free get_sliding_window get_vocab_size"),
-        ("vllm.config:ModelConfig", "is_prefix_caching_supported get_pooling_task is_moe is_multimodal_model"),
-        ("vllm.logger", "configure_logging_from_args", (V32, V35, V36)),
+        ("vllm.config:ModelConfig", "is_prefix_caching_supported get_pooling_task is_multimodal_model"),
         ("vllm.platforms", "current_platform"),
         ("vllm.platforms.interface:Platform", "is_cpu get_device_name device_type"),
         ("vllm.reasoning:ReasoningParserManager", "import_reasoning_parser"),
@@ -86,7 +85,6 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.utils.argparse_utils", "FlexibleArgumentParser"),
         (ENGINE, "vllm_config model_config get_supported_tasks errored dead_error reset_prefix_cache"),
     ],
-    "nodes": [("vllm.entrypoints.cli.serve", "run_headless")],
     "isolation": [
         (ENGINE, "engine_core generate encode"),
         ("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs"),
@@ -224,7 +222,7 @@ _TABLE: dict[str, list[Row]] = {
         (BLOCK, "ref_cnt"),
         ("vllm.v1.request:RequestStatus", "WAITING RUNNING PREEMPTED"),
         (REQUEST, "request_id status trace_headers num_computed_tokens num_prompt_tokens"),
-        (REQUEST, "mm_features sampling_params pooling_params"),
+        (REQUEST, "mm_parts sampling_params pooling_params"),
         ("vllm.multimodal.inputs:MultiModalFeatureSpec", "mm_position"),
         ("vllm.multimodal.inputs:PlaceholderRange", "offset length"),
     ],
@@ -354,7 +352,7 @@ _TABLE: dict[str, list[Row]] = {
     ],
 }
 
-# A pod does not look for these: without a class it is routed by load, and without the attribute the rule is vLLM's.
+# Without one of these classes a pod is routed by load, and without the attribute the rule is vLLM's.
 ASCEND_PATCHES = "vllm_ascend.patch.platform"
 _ASCEND_TABLE: list[Row] = [
     (f"{ASCEND_PATCHES}.patch_kv_cache_coordinator", "AscendHybridKVCacheCoordinator", (V30, V35)),
@@ -363,10 +361,47 @@ _ASCEND_TABLE: list[Row] = [
 ]
 
 
-def _names_in(feature: str, place: str, attributes: str, releases: tuple[Release, ...] = TESTED) -> list[PrivateName]:
+def _names_in(part: str, place: str, attributes: str, releases: tuple[Release, ...] = TESTED) -> list[PrivateName]:
     module, _, owner = place.partition(":")
-    return [PrivateName(feature, module, owner, attribute, releases) for attribute in attributes.split()]
+    return [PrivateName(part, module, owner, attribute, releases) for attribute in attributes.split()]
 
 
-PRIVATE_NAMES = [name for feature, rows in _TABLE.items() for row in rows for name in _names_in(feature, *row)]
+PRIVATE_NAMES = [name for part, rows in _TABLE.items() for row in rows for name in _names_in(part, *row)]
 ASCEND_NAMES = [name for row in _ASCEND_TABLE for name in _names_in("prediction", *row)]
+
+
+def exists(name: PrivateName) -> bool:
+    try:
+        module = import_module(name.module)
+    except ModuleNotFoundError as error:
+        if not f"{name.module}.".startswith(f"{error.name}."):
+            raise  # the module is there, and lacks something of its own
+        return False
+    if not name.owner:
+        return hasattr(module, name.attribute) or name.attribute in getattr(module, "__annotations__", ())
+    owner = getattr(module, name.owner, None)
+    if owner is None:
+        return False
+    return hasattr(owner, name.attribute) or any(_gives_instances(each, name.attribute) for each in owner.__mro__)
+
+
+def _gives_instances(owner: type, attribute: str) -> bool:
+    """Whether the class declares the attribute as a field, or one of its methods sets it on `self`."""
+    if attribute in getattr(owner, "__annotations__", ()):
+        return True
+    methods = (each for each in vars(owner).values() if isinstance(each, FunctionType))
+    codes = (getattr(method, "__wrapped__", method).__code__ for method in methods)
+    return any(attribute in code.co_names and attribute in _set_on_self(code) for code in codes)
+
+
+@lru_cache(maxsize=64)
+def _set_on_self(code: CodeType) -> set[str]:
+    stored, on_self = set(), False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "STORE_ATTR" and on_self:
+            stored.add(instruction.argval)
+        if instruction.opname != "EXTENDED_ARG":
+            # From Python 3.13, one instruction may load two variables.
+            loaded = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+            on_self = loaded[-1:] == ("self",)
+    return stored
