@@ -11,7 +11,7 @@ from tests.support.releases import FOLDERS
 
 NEWEST = max(FOLDERS)
 BETWEEN = sorted(FOLDERS.keys() - {NEWEST, "0.30.0"})
-QUICK = "render next_turns profiles private_names self_test restore_steps"
+QUICK = "answer_replay render next_turns profiles private_names self_test restore_steps"
 SLOW = "exports identity kv_role pool peers hand_over keeping ranks split steering tokenizing"
 
 
@@ -19,7 +19,7 @@ SLOW = "exports identity kv_role pool peers hand_over keeping ranks split steeri
     ("release", "modules"),
     [
         (NEWEST, QUICK),
-        ("0.30.0", "next_turns profiles private_names"),
+        ("0.30.0", "answer_replay next_turns profiles private_names"),
         *(pytest.param(release, QUICK, marks=pytest.mark.long) for release in BETWEEN),
         *(pytest.param(release, SLOW, marks=pytest.mark.long) for release in (NEWEST, *BETWEEN)),
         pytest.param("0.30.0", f"{SLOW} render self_test", marks=pytest.mark.long),

@@ -222,7 +222,7 @@ _TABLE: dict[str, list[Row]] = {
         (BLOCK, "ref_cnt"),
         ("vllm.v1.request:RequestStatus", "WAITING RUNNING PREEMPTED"),
         (REQUEST, "request_id status trace_headers num_computed_tokens num_prompt_tokens"),
-        (REQUEST, "mm_parts sampling_params pooling_params"),
+        (REQUEST, "mm_features sampling_params pooling_params"),
         ("vllm.multimodal.inputs:MultiModalFeatureSpec", "mm_position"),
         ("vllm.multimodal.inputs:PlaceholderRange", "offset length"),
     ],

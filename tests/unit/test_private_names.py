@@ -36,7 +36,7 @@ scope search seek send_signal set set_defaults setsockopt shape should_exit sing
 split_special_tokens ssl st_ctime_ns st_ino st_mtime_ns st_size stdin stride sub substitute tell to_json_string
 to_str truncate user user_middleware value warning chunk clamp is_set movedim new_zeros raise_for_status to
 add_route enter_context errors path_params makefile model_validate sendall fullmatch readline remove_reader strerror
-detach set_timeout server
+detach set_timeout server exception_handlers model_rebuild
 """
 
 
@@ -84,6 +84,7 @@ def documented_by_vllm():
     names = {field.name for config in [*configs, AsyncEngineArgs] for field in dataclasses.fields(config)}
     names |= {config.__name__ for config in configs}
     names |= {action.dest for action in cli_args.make_arg_parser(FlexibleArgumentParser())._actions}
+    names.add("engine_client")  # of the app's state, which its plugins are given
     return names | {name.module.rpartition(".")[2] for name in PRIVATE_NAMES}
 
 
