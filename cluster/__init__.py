@@ -4,3 +4,5 @@ import logging
 
 # vLLM's API imports `model_hosting_container_standards`, which makes the root logger drop warnings.
 logging.getLogger(__name__).setLevel(logging.WARNING)
+
+__version__ = "0.2.0"
