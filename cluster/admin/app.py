@@ -59,6 +59,7 @@ from cluster.router.router_count import RouterCount
 from cluster.router.router_lease import TICK_S, RouterLease
 from cluster.router.runtime import Runtime
 from cluster.router.sender import Sender
+from cluster.router.streams.handoff import StreamPaths
 from cluster.router.tokenize.renderer import Renderer
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 from cluster.routing.plan import Planner
@@ -150,17 +151,8 @@ class RouterApp:
         sender = Sender(self._http, self._inflight, self.watch, response_ids)
         retries = Retries(self.fleet.count_healthy)
         recorder = Recorder(config.record) if config.record else None
-        self.handler = Handler(
-            reader,
-            queues,
-            self.fleet,
-            planner,
-            sender,
-            retries,
-            recorder,
-            config.resume_streams,
-            self._behind_our_proxy,
-        )
+        streams = StreamPaths(self._behind_our_proxy, config.resume_streams)
+        self.handler = Handler(reader, queues, self.fleet, planner, sender, retries, recorder, streams)
         self._usage = Usage(self._call_ledger)
         shared = SharedRecords(self.redis, self.names, self._inflight.router_id)
         late = LateSummaries(self._http, self._mirror)
@@ -185,6 +177,7 @@ class RouterApp:
             self._redis_watch,
             self._journal,
             self._control_sync,
+            handler.streams,
         )
         self._gate = Gate(access, handler, self._journal, self.lease, self._http)
         self._changes = Changes(self.redis, self.names, self._control, self._mirror)

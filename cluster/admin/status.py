@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from msgspec import to_builtins
 from redis import RedisError
 
+from cluster import __version__
 from cluster.admin.figures import advice_for, figures, usage_by_tenant
 from cluster.admin.mixed_weights import mixed_weights
 from cluster.admin.pin_status import pin_problems, pin_rows
@@ -90,6 +91,8 @@ class Status:
         totals = self.counters()
         return {
             "state": self._state(shortages, faults),
+            "version": __version__,
+            "stream_path": "haproxy" if all(router.stream_path == "haproxy" for router in routers) else "relay",
             "settled": not reading.error and self._settled(reading),
             "problems": faults + [shortage.message for shortage in shortages] + notices,
             "notes": list(dict.fromkeys(note for pod in pods.values() for note in pod.info.notes)),
@@ -242,6 +245,7 @@ def _router_row(name: str, router: RouterState) -> dict[str, Any]:
         "refused": router.refused,
         "cpu_share": router.cpu_share,
         "carried_streams": router.carried_streams,
+        "stream_path": router.stream_path,
     }
 
 

@@ -1,6 +1,7 @@
 """What pods and routers write to Redis. It holds hashes and figures, never a prompt's text or its tokens."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from msgspec import DecodeError, Struct, field
 
@@ -22,6 +23,7 @@ GONE_PODS = "(gone)"  # in `progress`
 STORE_LAYOUT = Layout(
     Scheme(1, b""), (CacheGroup("full", 1, (0,)),), 1, 1
 )  # the store is listed as one plain set of keys
+StreamPath = Literal["haproxy", "relay"]
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,7 @@ class RouterState(Struct):
     phase: str = ""  # what it is loading, if anything
     cpu_share: float = 0  # of one core, lately
     carried_streams: int = 0  # those since it started whose rest the proxy took from the pod
+    stream_path: StreamPath = "relay"
 
 
 class EvictorState(Struct):

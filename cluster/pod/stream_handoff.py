@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.protocol.stream_handoff import CLIENT_LEFT_EVENT, HELD_HEADER, OVERTAKING_S
+from cluster.protocol.stream_handoff import CLIENT_LEFT_EVENT, HELD_HEADER, OVERTAKING_S, until_disconnected
 from cluster.protocol.summary import EVENT_END, SUMMARY_START, Summary, as_event, take_summary
 
 
@@ -141,7 +141,7 @@ class _HeldStream:
 
     async def _follow_router(self) -> None:
         """A stream that is collected outlives its router."""
-        await _until_disconnected(self._from_router)
+        await until_disconnected(self._from_router)
         self._router_left_at = time.monotonic()
         if self._is_held:
             with suppress(TimeoutError):
@@ -151,7 +151,7 @@ class _HeldStream:
             self._abandoned.set()
 
     async def _follow_proxy(self, from_proxy: Receive) -> None:
-        await _until_disconnected(from_proxy)
+        await until_disconnected(from_proxy)
         self._proxy_left_at = time.monotonic()
         self._abandoned.set()
 
@@ -159,8 +159,3 @@ class _HeldStream:
 def _begins_stream(start: Message) -> bool:
     content_type = Headers(raw=start.get("headers", [])).get("content-type", "")
     return start["status"] == 200 and content_type.startswith("text/event-stream")
-
-
-async def _until_disconnected(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -5,6 +5,8 @@ events on, and names the pod. The proxy (launch/proxy/carry.lua) then collects t
 the pod stays open and silent until the stream ends, so the router still knows its load and gets its summary.
 """
 
+from starlette.types import Receive
+
 CARRIED_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 PROXY_HEADER, PROXY_VERSION = "x-warmpod-proxy", "1"  # on a request whose proxy can collect
 HELD_HEADER = "x-warmpod-held"  # from the pod: the length of the first events, and the ticket
@@ -14,3 +16,8 @@ REST_PATH = "/warmpod/rest/"  # of a pod, before a ticket; the ticket is the onl
 CLIENT_LEFT_EVENT = b": warmpod-client-left\n\n"  # the last that a pod sends its router for an abandoned stream
 # An ending can overtake another that went by the other connection, so each side waits this long before it gives up.
 OVERTAKING_S = 0.5
+
+
+async def until_disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

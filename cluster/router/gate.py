@@ -55,7 +55,7 @@ class Gate:
             raise
         finally:
             if entry.request and entry.request.carried:
-                self.lease.carried_streams += 1
+                self.handler.streams.carried_streams += 1
             is_allowed_preflight = client.method == "OPTIONS" and entry.status == 200
             if not is_allowed_preflight:
                 self.journal.end(entry)

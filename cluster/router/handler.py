@@ -6,11 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Scope, Send
 
-from cluster.protocol.stream_handoff import OVERTAKING_S, PROXY_HEADER, PROXY_VERSION
+from cluster.protocol.stream_handoff import OVERTAKING_S, until_disconnected
 from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.reader import RequestReader
 from cluster.router.checks.routes import pods_with_route
@@ -18,10 +17,11 @@ from cluster.router.live_fleet import LiveFleet
 from cluster.router.records.journal import JournalEntry
 from cluster.router.records.recorder import Recorder
 from cluster.router.refusal import NO_POD, Refusal
-from cluster.router.relay import PrefillReceipt, Relay
 from cluster.router.response_ids import not_stored
 from cluster.router.retries import Failures, Retries
 from cluster.router.sender import Sender
+from cluster.router.streams.handoff import StreamPaths
+from cluster.router.streams.relay import PrefillReceipt, Relay
 from cluster.routing.plan import Plan, Planner
 from cluster.routing.request import Attempt, Prefilled, RoutedRequest
 from cluster.routing.split import tell_decode_pod
@@ -36,14 +36,13 @@ class Handler:
     sender: Sender
     retries: Retries
     recorder: Recorder | None
-    resume_streams: bool
-    behind_our_proxy: bool  # which sees to it that no client sends its header
+    streams: StreamPaths
 
     async def handle(self, client: Request, tenant: str | None, entry: JournalEntry, send: Send) -> None:
         """It raises a `Refusal` only while the client has been sent nothing."""
         request = entry.request = await self.reader.read(client, tenant)
         answering = asyncio.create_task(self.answer(client.scope, request, send))
-        leaving = asyncio.create_task(_until_disconnected(client))
+        leaving = asyncio.create_task(until_disconnected(client.receive))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
             if request.carried:  # the proxy may leave with the whole stream before the pod's summary is here
@@ -73,8 +72,8 @@ class Handler:
     async def _forward(
         self, scope: Scope, request: RoutedRequest, send: Send, on_committed: Callable[[], None]
     ) -> None:
-        proxy_can_collect = self.behind_our_proxy and Headers(scope=scope).get(PROXY_HEADER) == PROXY_VERSION
-        relay = Relay(send, request, self.resume_streams, proxy_can_collect, on_committed)
+        resumer = self.streams.resumer_for(request)
+        relay = Relay(send, request, resumer, self.streams.hands_off(scope, request, resumer), on_committed)
         try:
             await self._send_until_answered(scope, request, relay)
         except Refusal as refusal:
@@ -138,8 +137,3 @@ class Handler:
             return None
         ready = self.fleet.ready_for(request.model)
         return self.planner.plan_among(request, ready, [pod.info], compared=ready.infos)
-
-
-async def _until_disconnected(client: Request) -> None:
-    while (await client.receive())["type"] != "http.disconnect":
-        pass

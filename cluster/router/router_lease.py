@@ -18,6 +18,7 @@ from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
 from cluster.router.records.journal import Journal
 from cluster.router.records.recorder import Recorder
+from cluster.router.streams.handoff import StreamPaths
 from cluster.router.tokenize.renderer import Renderer
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 
@@ -42,8 +43,8 @@ class RouterLease:
     redis_watch: RedisWatch
     journal: Journal
     control_sync: ControlSync
+    streams: StreamPaths
     refused: Counter[int] = field(default_factory=Counter)  # requests, by status
-    carried_streams: int = 0
     cpu: CpuShare = field(default_factory=CpuShare)
 
     @property
@@ -73,7 +74,8 @@ class RouterLease:
             control_number=self.control_sync.applied,
             phase=self.tokenizers.phase,
             cpu_share=self.cpu.share,
-            carried_streams=self.carried_streams,
+            carried_streams=self.streams.carried_streams,
+            stream_path=self.streams.in_use,
         )
 
     async def keep(self, redis: leases.Client, names: Names) -> None:

@@ -17,9 +17,9 @@ from cluster.protocol.ranks import rank_ids
 from cluster.router.checks.body import encode_body
 from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
-from cluster.router.relay import HOP_BY_HOP, PrefillReceipt, Relay
 from cluster.router.response_ids import ResponseIds, not_stored
 from cluster.router.retries import Outcome
+from cluster.router.streams.relay import HOP_BY_HOP, PrefillReceipt, Relay
 from cluster.routing.plan import Plan
 from cluster.routing.request import RoutedRequest
 

@@ -28,7 +28,7 @@ from cluster.router.checks.routes import RENDERED_ROUTES
 from cluster.router.checks.weight import BATCH_FIELDS, check_logprobs, weigh
 from cluster.router.refusal import Refusal
 from cluster.router.response_ids import ResponseIds
-from cluster.router.resume import STATEFUL, can_resume
+from cluster.router.streams.resume import STATEFUL, can_resume
 from cluster.router.tokenize.chat import SETTINGS, shape_of
 from cluster.router.tokenize.media import without_media
 from cluster.sim.arrivals import arrivals

@@ -80,6 +80,25 @@ async def test_each_event_arrives_as_it_comes_with_the_routers_headers_and_none_
     assert [router["carried_streams"] for router in (await settled(proxy))["routers"]] == [1]
 
 
+async def test_status_says_which_path_the_streams_take(fleet, proxy, pod):
+    async def path():
+        answer = await settled(proxy)
+        assert [router["stream_path"] for router in answer["routers"]] == [answer["stream_path"]]
+        return answer["stream_path"]
+
+    assert await path() == "haproxy"
+    port = fleet.servers[0].servers[0].sockets[0].getsockname()[1]
+    past_the_proxy = asyncio.create_task(proxy.post(f"http://127.0.0.1:{port}/v1/completions", json=STREAM))
+    events = await pod.streams.get()
+    for event in (FIRST, DONE, None):
+        events.put_nowait(event)
+    await past_the_proxy
+    assert await path() == "relay"
+    async with Begun(proxy, pod) as stream:
+        await stream.rest(DONE, None)
+    assert await path() == "haproxy"
+
+
 async def test_the_router_counts_a_carried_stream_as_load_until_its_end_and_records_its_summary(
     fleet, proxy, pod, tmp_path
 ):

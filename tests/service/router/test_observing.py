@@ -4,6 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import PlainTextResponse
 
+from cluster import __version__
 from cluster.index import leases
 from cluster.index.counters import Counters
 from cluster.index.schema import Progress
@@ -59,6 +60,11 @@ async def test_every_kind_of_an_engines_series_comes_through_as_the_library_read
     assert wanted == {
         each.name: [one[:3] for one in each.samples] for each in families if each.name.startswith("vllm:")
     }
+
+
+async def test_status_names_the_release_and_the_relay_where_there_is_no_proxy(http):
+    answer = await status(http)
+    assert (answer["version"], answer["stream_path"]) == (__version__, "relay")
 
 
 async def test_w3c_trace_headers_reach_the_engine(http, pods):

@@ -1,6 +1,6 @@
 """Passes a pod's answer to the client, unparsed and as it comes. Until the first byte, the pod can still be changed.
 
-Behind our proxy, only a stream's first events come this way (protocol/stream_handoff.py).
+Behind our proxy, only a stream's first events come this way (handoff.py).
 """
 
 from collections.abc import Callable
@@ -10,10 +10,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from cluster.protocol.pod_api import PREFILLED_HEADER
-from cluster.protocol.stream_handoff import CLIENT_LEFT_EVENT, HELD_HEADER, IF_BROKEN_HEADER, REST_HEADER, REST_PATH
+from cluster.protocol.stream_handoff import CLIENT_LEFT_EVENT, HELD_HEADER
 from cluster.protocol.summary import SUMMARY_HEADER, SUMMARY_START, Summary, from_header, take_summary
 from cluster.router.refusal import Refusal
-from cluster.router.resume import Resumer, can_resume
+from cluster.router.streams.handoff import directions_to_rest
+from cluster.router.streams.resume import Resumer
 from cluster.routing.plan import Plan
 from cluster.routing.request import RoutedRequest
 
@@ -25,7 +26,9 @@ BROKEN = "The pod failed in the middle of this answer."
 class PrefillReceipt:
     """It takes a relay's place for a prefill pod, whose answer is for the router alone."""
 
-    started, resumer, proxy_collects = False, None, False
+    started = False
+    resumer = None
+    proxy_collects = False
 
     def __init__(self) -> None:
         self.succeeded = False  # the pod has saved the prompt
@@ -42,19 +45,17 @@ class Relay:
         self,
         send: Send,
         request: RoutedRequest,
-        resume_streams: bool,
-        proxy_can_collect: bool,
+        resumer: Resumer | None,
+        proxy_collects: bool,
         on_committed: Callable[[], None],
     ) -> None:
         """`on_committed` is called when the answer has begun, and can no longer move to another pod."""
         self.started = False  # the client has the status and headers
         self.succeeded = False  # and that status is no error
-        self.resumer: Resumer | None = None
-        if resume_streams and request.body and can_resume(request.path, request.body):
-            self.resumer = Resumer(request.body)
-        is_stream = bool(request.body and request.body.get("stream"))
-        self.proxy_collects = proxy_can_collect and is_stream and self.resumer is None  # a resumer must see each token
-        self._send, self._request, self._events = send, request, False
+        self.resumer = resumer
+        self.proxy_collects = proxy_collects
+        self._send, self._request = send, request
+        self._has_events = False
         self._on_committed = on_committed
 
     @property
@@ -80,9 +81,10 @@ class Relay:
             body = await reply.read()
             await self._start(reply, plan)
             return await self.end(body)
-        events, send, resumer, unfinished = reply.content_type == "text/event-stream", self._send, self.resumer, b""
+        has_events = reply.content_type == "text/event-stream"
+        unfinished = b""
         async for chunk in reply.content.iter_any():
-            if events:  # a client must never be left with half an event
+            if has_events:  # a client must never be left with half an event
                 chunk, unfinished = unfinished + chunk, b""
                 if not chunk.endswith(b"\n\n"):
                     chunk, ending, unfinished = chunk.rpartition(b"\n\n")
@@ -92,13 +94,13 @@ class Relay:
                     self._note(summary)
                 if self._request.carried and chunk == CLIENT_LEFT_EVENT:
                     raise ClientDisconnect
-                if resumer:
-                    chunk = resumer.follow(chunk)
+                if self.resumer:
+                    chunk = self.resumer.follow(chunk)
                 if not chunk:
                     continue
             if not self.started:
                 await self._start(reply, plan)
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
         if not self.started:
             await self._start(reply, plan)
         await self.end(unfinished)
@@ -107,7 +109,7 @@ class Relay:
         await self._send({"type": "http.response.body", "body": body})
 
     async def break_off(self, path: str) -> None:
-        if not self._events:
+        if not self._has_events:
             raise ConnectionAbortedError("A pod failed in the middle of its answer.")  # so that it does not look whole
         await self.end(Refusal(502, BROKEN).event(path))
 
@@ -127,16 +129,11 @@ class Relay:
         if plan.hints.prefilled and self._request.prefilled:
             headers.append((b"x-warmpod-prefill-pod", self._request.prefilled.pod.id.encode()))
         if HELD_HEADER in reply.headers:
-            headers += self._directions_to_rest(reply)
+            headers += directions_to_rest(reply, Refusal(502, BROKEN).event(self._request.path))
             self._request.carried = True
-        self.started, self.succeeded = True, reply.ok
-        self._events = reply.content_type == "text/event-stream"
+        self.started = True
+        self.succeeded = reply.ok
+        self._has_events = reply.content_type == "text/event-stream"
         if not self.can_move:
             self._on_committed()
         await self._send({"type": "http.response.start", "status": reply.status, "headers": headers})
-
-    def _directions_to_rest(self, reply: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
-        first_bytes, ticket = reply.headers[HELD_HEADER].split()
-        rest = f"{first_bytes} {reply.url.host} {reply.url.port} {REST_PATH}{ticket}"
-        if_broken = Refusal(502, BROKEN).event(self._request.path).replace(b"\n", rb"\n")
-        return [(REST_HEADER.encode(), rest.encode()), (IF_BROKEN_HEADER.encode(), if_broken)]
