@@ -36,7 +36,7 @@ class Changes:
 
     async def wait_for_store(self, purged_ms: int) -> None:
         async def late() -> list[str]:
-            evictors = decode_all(await leases.read(self.redis, self.names, "keepers"), EvictorState).values()
+            evictors = decode_all(await leases.read(self.redis, self.names, "evictors"), EvictorState).values()
             return [] if any(each.purged_ms >= purged_ms for each in evictors) else ["the shared store"]
 
         await self._wait_for(late)

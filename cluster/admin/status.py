@@ -139,7 +139,7 @@ class Status:
                 if self._config.store:
                     reading.store_inbox_items = await self._redis.llen(self._names.store_inbox)
                     await self._store_totals.read()
-                    reading.evictors = await self._leases("keepers", EvictorState)
+                    reading.evictors = await self._leases("evictors", EvictorState)
                 reading.routers = await self._leases("routers", RouterState)
                 reading.starting = await self._leases("starting", PodInfo)
                 reading.failures = await self._leases("failures", Failure)

@@ -15,7 +15,7 @@ EventKind = Literal["ready", "drained", "died", "lost", "scaled", "command", "ro
 
 
 class ClusterEvent(Struct):
-    kind: str  # an `EventKind`, or one of a later release
+    kind: EventKind
     message: str
     pod: str | None = None
     group: str | None = None

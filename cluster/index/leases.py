@@ -12,7 +12,7 @@ from redis.backoff import NoBackoff
 
 from cluster.index.schema import LEASE_S, Names
 
-Kind = Literal["pods", "starting", "failures", "routers", "keepers"]
+Kind = Literal["pods", "starting", "failures", "routers", "evictors"]
 Client = Any  # redis-py types each reply as bytes or text, whichever the client gives; ours gives bytes
 TIMEOUT_S = 2.0
 

@@ -5,7 +5,8 @@ from msgspec import Struct, field, json
 from cluster.protocol.images import ImageQuestion
 
 # Hints reach the scheduler among a request's trace headers, which every release carries and no client can add to.
-NO_RESTORE, SCHEDULER_HINTS = "warmpod-no-restore", "warmpod-wishes"
+NO_RESTORE = "warmpod-no-restore"
+SCHEDULER_HINTS = "warmpod-scheduler-hints"
 
 
 class MissBounds(Struct, omit_defaults=True):

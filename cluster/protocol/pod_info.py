@@ -66,7 +66,7 @@ class PodInfo(Struct, kw_only=True):
     id: str
     model: str
     names: tuple[str, ...] = ()  # those that a request may give as its `model`, adapters included
-    render_settings: RenderSettings = field(default=RenderSettings(), name="recipe")
+    render_settings: RenderSettings = RenderSettings()
     group: str
     launch: str = ""  # a group has pods of two launches only during a rollout
     weights: Weights | None = None

@@ -64,7 +64,7 @@ class StoreNews(Struct):
 
     used: list[tuple[str, int]] = field(default_factory=list)  # with the size in bytes, if it was written just now
     lost: list[str] = field(default_factory=list)
-    superseded: list[str] = field(default_factory=list, name="spent")  # the names of whole entries, to evict first
+    superseded: list[str] = field(default_factory=list)  # the names of whole entries, to evict first
 
 
 class LegProgress(Struct):

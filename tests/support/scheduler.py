@@ -285,7 +285,7 @@ class Index:
             self.holders.add_pod(str(place))
         self._stored, self._store = Holdings(STORE_LAYOUT), Holders(STORE_LAYOUT)
         self._catalog = Catalog(self._stored, server_of=lambda name: "store")
-        self._store.add_pod("keeper")
+        self._store.add_pod("evictor")
 
     def keys(self, prompt):
         return prompt_keys(prompt, self.holders.layout.scheme, sha256_cbor)
@@ -296,7 +296,7 @@ class Index:
             while engine.store_news:
                 self._catalog.apply(engine.store_news.pop(0))
         backend.delete(self._catalog.evict({"store": budget_bytes}))
-        self._store.apply("keeper", self._stored.take_changes())
+        self._store.apply("evictor", self._stored.take_changes())
 
     def _follow(self):
         for place, engine in enumerate(self.engines):

@@ -198,7 +198,7 @@ class StoreEvictor:
         budget_bytes = sum(self._allowed_bytes.values()) if self._allowed_bytes else self._budget_bytes or 0
         used_bytes = self._catalog.used_bytes.total()
         state = EvictorState(len(self._catalog), used_bytes, budget_bytes, self._problem, self._purger.purged_ms)
-        await leases.renew(pipe, self._names, "keepers", self._publisher.info.id, state).execute()
+        await leases.renew(pipe, self._names, "evictors", self._publisher.info.id, state).execute()
 
 
 def _describe_replicas(names: list[str]) -> str | None:

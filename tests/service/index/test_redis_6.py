@@ -39,7 +39,7 @@ async def test_pods_routers_the_store_and_its_evictor_send_no_command_or_option_
     store.has(list(store.scan()))
     store.delete(["piece"])
     async with leases.connect(url) as index, running(StoreEvictor(index, NAMES, store, None).run()):
-        await eventually(lambda: leases.read(index, NAMES, "keepers"))
+        await eventually(lambda: leases.read(index, NAMES, "evictors"))
 
     with Redis.from_url(url) as undecoded:
         sent = [each["command"].decode(errors="replace").split() for each in undecoded.slowlog_get(100_000)]

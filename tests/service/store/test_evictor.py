@@ -37,7 +37,7 @@ class Store(AsyncExitStack):
         await eventually(self.state)
 
     async def state(self):
-        records = await leases.read(self.redis, NAMES, "keepers")
+        records = await leases.read(self.redis, NAMES, "evictors")
         return next((msgpack.decode(record, type=EvictorState) for record in records.values()), None)
 
     async def has_problem(self, words):

@@ -24,7 +24,7 @@ class Cluster:
 
     @asynccontextmanager
     async def evictor(self):
-        await self.store.redis.delete(NAMES.key("keepers"))
+        await self.store.redis.delete(NAMES.key("evictors"))
         async with running(evictor.StoreEvictor(self.store.redis, NAMES, self.backend, 1 << 20).run()):
             await eventually(self.store.state)
             yield
