@@ -122,7 +122,7 @@ class AdminEndpoints:
 
     async def _metrics(self, request: Request) -> Response:
         status, infos = await self.status.read(), [pod.info for pod in self.mirror.pods.values()]
-        text = await metrics(self.http, infos, status, self.status.counters())
+        text = await metrics(self.http, infos, status, self.status.totals.counters)
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def _log(self, request: Request) -> Response:

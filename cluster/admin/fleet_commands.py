@@ -48,7 +48,7 @@ class FleetCommands:
     async def cordon(self, client: Request) -> dict[str, Any]:
         pod = self._pod_named(client.path_params["id"])
         model = self.fleet.mirror.find(pod)[0].info.model
-        taking = {whole_id(each.info) for each in self.fleet.ready_pods() if each.info.model == model}
+        taking = {whole_id(info) for info in self.fleet.mirror.ready_infos() if info.model == model}
 
         def add(control: ControlState) -> None:
             if taking - control.cordoned == {pod}:

@@ -18,7 +18,6 @@ from cluster.index.counters import Counters
 from cluster.index.history import History
 from cluster.index.mirror import Mirror
 from cluster.index.schema import SAMPLE_S, TOTALS, USAGE, Names
-from cluster.index.totals import read_receipt
 from cluster.routing.reasons import LABELS
 
 HOUR_S, MAX_POINTS = 3600, 120
@@ -37,14 +36,16 @@ class Choice:
 
 class Overview:
     def __init__(self, config: Config, redis: leases.Client, names: Names, mirror: Mirror, status: Status) -> None:
-        self._config, self._redis, self._names, self._mirror, self._status = config, redis, names, mirror, status
+        self._config, self._mirror, self._status = config, mirror, status
         self._history = History(redis, names)
 
     async def keep_history(self) -> None:
+        """It samples the counters, and keeps their records in Redis whole."""
         while leases.not_cancelled():
             with suppress(RedisError, OSError):
                 await self._status.read()
                 if self._status.is_current:
+                    await self._status.tidy_totals()
                     await self._history.add(self._status.all_counters())
                     await asyncio.sleep(SAMPLE_S - await self._history.now() % SAMPLE_S)
             await asyncio.sleep(0.1 if self._mirror.problem is None else 1)
@@ -62,12 +63,12 @@ class Overview:
         history, pod, rows = self._history, choice.pod, status["pods"]
         now = await history.now()
         ever = {row["id"]: Counters() for row in rows} | ever  # a pod that is starting has none yet
-        receipt = None if pod in ever else await read_receipt(self._redis, self._names, pod)
-        if receipt:
-            ever[pod] = receipt
+        long_gone = None if pod in ever else self._status.totals.records.get(pod)
+        if long_gone:
+            ever[pod] = long_gone.row
         since, counters = await self._in_window(ever, now, choice.window_s)
-        if receipt and since and await history.first_moment(since, pod) is None:  # its samples ended before the window
-            counters[pod] = Counters()
+        if long_gone and since and await history.first_moment(since, pod) is None:
+            counters[pod] = Counters()  # its samples ended before the window
         view: dict[str, Any] = {
             "now": now,
             "since": since,

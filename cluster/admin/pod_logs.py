@@ -9,7 +9,6 @@ from redis import RedisError
 from cluster.index import leases
 from cluster.index.mirror import Mirror
 from cluster.index.schema import Names
-from cluster.index.totals import find_node
 from cluster.pod.supervisor.log_files import LogPart, read_log
 from cluster.router.refusal import Refusal
 
@@ -41,7 +40,7 @@ class PodLogs:
     async def _node_of(self, pod_id: str) -> str:
         if ranks := self.mirror.find(pod_id):
             return ranks[0].info.node
-        node = await find_node(self.redis, self.names, pod_id)
+        node: bytes | None = await self.redis.get(self.names.node_of(pod_id))
         if not node:
             raise Refusal(404, f"No pod has had the id {pod_id} in the last week.")
-        return node
+        return node.decode()

@@ -1,5 +1,6 @@
 """The body of `GET /warmpod/status`. It is read from Redis, so that every router gives the same answer."""
 
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ from cluster.router.pod_counts import PodCounts
 from cluster.router.router_lease import RouterLease
 
 T = TypeVar("T")
+SAMPLED_AFTER_END_S = 600  # of a pod
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Status:
         self._counts, self._warmer = counts, warmer
         self._usage = lease.journal.usage
         self._config, self._redis, self._names, self._fleet, self._lease = config, redis, names, fleet, lease
-        self._totals = Totals(redis, names)
+        self.totals = Totals(redis, names)
         self._store_totals = Totals(redis, names.of_store)
         self._was_ready = False
 
@@ -64,21 +66,21 @@ class Status:
         fleet, reading = self._fleet, await self._read_index()
         await self._usage.read_totals()  # after the routers have said whether they have any left to save
         routers = reading.routers.values()
-        for failure in reading.failures.values():
-            for dead in fleet.mirror.find(failure.pod):  # it may not have polled since the pod's death
-                fleet.mirror.drop(dead.info.id)
-        pods = dict(fleet.mirror.pods)
+        # The mirror may not have polled since a pod's death.
+        dead = {pod.info.id for failure in reading.failures.values() for pod in fleet.mirror.find(failure.pod)}
+        live = {pod_id: pod for pod_id, pod in fleet.mirror.pods.items() if pod_id not in dead}
+        ready = [info for info in fleet.mirror.ready_infos() if info.id in live]
         # A pod's `starting` lease outlasts its start by a moment.
-        known = self._totals.pods.keys() | pods
-        pods |= {pod_id: MirroredPod(info) for pod_id, info in reading.starting.items() if pod_id not in known}
+        known = self.totals.records.keys() | live
+        pods = live | {pod_id: MirroredPod(info) for pod_id, info in reading.starting.items() if pod_id not in known}
 
-        shortages = self._missing_pods(reading) + self._missing_others(reading)
+        shortages = self._missing_pods(reading, ready) + self._missing_others(reading, ready)
         faults = [f"{REDIS_AWAY}: {reading.error}"] if reading.error else []
         notices = [failure.message for failure in reading.failures.values()]
         infos = [pod.info for pod in pods.values()]
         notices += dict.fromkeys(f"Pod {whole_id(info)} {problem}." for info in infos for problem in info.problems)
         notices += dict.fromkeys(f"Pod {whole_id(info)} {each}." for info in infos for each in info.reload_problems)
-        notices += _unpaired_roles([pod.info for pod in fleet.ready_pods()])
+        notices += _unpaired_roles(ready)
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
         notices += routers_bottleneck(
             [router.cpu_share for router in routers if router.ready], self._config.most_routers
@@ -88,12 +90,12 @@ class Status:
         notices += pin_problems(pins)
         self.is_current = not faults
         faults += mixed_weights(infos, shortages)
-        totals = self.counters()
+        totals = self.totals.counters
         return {
             "state": self._state(shortages, faults),
             "version": __version__,
             "stream_path": "haproxy" if all(router.stream_path == "haproxy" for router in routers) else "relay",
-            "settled": not reading.error and self._settled(reading),
+            "settled": not reading.error and self._settled(reading, live),
             "problems": faults + [shortage.message for shortage in shortages] + notices,
             "notes": list(dict.fromkeys(note for pod in pods.values() for note in pod.info.notes)),
             "totals": figures(totals),
@@ -110,16 +112,19 @@ class Status:
             "pods": [self._row(pods[pod_id]) for pod_id in sorted(pods, key=lambda name: _place(pods[name].info))],
         }
 
-    def counters(self, pod: str = "") -> Counters:
-        """As of the last reading. The empty name stands for the totals."""
-        if pod:
-            return self._totals.pods[pod].row if pod in self._totals.pods else Counters()
-        return self._totals.counters
+    async def tidy_totals(self) -> None:
+        await self.totals.tidy()
+        await self._store_totals.tidy()
 
     def all_counters(self) -> dict[str, Counters]:
-        """As of the last reading: those of each pod that is not folded, of `TOTALS` and of `USAGE`."""
-        counters = {pod: progress.row for pod, progress in self._totals.pods.items()} | {TOTALS: self._totals.counters}
-        return counters | {USAGE: self._usage.totals} if self._usage.totals else counters
+        """As of the last reading: those of each pod that lives or has just ended, of `TOTALS` and of `USAGE`."""
+        since = time.time() - SAMPLED_AFTER_END_S
+        pods = self._fleet.mirror.pods
+        counters = {name: each.row for name, each in self.totals.records.items() if name in pods or each.at > since}
+        counters[TOTALS] = self.totals.counters
+        if self._usage.totals:
+            counters[USAGE] = self._usage.totals
+        return counters
 
     def _state(self, shortages: list[Shortage], faults: list[str]) -> str:
         if faults:
@@ -135,7 +140,7 @@ class Status:
         try:
             if reading.error is None:
                 # In the order that word travels, so that none slips between two reads.
-                await self._totals.read()
+                await self.totals.read()
                 if self._config.store:
                     reading.store_inbox_items = await self._redis.llen(self._names.store_inbox)
                     await self._store_totals.read()
@@ -147,36 +152,35 @@ class Status:
         except (RedisError, OSError) as error:
             reading.error = leases.describe(error)
         reading.routers[self._lease.router_id] = self._lease.state()
-        if reading.error is not None:
-            self._totals.postpone_folding()  # pods cannot renew their leases either
         return reading
 
     async def _leases(self, kind: leases.Kind, record_type: type[T]) -> dict[str, T]:
         return decode_all(await leases.read(self._redis, self._names, kind), record_type)
 
-    def _missing_pods(self, reading: _Reading) -> list[Shortage]:
-        config, ready = self._config, self._fleet.ready_pods()
+    def _missing_pods(self, reading: _Reading, ready: list[PodInfo]) -> list[Shortage]:
+        config = self._config
         draining = {pod.info.group for pod in self._fleet.mirror.pods.values() if pod.info.state == "draining"}
         shortages = []
         for group in config.groups:
-            count = count_whole(pod.info for pod in ready if pod.info.group == group.name)
+            count = count_whole(info for info in ready if info.group == group.name)
             if count < (wanted := self._counts.wanted(group)):
                 where = f" in the group {group.name}" if len(config.groups) > 1 else ""
                 message = f"{count} of {wanted} pods are ready{where}. {self._counts.remark(group)}".strip()
                 shortages.append(
                     Shortage(message, pods_are_changing(group.name, reading.events, group.name in draining))
                 )
-        idle = sorted(set(config.fleet.hosts) - {node for pod in ready for node in pod.info.all_nodes})
+        idle = sorted(set(config.fleet.hosts) - {node for info in ready for node in info.all_nodes})
         if shortages and idle:
             shortages.append(Shortage(f"No pod is ready on {', '.join(idle)}.", planned=True))  # it only says where
         return shortages
 
-    def _missing_others(self, reading: _Reading) -> list[Shortage]:
+    def _missing_others(self, reading: _Reading, ready: list[PodInfo]) -> list[Shortage]:
         if reading.error:
             return []
-        config, ready, routers = self._config, self._fleet.ready_pods(), reading.routers.values()
-        shortages, is_planned = [], routers_are_changing(reading.events)
-        count = sum(each.ready and all(pod.info.id in each.applied for pod in ready) for each in routers)
+        config, routers = self._config, reading.routers.values()
+        shortages = []
+        is_planned = routers_are_changing(reading.events)
+        count = sum(each.ready and all(info.id in each.applied for info in ready) for each in routers)
         if count < config.least_routers:
             all_live = len(routers) >= config.least_routers  # and catching up with a new pod
             shortages.append(Shortage(f"{count} of {config.least_routers} routers are ready.", all_live or is_planned))
@@ -184,13 +188,13 @@ class Status:
             shortages.append(Shortage("The store's evictor is not ready.", is_planned))
         return shortages
 
-    def _settled(self, reading: _Reading) -> bool:
-        routers, pods = reading.routers.values(), self._fleet.mirror.pods
+    def _settled(self, reading: _Reading, pods: dict[str, MirroredPod]) -> bool:
+        routers = reading.routers.values()
         if reading.store_inbox_items or any(router.busy for router in routers):
             return False
         if any(pod.latest.shares or pod.latest.engine.requests or pod.latest.engine.storing for pod in pods.values()):
             return False
-        progress = self._totals.pods | self._store_totals.pods
+        progress = self.totals.records | self._store_totals.records
         for name, router in reading.routers.items():
             if router.progress > (progress[name].number if name in progress else 0):
                 return False
@@ -201,7 +205,7 @@ class Status:
         )
 
     def _row(self, pod: MirroredPod) -> dict[str, Any]:
-        info, progress = pod.info, self._totals.pods.get(pod.info.id)
+        info, progress = pod.info, self.totals.records.get(pod.info.id)
         load = self._fleet.known_load(pod)
         return {
             "id": info.id,
@@ -232,7 +236,7 @@ class Status:
             "cache_fill": round(max(pod.latest.engine.cached_share, pod.latest.engine.held_share), 4),
             "cache_groups": _cache_groups(info, progress),
             "pool": _pool(pod),
-            **figures(self.counters(info.id)),
+            **figures(progress.row if progress else Counters()),
         }
 
 

@@ -110,6 +110,12 @@ class Mirror:
                     pod.missing_since = None
                 await asyncio.sleep(POLL_S)
 
+    def ready_pods(self) -> list[MirroredPod]:
+        return [pod for pod in self.pods.values() if pod.info.state == "ready"]
+
+    def ready_infos(self) -> list[PodInfo]:
+        return [pod.info for pod in self.ready_pods()]
+
     def find(self, pod_id: str) -> list[MirroredPod]:
         """The pod or the rank with this id, or all the ranks of a data-parallel pod with it."""
         return [pod for pod in self.pods.values() if pod_id in (pod.info.id, whole_id(pod.info))]

@@ -9,11 +9,13 @@ from cachetools import FIFOCache
 from msgspec import msgpack
 from msgspec.structs import replace
 from redis import RedisError
+from redis.asyncio.client import Pipeline
 
 from cluster.index import leases
 from cluster.index.counters import Counters
 from cluster.index.schema import (
     LEASE_S,
+    PODS_KEPT_S,
     RECORDS_KEPT_S,
     RENEW_S,
     Names,
@@ -101,7 +103,7 @@ class Publisher:
         """
         names, pod = self._names, self.info.id
         pipe = self._redis.pipeline().delete(names.updates(pod))
-        await pipe.hset(names.nodes, pod, self.info.node).expire(names.nodes, RECORDS_KEPT_S).execute()
+        await pipe.set(names.node_of(pod), self.info.node, ex=PODS_KEPT_S).execute()
 
     def _drop_unsent(self) -> None:
         """A snapshot takes the place of the changes, and routers let their tickets expire."""
@@ -115,42 +117,55 @@ class Publisher:
         self._unsent_images.clear()  # the snapshot has the latest
 
     async def _write(self) -> None:
-        names, pod = self._names, self.info.id
         snapshot_due = self._until_snapshot <= 0
-        pipe = self._redis.pipeline()
-        pipe.exists(names.snapshot(pod))
+        pipe = self._redis.pipeline().exists(self._names.snapshot(self.info.id))
         if snapshot_due or self._changed.is_set() or self.shares:  # routers that wait on us want a sign of life
-            update = self._next_update()
-            # A write that fails uses its number up, so that routers see the gap.
-            pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")
-            entries = [tier.entries() for tier in self.holdings]
-            pipe.hset(names.progress, pod, msgpack.encode(Progress(update.number, self.counters, entries, self.served)))
-            self._unsent_news += self.store_news
-            self.store_news.clear()
-            if self._unsent_news:
-                pipe.rpush(names.store_inbox, *map(msgpack.encode, self._unsent_news))
-                pipe.ltrim(names.store_inbox, -INBOX_ITEMS, -1)
-                pipe.expire(names.store_inbox, INBOX_KEPT_S)
-            self._until_snapshot -= 1 + sum(len(change.added) + len(change.removed) for change in update.changes)
-            if snapshot_due:
-                changes = [change for tier in self.holdings for change in tier.snapshot()]
-                snapshot = replace(update, changes=changes, images=dict(self._latest_images))
-                pipe.set(names.snapshot(pod), msgpack.encode(snapshot))
-                # The updates since the snapshot before stay, so that a router that lags a little needs no reload.
-                kept_updates = update.number - self._snapshot_number + 1  # trimming by id would need Redis 6.2
-                pipe.xtrim(names.updates(pod), maxlen=kept_updates, approximate=False)
-                self._snapshot_number = update.number
-                self._until_snapshot = max(SNAPSHOT_EVERY, sum(len(change.added) for change in changes))
+            self._queue_update(pipe, snapshot_due)
+            self._queue_news(pipe)
+        entries = [tier.entries() for tier in self.holdings]
+        progress = Progress(self.number, self.counters, entries, self.served, time.time())
+        pipe.hset(self._names.progress, self.info.id, msgpack.encode(progress))
         if snapshot_due or self.info is not self._renewed_info or time.monotonic() - self._renewed_at >= RENEW_S / 2:
-            self._renewed_info, self._renewed_at = self.info, time.monotonic()
-            leases.renew(pipe, names, "pods", pod, self.info)
-            pipe.expire(names.snapshot(pod), LEASE_S).expire(names.updates(pod), LEASE_S)
-            pipe.hset(names.nodes, pod, self.info.node)
-            pipe.expire(names.progress, RECORDS_KEPT_S).expire(names.nodes, RECORDS_KEPT_S)
+            self._queue_lease(pipe)
         had_snapshot, *_ = await pipe.execute()
         self._unsent_news.clear()
         if not had_snapshot and not snapshot_due:
             self._until_snapshot = 0  # Redis was emptied, or the lease ran out
+
+    def _queue_update(self, pipe: Pipeline, with_snapshot: bool) -> None:
+        """A write that fails uses its number up, so that routers see the gap."""
+        names, pod = self._names, self.info.id
+        update = self._next_update()
+        pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")
+        self._until_snapshot -= 1 + sum(len(change.added) + len(change.removed) for change in update.changes)
+        if not with_snapshot:
+            return
+        changes = [change for tier in self.holdings for change in tier.snapshot()]
+        snapshot = replace(update, changes=changes, images=dict(self._latest_images))
+        pipe.set(names.snapshot(pod), msgpack.encode(snapshot))
+        # The updates since the snapshot before stay, so that a router that lags a little needs no reload.
+        kept_updates = update.number - self._snapshot_number + 1  # trimming by id would need Redis 6.2
+        pipe.xtrim(names.updates(pod), maxlen=kept_updates, approximate=False)
+        self._snapshot_number = update.number
+        self._until_snapshot = max(SNAPSHOT_EVERY, sum(len(change.added) for change in changes))
+
+    def _queue_news(self, pipe: Pipeline) -> None:
+        self._unsent_news += self.store_news
+        self.store_news.clear()
+        if self._unsent_news:
+            pipe.rpush(self._names.store_inbox, *map(msgpack.encode, self._unsent_news))
+            pipe.ltrim(self._names.store_inbox, -INBOX_ITEMS, -1)
+            pipe.expire(self._names.store_inbox, INBOX_KEPT_S)
+
+    def _queue_lease(self, pipe: Pipeline) -> None:
+        names, pod = self._names, self.info.id
+        self._renewed_info = self.info
+        self._renewed_at = time.monotonic()
+        leases.renew(pipe, names, "pods", pod, self.info)
+        pipe.expire(names.snapshot(pod), LEASE_S)
+        pipe.expire(names.updates(pod), LEASE_S)
+        pipe.expire(names.progress, RECORDS_KEPT_S)
+        pipe.set(names.node_of(pod), self.info.node, ex=PODS_KEPT_S)
 
     def _next_update(self) -> Update:
         self._changed.clear()

@@ -14,15 +14,19 @@ from cluster.protocol.pod_info import EngineLoad, RouterLoad
 VERSION = 1  # part of every key: raise it with any change that an older reader would misread
 LEASE_S = 10
 RENEW_S = 1.0
-SAMPLE_S, HISTORY_SAMPLES, RECENT_REQUESTS = 10, 370, 10_000
-TOTALS, USAGE = "", "(usage)"  # they stand beside the pods' ids in the history
+SAMPLE_S = 10
+HISTORY_SAMPLES = 370
+RECENT_REQUESTS = 10_000
+# These two stand beside the pods' ids in the history.
+TOTALS = ""
+USAGE = "(usage)"
 REDIS_AWAY = "Redis is away, so the index is out of date"
 UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)  # what decoding a damaged record raises
-RECORDS_KEPT_S = 24 * 3600  # after the cluster's last pod
+DAY_S = 24 * 3600
+RECORDS_KEPT_S = DAY_S  # after the cluster's last pod
+PODS_KEPT_S = 7 * DAY_S  # a dead pod's own counters, and the node of its log
 GONE_PODS = "(gone)"  # in `progress`
-STORE_LAYOUT = Layout(
-    Scheme(1, b""), (CacheGroup("full", 1, (0,)),), 1, 1
-)  # the store is listed as one plain set of keys
+STORE_LAYOUT = Layout(Scheme(1, b""), (CacheGroup("full", 1, (0,)),), 1, 1)  # the store is one plain set of keys
 StreamPath = Literal["haproxy", "relay"]
 
 
@@ -43,21 +47,12 @@ class Names:
 
     @property
     def progress(self) -> str:
-        """A hash from a pod's or router's id to `Progress`. Those long gone are folded into one, `GONE_PODS`."""
+        """A hash from a pod's or router's id to `Progress`. `GONE_PODS` has the sum of those that are long gone."""
         return self.key("progress")
 
-    @property
-    def folds(self) -> str:
-        """A number that grows whenever a router changes `progress`."""
-        return self.key("progress", "folds")
-
-    def receipt(self, pod: str) -> str:
-        """The pod's `Progress` as it was folded."""
-        return self.key("pods", pod, "receipt")
-
-    def last_node(self, pod: str) -> str:
-        """What `nodes` held for a pod that was folded."""
-        return self.key("pods", pod, "node")
+    def node_of(self, pod: str) -> str:
+        """The address of the node that holds the pod's log."""
+        return self.key("nodes", pod)
 
     def history(self, name: str) -> str:
         """A stream of `Counters` over the last hour: a pod's, or those of `TOTALS` or `USAGE`."""
@@ -72,11 +67,6 @@ class Names:
     def events(self) -> str:
         """A list of `ClusterEvent`, from the newest."""
         return self.key("events")
-
-    @property
-    def nodes(self) -> str:
-        """A hash from pod id to the address of the node that holds its log."""
-        return self.key("nodes")
 
     @property
     def store_inbox(self) -> str:
@@ -133,6 +123,7 @@ class Progress(Struct):
     counters: Counters  # its part of the totals
     entries: list[list[int]] = field(default_factory=list)  # for each tier, in each group of its layout
     served: Counters = field(default_factory=Counters)  # a pod's requests, for its own row
+    at: float = 0  # when it was written; its owner writes it again with each lease
 
     @property
     def row(self) -> Counters:

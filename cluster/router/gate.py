@@ -10,7 +10,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.tenancy import tenant_name
 from cluster.router.browsers import ALLOW_ORIGIN, answer_preflight, origin_headers
 from cluster.router.checks.access import Access
@@ -62,7 +61,7 @@ class Gate:
 
     async def _answer(self, client: Request, entry: JournalEntry, send: Send) -> None:
         if client.method == "OPTIONS":
-            pods = self.handler.fleet.ready_for(None).infos or self._ready_pods()
+            pods = self.handler.fleet.ready_for(None).infos or self.handler.fleet.mirror.ready_infos()
             return await answer_preflight(client.headers, pods)(client.scope, client.receive, send)
         is_pinned = bool(client.headers.get("x-warmpod-pod"))
         tenant = self.access.require_admin(client.headers) if is_pinned else self.access.require_client(client.headers)
@@ -81,7 +80,7 @@ class Gate:
             return {"object": "response.input_tokens", "input_tokens": tokens}
         if not path.startswith("/v1/models"):
             return None
-        infos = self._ready_pods()
+        infos = self.handler.fleet.mirror.ready_infos()
         if path.startswith(MODEL_PREFIX):  # its rest is the client's own text, so it must never go on to a pod
             _require_method(client, "GET")
             return await find_model(self.http, infos, path.removeprefix(MODEL_PREFIX))
@@ -89,14 +88,11 @@ class Gate:
             return await list_models(self.http, infos)
         return None
 
-    def _ready_pods(self) -> list[PodInfo]:
-        return [pod.info for pod in self.handler.fleet.ready_pods()]
-
     async def _send(self, send: Send, entry: JournalEntry, origin: str | None, message: Message) -> None:
         if message["type"] == "http.response.start":
             entry.status = message["status"]
             if origin and ALLOW_ORIGIN not in (headers := MutableHeaders(scope=message)):
-                headers.update(origin_headers(origin, self._ready_pods()))
+                headers.update(origin_headers(origin, self.handler.fleet.mirror.ready_infos()))
         elif not message.get("more_body"):
             entry.whole = True
         await send(message)

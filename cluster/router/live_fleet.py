@@ -52,9 +52,6 @@ class LiveFleet:
         """These get no new requests, unless their model has no other pod."""
         self.cordoned, self._ready = pods, {}
 
-    def ready_pods(self) -> list[MirroredPod]:
-        return [pod for pod in self.mirror.pods.values() if pod.info.state == "ready"]
-
     def ready_for(self, model: str | None) -> ReadyPods:
         self._forget_stale()
         if model not in self._ready:
@@ -67,7 +64,7 @@ class LiveFleet:
         """Of the ready pods that answer for one of the config's models."""
         if len(self.models) == 1:
             return self.ready_for(None).answering.slots
-        infos = [pod.info for pod in self.ready_pods() if pod.info.model == model]
+        infos = [info for info in self.mirror.ready_infos() if info.model == model]
         infos = [info for info in infos if whole_id(info) not in self.cordoned] or infos
         return ReadyPods(infos, {}, self.load).answering.slots
 
@@ -153,7 +150,7 @@ class LiveFleet:
 
     def _pods_of(self, model: str | None) -> list[MirroredPod]:
         """The ready pods for a request's `model`, or else the first model's, whose engine refuses a wrong name."""
-        pods = self.ready_pods()
+        pods = self.mirror.ready_pods()
         if named := [pod for pod in pods if model in pod.info.names]:
             return named
         if len(self.models) == 1:

@@ -62,7 +62,7 @@ async def _fill(fleet, names, models, gone, hits):
     sums = [RunningSum("all", utc_day(now), *name.split(" ", 1), row) for name, row in samples[USAGE].usage.items()]
     Ledger(ledger_path(Config(model="fake").state_dir, NAMES.cluster)).save(sums)
     for name, each in zip(gone, counters[len(names) :], strict=True):
-        pipe.hset(NAMES.progress, name, msgpack.encode(Progress(1, each)))
+        pipe.hset(NAMES.progress, name, msgpack.encode(Progress(1, each, at=now)))
         await add_event(redis, NAMES, "died", f"Pod {name} died (`warmpod logs {name}`)", name, "pod")
     for name in every:
         served = {

@@ -18,7 +18,7 @@ from cluster.compat.verdict import Verdict
 from cluster.errors import WarmpodError
 from cluster.index import leases
 from cluster.index.event_log import EventKind, add_event
-from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, Failure, Names
+from cluster.index.schema import LEASE_S, PODS_KEPT_S, Failure, Names
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.cause import cause_of_end, find_traceback
 from cluster.pod.supervisor.child import give_way, has_stopped_process, kill_group, start_child
@@ -60,9 +60,8 @@ class PodProcess:
     async def start(self) -> None:
         """Returns once the pod serves, or raises with the engine's own error."""
         with suppress(RedisError, OSError):
-            nodes = dict.fromkeys([self.spec.info.id, *rank_ids(self.spec.info)], self.spec.info.node)
-            pipe = self._redis.pipeline().hset(self._names.nodes, mapping=nodes)
-            await pipe.expire(self._names.nodes, RECORDS_KEPT_S).execute()
+            for pod_id in {self.spec.info.id, *rank_ids(self.spec.info)}:
+                await self._redis.set(self._names.node_of(pod_id), self.spec.info.node, ex=PODS_KEPT_S)
         self._reporting = asyncio.create_task(self._report_log_problems())
         while cause := await self._try_start():
             verdict = Verdict.take(self._sockets.name)

@@ -1,6 +1,7 @@
 """What a router keeps of its requests in Redis, so that every router shows the same: the last ones, and their sums."""
 
 import asyncio
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -40,6 +41,7 @@ class SharedRecords:
         if not self.progress.number:
             return
         names, pipe = self._names, self._redis.pipeline()
+        self.progress.at = time.time()
         pipe.hset(names.progress, self._router_id, msgpack.encode(self.progress)).expire(names.progress, RECORDS_KEPT_S)
         if self._unsent:
             pipe.lpush(names.recent, *map(msgpack.encode, self._unsent))

@@ -36,11 +36,11 @@ class TokenizerLoader:
     @property
     def tried_any(self) -> bool:
         """A router that has failed to load a pod's tokenizer still serves it, by load."""
-        return any(map(self._has_tried, self._ready_infos()))
+        return any(map(self._has_tried, self._mirror.ready_infos()))
 
     @property
     def tried_all(self) -> bool:
-        return all(map(self._has_tried, self._ready_infos()))
+        return all(map(self._has_tried, self._mirror.ready_infos()))
 
     def predicts(self, info: PodInfo) -> bool:
         if info.layout is None or info.render_settings not in self._context_tokens:
@@ -64,7 +64,7 @@ class TokenizerLoader:
         with suppress(Exception):  # the first load will meet the same fault, and report it
             await self._renderer.preload()
         while True:
-            by_context = sorted(self._ready_infos(), key=lambda info: info.context_tokens)
+            by_context = sorted(self._mirror.ready_infos(), key=lambda info: info.context_tokens)
             widest = {info.render_settings: info for info in by_context}
             if widest:
                 self._keep_only(set(widest))
@@ -78,15 +78,12 @@ class TokenizerLoader:
 
     def _follow_adapters(self) -> None:
         """While pods differ, the one that is furthest on decides. Each pod salts by what it has itself."""
-        following = sorted(self._ready_infos(), key=lambda info: (not info.reload_problems, info.control_number))
+        following = sorted(self._mirror.ready_infos(), key=lambda info: (not info.reload_problems, info.control_number))
         for render_settings, adapters in {info.render_settings: info.adapters for info in following}.items():
             dry_run = self._renderer.dry_runs.get(render_settings)
             if dry_run and adapters != self._adapters.get(render_settings, {}):
                 dry_run.use_adapters(adapters)
                 self._adapters[render_settings] = adapters
-
-    def _ready_infos(self) -> list[PodInfo]:
-        return [pod.info for pod in self._mirror.pods.values() if pod.info.state == "ready"]
 
     def _has_tried(self, info: PodInfo) -> bool:
         return info.render_settings in self._context_tokens or info.render_settings in self._failed

@@ -80,7 +80,9 @@ async def test_a_key_that_was_taken_away_stays_so_through_an_emptied_redis_and_a
     fleet.runtime.config = launched
     restarted = await fleet.add_router(pods=2, routers=2, **KEYS)
     assert (await complete(restarted, "key-1")).status_code == 401
-    await eventually(lambda: len(fleet.routers[-1].fleet.ready_pods()) == 2)  # they refill Redis later than routers do
+    await eventually(
+        lambda: len(fleet.routers[-1].fleet.mirror.ready_pods()) == 2
+    )  # they refill Redis later than routers do
     assert await codes([restarted, routers[0]], "key-1", "key-1b") == [401, 200]
     assert b"key-1" not in b"".join((await redis.hgetall((await redis.keys("*:directives:*"))[0])).values())
 

@@ -116,7 +116,7 @@ async def test_requests_succeed_before_redis_has_started(fleet, redis_server):
     redis_server.send_signal(signal.SIGSTOP)
     pod = await fleet.add_pod("a")
     http = await fleet.add_router(find_pods=lambda: [pod.publisher.info.url])
-    await eventually(fleet.routers[0].fleet.ready_pods)
+    await eventually(fleet.routers[0].fleet.mirror.ready_pods)
     assert (await ask(http)).json() == {"pod": "a"} and (await status(http))["state"] == "degraded"
     redis_server.send_signal(signal.SIGCONT)
     assert (await settled(http))["problems"] == []
@@ -134,7 +134,9 @@ async def test_redis_keys_level_off_as_pods_are_replaced_under_traffic(fleet, re
         await old.stop()
         assert (await ask(http)).json() == {"pod": pod.id}
     await eventually(lambda: {key.split(b":")[4] for key in redis.keys("*:pods:*")} == {b"pod19"})
-    assert all(0 < redis.ttl(key) <= schema.RECORDS_KEPT_S for key in redis.keys("*"))
+    nodes = set(redis.keys(schema.Names("default").node_of("*")))  # a dead pod's log is found for a week
+    assert len(nodes) == 21 and all(0 < redis.ttl(key) <= schema.PODS_KEPT_S for key in nodes)
+    assert all(0 < redis.ttl(key) <= schema.RECORDS_KEPT_S for key in set(redis.keys("*")) - nodes)
 
 
 def chunk(text, ids, finish=None, answer="first", **more):

@@ -43,7 +43,7 @@ async def test_a_log_is_read_in_parts_also_after_its_pod_is_gone(fleet, tmp_path
     await settled(http)
     for name in ("a", "other"):
         (tmp_path / f"{name}.log").write_text("one\ntwo\n")
-    await fleet.routers[0].redis.hset(fleet.routers[0].names.nodes, "gone", "127.0.0.1")
+    await fleet.routers[0].redis.set(fleet.routers[0].names.node_of("gone"), "127.0.0.1")
     (tmp_path / "gone.log").write_text("its error")
     assert (await http.get("/warmpod/pods/a/log?offset=4")).text == "two\n"
     assert (await http.get("/warmpod/pods/gone/log")).text == "its error"

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from msgspec import msgpack
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -7,8 +9,8 @@ from starlette.responses import PlainTextResponse
 from cluster import __version__
 from cluster.index import leases
 from cluster.index.counters import Counters
-from cluster.index.schema import Progress
-from tests.support.fake import NAMES, settled, status
+from cluster.index.schema import PODS_KEPT_S, Failure, Progress
+from tests.support.fake import NAMES, eventually, settled, status
 
 ENGINE_METRICS = """# HELP process_cpu_seconds_total Not vLLM's.
 # TYPE process_cpu_seconds_total counter
@@ -93,10 +95,26 @@ async def test_all_but_health_and_the_empty_shell_need_the_admin_key(fleet, pods
     assert [reply.status_code for reply in replies] == [403, 403, 403, 200, 200, 401]
 
 
-async def test_a_dead_pod_or_router_stays_in_the_totals_when_it_is_folded(fleet, http, monkeypatch):
-    monkeypatch.setattr("cluster.index.totals.FOLD_AFTER_S", 0)
-    redis, alive = leases.connect(fleet.redis_url), fleet.routers[0].lease.router_id
-    for name in ("dead", alive):
-        await redis.hset(NAMES.progress, name, msgpack.encode(Progress(1, Counters(requests=5))))
-    assert [(await status(http))["totals"]["requests"] for _ in range(4)] == [10] * 4
-    assert [await redis.hexists(NAMES.progress, name) for name in ("dead", alive)] == [False, True]
+async def test_a_dead_pod_or_router_stays_in_the_totals_when_its_record_is_summed_up(fleet, http):
+    redis = leases.connect(fleet.redis_url)
+    for name, at in {"long gone": time.time() - 2 * PODS_KEPT_S, "just gone": time.time()}.items():
+        await redis.hset(NAMES.progress, name, msgpack.encode(Progress(1, Counters(requests=5), at=at)))
+    assert (await status(http))["totals"]["requests"] == 10
+    new_router = await fleet.add_router(pods=2)  # a router tidies as it starts
+
+    async def is_summed_up():
+        return not await redis.hexists(NAMES.progress, "long gone")
+
+    await eventually(is_summed_up)
+    assert await redis.hexists(NAMES.progress, "just gone")
+    assert [(await status(router))["totals"]["requests"] for router in (http, new_router)] == [10, 10]
+
+
+async def test_status_leaves_out_a_pod_that_has_failed_but_does_not_drop_it_from_the_index(fleet, http):
+    router = fleet.routers[0]
+    await leases.renew(router.redis.pipeline(), NAMES, "failures", "pod", Failure("a", "Pod a died.")).execute()
+    mirrored = router.fleet.mirror.pods["a"]
+    answer = await status(http)
+    assert [pod["id"] for pod in answer["pods"]] == ["b"]
+    assert answer["problems"] == ["1 of 2 pods are ready.", "Pod a died."]
+    assert router.fleet.mirror.pods["a"] is mirrored

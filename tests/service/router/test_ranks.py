@@ -65,7 +65,7 @@ async def test_a_pod_counts_once_and_only_with_all_its_ranks(fleet):
     await add_ranked(fleet, "whole")
     await add_ranked(fleet, "half", published=1)
     http = await fleet.add_router(pods=2)
-    await eventually(lambda: len(fleet.routers[0].fleet.ready_pods()) == 3)
+    await eventually(lambda: len(fleet.routers[0].fleet.mirror.ready_pods()) == 3)
     assert "1 of 2 pods are ready." in (await status(http))["problems"]
     assert fleet.routers[0].fleet.count_healthy(None, ()) == 2
 

@@ -78,7 +78,7 @@ async def test_no_request_fails_while_redis_refuses_writes_and_status_names_the_
 
         in_ray.append((await fleet.add_pod("c")).url)
         late_router = await fleet.add_router(pods=2, find_pods=lambda: in_ray)
-        await eventually(lambda: all(len(router.fleet.ready_pods()) == 3 for router in fleet.routers))
+        await eventually(lambda: all(len(router.fleet.mirror.ready_pods()) == 3 for router in fleet.routers))
         await ask(late_router)
         pods[1].hold(WARM)
         end(redis)
@@ -153,7 +153,7 @@ async def test_a_router_that_starts_without_redis_refuses_a_key_that_was_taken_a
 
     redis_server.send_signal(signal.SIGSTOP)
     http = await fleet.add_router(**settings)
-    await eventually(fleet.routers[1].fleet.ready_pods)
+    await eventually(fleet.routers[1].fleet.mirror.ready_pods)
     replies = [await http.post("/v1/completions", json={}, headers={"x-api-key": key}) for key in ("old", "new")]
     redis_server.send_signal(signal.SIGCONT)
     assert [reply.status_code for reply in replies] == [401, 200]
@@ -172,7 +172,7 @@ async def test_a_stranger_at_a_dead_pods_address_learns_nothing_of_use_and_gets_
     serving = asyncio.create_task(server.serve())
     redis_server.kill()
     http = await fleet.add_router(find_pods=lambda: [url, living.url])
-    await eventually(lambda: len(seen) >= 3 and fleet.routers[0].fleet.ready_pods())
+    await eventually(lambda: len(seen) >= 3 and fleet.routers[0].fleet.mirror.ready_pods())
     assert {await ask(http, f"{number}") for number in range(4)} == {("a", 0)}
     server.should_exit = True
     await serving

@@ -115,7 +115,7 @@ async def test_the_only_router_serves_by_load_while_it_imports_vllm(fleet, pods,
     pods[0].hold("abcdefgh")
     event = imported()
     http = await fleet.add_router(pods=2)
-    await eventually(lambda: len(fleet.routers[0].fleet.ready_pods()) == 2)
+    await eventually(lambda: len(fleet.routers[0].fleet.mirror.ready_pods()) == 2)
     early = await http.post("/v1/completions", json={"prompt": "abcdefghi"})
     assert (early.status_code, early.headers["x-warmpod-predicted-tokens"]) == (200, "0")
     answer = await status(http)
