@@ -142,7 +142,7 @@ class Status:
                 # In the order that word travels, so that none slips between two reads.
                 await self.totals.read()
                 if self._config.store:
-                    reading.store_inbox_items = await self._redis.llen(self._names.store_inbox)
+                    reading.store_inbox_items = await self._redis.xlen(self._names.store_inbox)
                     await self._store_totals.read()
                     reading.evictors = await self._leases("evictors", EvictorState)
                 reading.routers = await self._leases("routers", RouterState)

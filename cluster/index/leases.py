@@ -1,46 +1,22 @@
 """Membership: a set of ids, and for each a record that expires unless it is renewed."""
 
 import asyncio
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct, msgpack
-from redis import OutOfMemoryError, ReadOnlyError, exceptions
-from redis.asyncio import Redis
+from redis import OutOfMemoryError
 from redis.asyncio.client import Pipeline
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
+from cluster.index.redis_client import Client as Client
+from cluster.index.redis_client import ReplicaError, async_client
 from cluster.index.schema import LEASE_S, Names
 
 Kind = Literal["pods", "starting", "failures", "routers", "evictors"]
-Client = Any  # redis-py types each reply as bytes or text, whichever the client gives; ours gives bytes
 TIMEOUT_S = 2.0
 
 
-class ReplicaError(exceptions.ConnectionError):
-    """The server was read-only. It is no `ResponseError`, after which a pipeline would read on from the connection."""
-
-
 def connect(url: str) -> Client:
-    """A client that fails soon and never repeats a command: its callers know how to recover."""
-    redis: Client = Redis.from_url(
-        url, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 0), protocol=2
-    )
-    pool = redis.connection_pool
-
-    class FollowsFailover(pool.connection_class):  # type: ignore[misc, name-defined]
-        """A primary that is demoted may keep its connections open, while its name now leads to another server."""
-
-        async def read_response(self, *args: Any, **options: Any) -> Any:
-            try:
-                return await super().read_response(*args, **options)
-            except ReadOnlyError as error:
-                await self.disconnect(nowait=True)
-                await pool.disconnect(inuse_connections=False)
-                raise ReplicaError(str(error)) from error
-
-    pool.connection_class = FollowsFailover
-    return redis
+    return async_client(url, TIMEOUT_S)
 
 
 def describe(error: Exception) -> str:

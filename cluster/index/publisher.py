@@ -152,9 +152,9 @@ class Publisher:
     def _queue_news(self, pipe: Pipeline) -> None:
         self._unsent_news += self.store_news
         self.store_news.clear()
+        for news in self._unsent_news:
+            pipe.xadd(self._names.store_inbox, {"news": msgpack.encode(news)}, maxlen=INBOX_ITEMS)
         if self._unsent_news:
-            pipe.rpush(self._names.store_inbox, *map(msgpack.encode, self._unsent_news))
-            pipe.ltrim(self._names.store_inbox, -INBOX_ITEMS, -1)
             pipe.expire(self._names.store_inbox, INBOX_KEPT_S)
 
     def _queue_lease(self, pipe: Pipeline) -> None:

@@ -3,13 +3,11 @@
 import asyncio
 import re
 from contextlib import suppress
-from typing import Any
 
-from redis import Redis, RedisError, ResponseError
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from redis import RedisError, ResponseError
 
 from cluster.config.store_urls import server_name
+from cluster.index.redis_client import blocking_client
 
 OLDEST_REDIS = (6, 0)  # Ubuntu 22.04's
 NEEDED_REDIS = "Redis 6.0 or later, or Valkey"
@@ -38,30 +36,20 @@ def why_unusable(url: str) -> str | None:
 
 
 def _version_and_mode(url: str) -> tuple[str, str]:
-    """Each is empty if the server does not say."""
-    redis: Any = Redis.from_url(
-        url,
-        socket_timeout=TIMEOUT_S,
-        socket_connect_timeout=TIMEOUT_S,
-        retry=Retry(NoBackoff(), 0),
-        protocol=2,  # a server older than 6.0 would refuse the greeting of protocol 3
-        decode_responses=True,
-    )
-    with redis:
+    """Each is empty if the server does not say. An ACL may forbid INFO, but never HELLO."""
+    with blocking_client(url, TIMEOUT_S) as redis:
         try:
-            redis.ping()
+            reply = redis.execute_command("HELLO", 2)
         except ResponseError as error:
             if "cluster mode" in str(error):  # the URL names a database, and a cluster has only one
                 return "", "cluster"
-            raise
-        with suppress(ResponseError):
-            info = redis.info("server")
-            return str(info.get("redis_version", "")), info.get("redis_mode") or info.get("server_mode", "")
-        with suppress(ResponseError):  # an ACL may forbid INFO, but never HELLO
-            reply = redis.execute_command("HELLO", 2)
-            hello = dict(zip(reply[::2], reply[1::2], strict=True))
-            return hello.get("version", ""), hello.get("mode", "")
-    return "", ""
+            if "unknown command" not in str(error):
+                raise
+            with suppress(ResponseError):  # HELLO came with 6.0, but some managed servers lack it too
+                return str(redis.info("server").get("redis_version", "")), ""
+            return "", ""
+    hello = dict(zip(reply[::2], reply[1::2], strict=True))
+    return hello.get(b"version", b"").decode(), hello.get(b"mode", b"").decode()
 
 
 class RedisWatch:

@@ -70,8 +70,8 @@ class Names:
 
     @property
     def store_inbox(self) -> str:
-        """A list of `StoreNews`, from the pods to the store's evictor."""
-        return self.key("store", "inbox")
+        """A stream of `StoreNews`, from the pods to the store's evictor."""
+        return self.key("store", "news")
 
     @property
     def of_store(self) -> "Names":

@@ -1,6 +1,5 @@
 """Bounds the time that a bad store can cost."""
 
-import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,13 +9,12 @@ from weakref import WeakKeyDictionary
 
 from redis import RedisError
 
-T = TypeVar("T")
-PAUSE_S = 2.0
-MIN_S = 0.5  # that the store gets for a call, however much of the deadline was spent before it was asked
-LONGEST_QUEUE_S = 5.0  # past its deadline; then a call that has not begun is dropped, and the store is not blamed
-QUEUE_CHECK_S = 0.05
+from cluster.pool.connections import Breaker
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
+MIN_S = 0.5  # that the store gets for a call, however much of the deadline was spent before it was asked
+MAX_QUEUE_S = 5.0  # past its deadline; then a call that has not begun is dropped, and the store is not blamed
+QUEUE_CHECK_S = 0.05
 
 
 class StoreFault(Exception):
@@ -32,19 +30,19 @@ class _Times:
 class Guard:
     """Runs calls on threads of its own, since a call on a stalled mount cannot be interrupted, only left behind.
 
-    After a fault it refuses all calls for a moment, so that each waiting request does not pay the deadline in turn.
     A call's clock stands still while it waits for a thread, as long as the calls ahead of it are being answered.
     """
 
-    def __init__(self, threads: int, name: str = "The shared store", least_s: float = MIN_S) -> None:
+    def __init__(self, threads: int, name: str = "The shared store", min_s: float = MIN_S) -> None:
         self._threads = ThreadPoolExecutor(threads, "warmpod-store")
-        self._name, self._least_s = name, least_s
+        self._min_s = min_s
+        self._breaker = Breaker(name)
         self._times: WeakKeyDictionary[Future[Any], _Times] = WeakKeyDictionary()
-        self._last_started_at = self._paused_until = 0.0
+        self._last_started_at = 0.0
 
     @property
     def paused(self) -> bool:
-        return time.monotonic() < self._paused_until
+        return self._breaker.paused
 
     def start(self, call: Callable[..., T], *args: Any) -> Future[T]:
         if self.paused:
@@ -61,19 +59,17 @@ class Guard:
 
     def finish(self, future: Future[T], deadline: float) -> T:
         times = self._times[future]
-        allowed_s = max(deadline - times.queued_at, self._least_s)
+        allowed_s = max(deadline - times.queued_at, self._min_s)
         try:
-            started_at = self._wait_for_thread(future, times, allowed_s, deadline + LONGEST_QUEUE_S)
+            started_at = self._wait_for_thread(future, times, allowed_s, deadline + MAX_QUEUE_S)
             return future.result(max(started_at + allowed_s - time.monotonic(), 0))
         except (OSError, RedisError) as error:  # TimeoutError is an OSError
             future.cancel()
-            if not self.paused:
-                log.warning("%s failed: %s: %s", self._name, type(error).__name__, error)
-            self._paused_until = time.monotonic() + PAUSE_S
+            self._breaker.trip(error)
             raise StoreFault from error
 
     def call(self, deadline: float, call: Callable[..., T], *args: Any) -> T:
-        if time.monotonic() > deadline + LONGEST_QUEUE_S:
+        if time.monotonic() > deadline + MAX_QUEUE_S:
             raise StoreFault
         return self.finish(self.start(call, *args), deadline)
 

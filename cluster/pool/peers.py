@@ -6,7 +6,6 @@ whether its scheduler is busy or asleep.
 
 import asyncio
 import hmac
-import logging
 import socket
 import time
 from contextlib import ExitStack, suppress
@@ -14,16 +13,14 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from cluster.pool.connections import Breaker, IdleConnections
 from cluster.pool.host import HostMemory, Slots
 from cluster.pool.peer_port import MAX_CALL_S, PeerPort, connect, in_background, receive, send
 from cluster.pool.store.names import entry_name
 
 T = TypeVar("T")
 ANSWER_S = 1.0
-PAUSE_S = 2.0  # after a fault, so that each waiting request does not pay the deadline in turn
 REUSE_S = MAX_CALL_S / 2  # the proofs take longer than a question, so a connection serves for many
-
-log = logging.getLogger(__name__)
 
 
 class PeerFault(Exception):
@@ -154,16 +151,18 @@ class PeerServer:
 
 
 class _Connection(NamedTuple):
-    address: str
     socket: socket.socket
     opened_at: float
+
+    def close(self) -> None:
+        self.socket.close()
 
 
 class PeerClient:
     def __init__(self, key: bytes) -> None:
         self._key = key
-        self._paused_until: dict[str, float] = {}
-        self._idle: list[_Connection] = []
+        self._breakers: dict[str, Breaker] = {}  # by the address of each pod that has failed
+        self._idle: IdleConnections[_Connection] = IdleConnections()
 
     async def find(self, addresses: list[str], hashes: list[bytes]) -> list[Found]:
         """Asks all at once, and leaves out those that fail."""
@@ -183,11 +182,10 @@ class PeerClient:
             await self._ask(address, Spare(entries, used_ns), bool)
 
     def pause(self, address: str, error: Exception) -> None:
-        log.warning("The pod at %s failed as a source: %r", address, error)
-        self._paused_until[address] = time.monotonic() + PAUSE_S
+        self._breakers.setdefault(address, Breaker(f"The source pod at {address}")).trip(error)
 
     def refuse_if_paused(self, address: str) -> None:
-        if time.monotonic() < self._paused_until.get(address, 0):
+        if address in self._breakers and self._breakers[address].paused:
             raise PeerFault
 
     async def _ask(self, address: str, question: Struct, answer_type: type[T]) -> T:
@@ -195,24 +193,17 @@ class PeerClient:
         try:
             async with asyncio.timeout(ANSWER_S):
                 with ExitStack() as on_failure:
-                    connection = await self._connection_to(address)
-                    on_failure.callback(connection.socket.close)
+                    connection = self._idle.take(address) or await self._connect(address)
+                    on_failure.callback(connection.close)
                     await send(connection.socket, question)
                     answer: T = await receive(connection.socket, answer_type)
                     on_failure.pop_all()
         except (OSError, ValueError) as error:  # TimeoutError is an OSError
             self.pause(address, error)
             raise PeerFault from error
-        self._idle.append(connection)
+        self._idle.keep(address, connection, until=connection.opened_at + REUSE_S)
         return answer
 
-    async def _connection_to(self, address: str) -> _Connection:
-        now = time.monotonic()
-        for expired in [each for each in self._idle if now - each.opened_at > REUSE_S]:
-            self._idle.remove(expired)
-            expired.socket.close()
-        for connection in self._idle:
-            if connection.address == address:
-                self._idle.remove(connection)
-                return connection
-        return _Connection(address, await connect(self._key, address), now)
+    async def _connect(self, address: str) -> _Connection:
+        opened_at = time.monotonic()
+        return _Connection(await connect(self._key, address), opened_at)

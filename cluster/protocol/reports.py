@@ -13,13 +13,17 @@ POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"  # a line for each data-parallel rank
 # Workers leave these for the scheduler in the pod's folder. The pod's actors copy them over from its further nodes.
 RANK_FILE, PIN_PROBLEM_FILE = "rank-{}", "pin-problem"
+PARTIAL_SUFFIX = ".partial"  # of a file that is being written, or whose writer was killed
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes | memoryview) -> None:
     """A reader finds all of the file, or no file."""
-    partial = path.with_name(f"partial-{secrets.token_hex(4)}")
-    partial.write_bytes(content)
-    partial.replace(path)
+    partial = path.with_name(secrets.token_hex(8) + PARTIAL_SUFFIX)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 class PoolSettings(Struct, kw_only=True):

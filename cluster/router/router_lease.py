@@ -9,6 +9,7 @@ from redis import RedisError, ResponseError
 
 from cluster.index import leases
 from cluster.index.mirror import Mirror
+from cluster.index.redis_client import ReplicaError
 from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import RENEW_S, Names, RouterState
 from cluster.router.admission import AdmissionQueues
@@ -91,7 +92,7 @@ class RouterLease:
                 try:
                     await leases.renew(redis.pipeline(), names, "routers", self.router_id, state).execute()
                     written, written_at = state, time.monotonic()
-                except (ResponseError, leases.ReplicaError) as error:
+                except (ResponseError, ReplicaError) as error:
                     self.mirror.note_refused_write(error)
                     await asyncio.sleep(RETRY_S)
                 except (RedisError, OSError):

@@ -157,7 +157,7 @@ def test_64_look_ups_at_once_all_succeed_on_a_healthy_store(pod, tmp_path, monke
     has = FolderBackend.has
     monkeypatch.setattr(FolderBackend, "has", lambda *args: time.sleep(0.04) or has(*args))
     monkeypatch.setattr(lookup, "DEADLINE_S", 0.5)
-    monkeypatch.setattr("cluster.pool.guard.LONGEST_QUEUE_S", 0.5)
+    monkeypatch.setattr("cluster.pool.guard.MAX_QUEUE_S", 0.5)
     requests = [b.add(prompt) for prompt in prompts]
     b.finish()
     assert [b.hits[request] for request in requests] == [256] * 64 and not b.faults

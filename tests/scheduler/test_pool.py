@@ -13,7 +13,7 @@ from cluster.engine.connector import lookup, mover, restorer
 from cluster.index.publisher import Publisher
 from cluster.pod.pool_args import add_pool
 from cluster.pod.tracker import RequestTracker
-from cluster.pool import guard
+from cluster.pool import connections
 from cluster.pool import pieces as store_io
 from cluster.pool.slab import Slab
 from cluster.pool.store.backends import FolderBackend
@@ -207,7 +207,7 @@ def test_a_bad_store_means_a_recompute_and_a_counter(pod, monkeypatch, method, f
             (lookup, "DEADLINE_S"),
             (store_io, "LOAD_GRACE_S"),
             (store_io, "WRITE_S"),
-            (guard, "PAUSE_S"),
+            (connections, "PAUSE_S"),
         ]:
             patch.setattr(module, name, 0.05)
         try:
@@ -219,7 +219,7 @@ def test_a_bad_store_means_a_recompute_and_a_counter(pod, monkeypatch, method, f
 
 
 def test_writes_to_a_full_store_are_dropped_and_a_hand_over_makes_them_good(pod, pieces, monkeypatch):
-    monkeypatch.setattr(guard, "PAUSE_S", 0)
+    monkeypatch.setattr(connections, "PAUSE_S", 0)
     a, b = pod(unit=16), pod(unit=16)
     with monkeypatch.context() as patch:
         patch.setattr(FolderBackend, "put", raise_full)

@@ -11,10 +11,11 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec import msgpack
-from redis import ReadOnlyError, RedisError
+from redis import RedisError
 
 from cluster.index import leases
 from cluster.index.publisher import Publisher
+from cluster.index.redis_client import ReplicaError
 from cluster.index.schema import RENEW_S, STORE_LAYOUT, UNREADABLE, EvictorState, Names
 from cluster.pool.store.catalog import Catalog
 from cluster.pool.store.purger import Purger
@@ -30,8 +31,8 @@ SCAN_EVERY_S = 60  # finds what other clusters wrote, what was deleted by hand, 
 CHECK_TIMEOUT_S = 3
 SCAN_TIMEOUT_S = 300
 UNLIST_AFTER_S = 5  # of failures; every router would drop the entries, and load them again after a scan
-# Before 6.2, Redis cannot wait for a list's item and leave it in its place. So the inbox is polled.
-INBOX_POLL_S, INBOX_POLLS = 0.025, 10
+INBOX_WAIT_MS = 250
+INBOX_BATCH = 256
 FULL_FOR_S = 3  # a server that has no room for this long, though all its known entries are gone, is scanned and named
 NAME_PRIMARY = "In `tier`, give the address that follows the primary server, not that of a replica."
 READ_ONLY = f"The shared store is read-only, so nothing is saved there or purged. {NAME_PRIMARY}"
@@ -68,7 +69,7 @@ class StoreEvictor:
             if await self._purger.follow():
                 self._checked_at = self._scan_due_at = 0.0
             late: list[str] = []
-            for record in batch:
+            for record in batch.values():
                 with suppress(*UNREADABLE):
                     news = msgpack.decode(record, type=StoreNews)
                     news.used = self._with_footprints(news.used)
@@ -77,7 +78,7 @@ class StoreEvictor:
             try:
                 await self._tend_store(late)
                 self._failing_since = None
-            except ReadOnlyError:
+            except ReplicaError:
                 self._problem = READ_ONLY  # its entries can still be read, so they stay listed
                 self._failing_since = None
                 self._checked_at = 0.0
@@ -85,7 +86,7 @@ class StoreEvictor:
                 self._note_failure(error)
             self._scanned = True
             if batch or self._publisher.holdings[DEVICE].changed:
-                await self._publish(len(batch))
+                await self._publish(list(batch))
 
     async def _tend_store(self, late: list[str]) -> None:
         if late:
@@ -110,16 +111,15 @@ class StoreEvictor:
             self._catalog.lose_all()
             self._scan_due_at = 0.0
 
-    async def _read_inbox(self) -> list[bytes]:
+    async def _read_inbox(self) -> dict[bytes, bytes]:
+        """The oldest items, by their ids."""
         try:
-            for _ in range(INBOX_POLLS):
-                if batch := await self._redis.lrange(self._names.store_inbox, 0, 255):
-                    return list(batch)
-                await asyncio.sleep(INBOX_POLL_S)
+            streams = await self._redis.xread({self._names.store_inbox: 0}, count=INBOX_BATCH, block=INBOX_WAIT_MS)
         except (RedisError, OSError):
             self._scan_due_at = 0.0  # the only way left to learn of writes, and so to keep to the budget
             await asyncio.sleep(RENEW_S)
-        return []
+            return {}
+        return {item_id: fields.get(b"news", b"") for _, items in streams for item_id, fields in items}
 
     def _with_footprints(self, pieces: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
         """A size of 0 stays, since it says that nothing was written."""
@@ -181,11 +181,14 @@ class StoreEvictor:
         used_bytes = self._catalog.used_bytes[name]
         return self._budget_bytes or await _off_loop(CHECK_TIMEOUT_S, server.default_budget_bytes, used_bytes)
 
-    async def _publish(self, read_items: int) -> None:
+    async def _publish(self, read_ids: list[bytes]) -> None:
         """Items leave the inbox only once their effect is published: an empty inbox is part of being settled."""
         with suppress(RedisError, OSError):
             await asyncio.wait_for(self._publisher.flush(), leases.TIMEOUT_S)
-            await self._renew(self._redis.pipeline().ltrim(self._names.store_inbox, read_items, -1))
+            pipe = self._redis.pipeline()
+            if read_ids:
+                pipe.xdel(self._names.store_inbox, *read_ids)
+            await self._renew(pipe)
 
     async def _keep_lease(self) -> None:
         while leases.not_cancelled():

@@ -30,7 +30,8 @@ class Purger:
         self._control = ControlCopy(redis, names, secret)
         self._purges = Purges({})
         # Each server holds the time of the last purge that it was swept for, so a new evictor does not sweep again.
-        self._marker = f"purged-{hmac.digest(secret.encode(), names.store_inbox.encode(), 'sha256').hex()[:16]}"
+        cluster_digest = hmac.digest(secret.encode(), names.key("store", "inbox").encode(), "sha256")
+        self._marker = f"purged-{cluster_digest.hex()[:16]}"
         self._late: set[str] = set()  # kept until a scan, since their deletion may fail
         self._sweep_again_after_ms: int | None = None
         self._pods: set[str] = set()

@@ -6,19 +6,17 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from redis import Redis
 from redis import exceptions as redis_errors
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
+from cluster.index.redis_client import blocking_client
 from cluster.pool.buffers import new_buffer
 from cluster.pool.store import room
 from cluster.pool.store.large_values import get_value, set_value
+from cluster.protocol.reports import PARTIAL_SUFFIX, write_whole
 
 TIMEOUT_S = 5
 ABANDONED_AFTER_S = 600
@@ -61,7 +59,7 @@ class Backend(ABC):
         return {}
 
     def check_writable(self) -> None:
-        """Raises `ReadOnlyError` if the whole store is a replica."""
+        """Raises `ReplicaError` if the whole store is a replica."""
         self.delete(["absent-00"])
 
     def replicas(self) -> list[str]:
@@ -86,10 +84,7 @@ class RedisBackend(Server):
 
     def __init__(self, url: str, timeout_s: float = TIMEOUT_S) -> None:
         # One retry, since the connections of a server that was restarted are dead.
-        retry = Retry(NoBackoff(), 1, supported_errors=(redis_errors.ConnectionError,))
-        self._redis: Any = Redis.from_url(
-            url, socket_timeout=timeout_s, socket_connect_timeout=timeout_s, retry=retry, protocol=2
-        )
+        self._redis = blocking_client(url, timeout_s, retries=1)
         self._allocator = "jemalloc"  # the costlier, until the server has said
 
     def has(self, names: Sequence[str]) -> list[bool]:
@@ -101,36 +96,22 @@ class RedisBackend(Server):
     def put(self, name: str, data: memoryview) -> None:
         reservation = f"{room.bytes_to_reserve(len(data))}:{secrets.token_hex(8)}"
         try:
-            with self._following_primary():
-                answer = self._redis.eval(room.RESERVE, 2, room.RESERVATIONS_KEY, room.WANTED_KEY, reservation)
-                if answer == room.TOO_LARGE:
-                    raise redis_errors.DataError(f"its maxmemory is too small for a piece of {len(data):,} bytes")
-                if answer == room.REFUSED:
-                    raise room.StoreFull
-                set_value(self._redis, self.PREFIX + name, data, then=("ZREM", room.RESERVATIONS_KEY, reservation))
+            answer = self._redis.eval(room.RESERVE, 2, room.RESERVATIONS_KEY, room.WANTED_KEY, reservation)
+            if answer == room.TOO_LARGE:
+                raise redis_errors.DataError(f"its maxmemory is too small for a piece of {len(data):,} bytes")
+            if answer == room.REFUSED:
+                raise room.StoreFull
+            set_value(self._redis, self.PREFIX + name, data, then=("ZREM", room.RESERVATIONS_KEY, reservation))
         except redis_errors.OutOfMemoryError as error:  # others than pods may write to it
             raise room.StoreFull from error
 
     def delete(self, names: Sequence[str]) -> None:
-        with self._following_primary():
-            for start in range(0, len(names), DELETE_BATCH):
-                self._redis.unlink(*(self.PREFIX + name for name in names[start : start + DELETE_BATCH]))
+        for start in range(0, len(names), DELETE_BATCH):
+            self._redis.unlink(*(self.PREFIX + name for name in names[start : start + DELETE_BATCH]))
 
     def disconnect(self) -> None:
         """The next call looks the server's address up again."""
         self._redis.connection_pool.disconnect(inuse_connections=False)
-
-    @contextmanager
-    def _following_primary(self) -> Iterator[None]:
-        """After a failover the address leads to the new primary, but the old one may keep its connections open."""
-        try:
-            yield
-        except redis_errors.ResponseError as error:
-            # Before 7.0, Redis wraps the error of a script's command in one of its own.
-            if not (isinstance(error, redis_errors.ReadOnlyError) or "-READONLY" in str(error)):
-                raise
-            self.disconnect()
-            raise redis_errors.ReadOnlyError("it is a read-only replica") from error
 
     def scan(self) -> dict[str, int]:
         sizes: dict[str, int] = {}
@@ -186,12 +167,7 @@ class FolderBackend(Server):
         path = Path(self._path(name))
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)  # prompts can be recovered from their cache
         path.parent.mkdir(exist_ok=True)
-        partial = path.with_name(f"{name}.{secrets.token_hex(4)}.partial")
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(path, data)
 
     def delete(self, names: Sequence[str]) -> None:
         for name in names:
@@ -204,7 +180,7 @@ class FolderBackend(Server):
         for path in self._root.glob("*/*"):
             with suppress(FileNotFoundError):
                 status = path.stat()
-                if path.suffix != ".partial":
+                if path.suffix != PARTIAL_SUFFIX:
                     yield status.st_mtime, path.name, status.st_size
                 elif time.time() - status.st_mtime > ABANDONED_AFTER_S:
                     path.unlink()  # its writer was killed

@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from redis import exceptions as redis_errors
 
 from cluster.config.store_urls import server_name
+from cluster.index.redis_client import ReplicaError
 from cluster.pool.store.names import Piece
 from cluster.pool.store.servers import Backend, RedisBackend, Server
 
@@ -25,7 +26,7 @@ BUCKETS = 16384
 # Of silence from one server. Each is less than callers give the whole store, so one server cannot trip their breakers.
 LOOK_UP_S, READ_S = 0.3, 1.5
 PING_EVERY_S = 0.5
-UNUSABLE = (redis_errors.ConnectionError, redis_errors.TimeoutError, redis_errors.ReadOnlyError, OSError)
+UNUSABLE = (redis_errors.ConnectionError, redis_errors.TimeoutError, OSError)
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class _Shard:
             yield
         except UNUSABLE as error:
             if self._down.acquire(blocking=False):
-                self.is_replica = isinstance(error, redis_errors.ReadOnlyError)
+                self.is_replica = isinstance(error, ReplicaError)
                 log.warning("The store's server %s is left out until it answers: %r", self.name, error)
                 threading.Thread(target=self._wait_until_up, name="warmpod-store-ping", daemon=True).start()
 
@@ -74,7 +75,7 @@ class _Shard:
         try:
             self.for_look_ups.check_writable()
         except (redis_errors.RedisError, OSError) as error:
-            self.is_replica = isinstance(error, redis_errors.ReadOnlyError)
+            self.is_replica = isinstance(error, ReplicaError)
             return False
         return True
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64
 
+from cluster.pool.connections import IdleConnections
 from cluster.pool.peers import attach
 from cluster.pool.slab import Slab
 from cluster.pool.transport.link import MAX_SILENCE_S, Fetch, Link, Span, Welcome, pieces_of
@@ -51,7 +52,9 @@ class _Connection:
     address: str
     link: Link
     welcome: Welcome | None = None
-    idle_since: float = 0
+
+    def close(self) -> None:
+        self.link.close()
 
 
 class _ThreadedRead(Read):
@@ -91,7 +94,7 @@ class _ThreadedRead(Read):
             self._fault = TransportFault(f"The read from {self._connection.address} failed: {error!r}")
         with self._lock:
             if self._fault or self._cancelled:
-                self._connection.link.close()
+                self._connection.close()
             else:
                 self._keep(self._connection)
             self._ended.set()
@@ -125,19 +128,16 @@ class SlabReader:
 
     def __init__(self, slab: Slab, rdma: Rdma | None, key: bytes, rank: int) -> None:
         self._slab, self._rdma, self._key, self._rank = slab, rdma, key, rank
-        self._idle: list[_Connection] = []  # from the oldest
-        self._lock = threading.Lock()
+        self._idle: IdleConnections[_Connection] = IdleConnections()
 
     def read(self, address: str, spans: list[Span]) -> Read:
         for _, ours, size_bytes in spans:
             self._slab.check_range(ours, size_bytes)
-        connection = self._take_idle(address) or self._connect(address)
+        connection = self._idle.take(address) or self._connect(address)
         return _ThreadedRead(self._slab, self._rdma, connection, spans, self._keep)
 
     def close(self) -> None:
-        with self._lock:
-            while self._idle:
-                self._idle.pop().link.close()
+        self._idle.close()
 
     def _connect(self, address: str) -> _Connection:
         try:
@@ -145,17 +145,5 @@ class SlabReader:
         except (OSError, ValueError) as error:
             raise TransportFault(f"Cannot reach the source at {address}: {error!r}") from error
 
-    def _take_idle(self, address: str) -> _Connection | None:
-        with self._lock:
-            while self._idle and time.monotonic() - self._idle[0].idle_since > MAX_IDLE_S:
-                self._idle.pop(0).link.close()
-            for connection in reversed(self._idle):
-                if connection.address == address:
-                    self._idle.remove(connection)
-                    return connection
-        return None
-
     def _keep(self, connection: _Connection) -> None:
-        with self._lock:
-            connection.idle_since = time.monotonic()
-            self._idle.append(connection)
+        self._idle.keep(connection.address, connection, until=time.monotonic() + MAX_IDLE_S)

@@ -53,7 +53,7 @@ class Store(AsyncExitStack):
         await self.tell(StoreNews([(name, 100)]))
 
     async def tell(self, news):
-        await self.redis.rpush(NAMES.store_inbox, msgpack.encode(news))
+        await self.redis.xadd(NAMES.store_inbox, {"news": msgpack.encode(news)})
 
     async def lists(self, *numbers):
         wanted = {listed_key(entry(number)) for number in numbers}
@@ -97,7 +97,7 @@ async def test_an_entry_is_listed_only_while_every_rank_has_its_piece(store):
 async def test_a_new_evictor_finds_what_is_stored_and_notices_an_emptied_store(store):
     await store.write(1)
     await store.redis.flushall()
-    await store.redis.rpush(NAMES.store_inbox, b"unreadable")
+    await store.redis.xadd(NAMES.store_inbox, {"news": b"unreadable"})
     await store.keep(pieces=None)
     await store.lists(1)
     assert (await store.state()).budget_bytes > 1 << 20

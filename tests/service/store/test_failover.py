@@ -2,11 +2,12 @@ import socket
 from urllib.parse import urlsplit
 
 import pytest
-from redis import ReadOnlyError, Redis
+from redis import Redis
 
+from cluster.index.redis_client import ReplicaError
 from cluster.launch.processes import free_port
 from cluster.launch.redis_server import ensure_redis, start_redis
-from cluster.pool.store.backends import open_backend
+from cluster.pool.store.backends import RedisBackend, open_backend
 from tests.service.store.test_evictor import Store, entry
 
 NAME, PAGE = f"{entry(1)}-0of1", memoryview(b"page")
@@ -32,11 +33,16 @@ def test_writes_follow_the_address_to_a_new_primary(pair, monkeypatch):
     backend.put(NAME, PAGE)
     demote(pair[0])
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, port, *rest: look_up(host, new.port, *rest))
-    with pytest.raises(ReadOnlyError):
-        backend.put(NAME, PAGE)
-    assert backend.has([NAME]) == [False]
-    backend.put(NAME, PAGE)
-    assert backend.get(NAME) == PAGE
+    backend.put(NAME, memoryview(b"later"))
+    assert backend.get(NAME) == b"later"
+    monkeypatch.undo()
+    assert Redis.from_url(pair[0]).get(RedisBackend.PREFIX + NAME) == PAGE
+
+
+def test_a_write_to_a_replica_fails_by_name(pair):
+    demote(pair[0])
+    with pytest.raises(ReplicaError):
+        open_backend(pair[0]).put(NAME, PAGE)
 
 
 async def test_a_read_only_store_is_named_and_stays_listed(pair, redis_server):

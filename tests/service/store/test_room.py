@@ -103,7 +103,7 @@ async def kept(index, url, store_size=None):
 
 async def settle(store):
     async def inbox_is_empty():
-        return not await store.redis.llen(NAMES.store_inbox)
+        return not await store.redis.xlen(NAMES.store_inbox)
 
     await eventually(inbox_is_empty)
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cluster.pool import connections
 from cluster.pool import guard as guard_module
 from cluster.pool.guard import Guard, StoreFault
 
@@ -57,7 +58,7 @@ def test_threads_held_by_calls_that_nobody_awaits_trip_the_breaker(hang):
 
 
 def test_a_queue_that_is_too_long_is_dropped_without_blaming_the_store(monkeypatch):
-    monkeypatch.setattr(guard_module, "LONGEST_QUEUE_S", 0.1)
+    monkeypatch.setattr(guard_module, "MAX_QUEUE_S", 0.1)
     guard = Guard(1)
     futures = [guard.start(answer_slowly) for _ in range(20)]
     with pytest.raises(StoreFault):
@@ -66,7 +67,7 @@ def test_a_queue_that_is_too_long_is_dropped_without_blaming_the_store(monkeypat
 
 
 def test_the_store_is_tried_again_after_the_pause(monkeypatch):
-    monkeypatch.setattr(guard_module, "PAUSE_S", 0.05)
+    monkeypatch.setattr(connections, "PAUSE_S", 0.05)
     guard = Guard(1)
     with pytest.raises(StoreFault):
         guard.call(time.monotonic() + 1, open, "/")

@@ -136,6 +136,7 @@ def test_questions_share_a_connection_until_its_listener_might_hang_up(monkeypat
     answers = [in_background(client.unchanged(server.source(), [slot])).result() for slot in (1, 2, 1)]
     assert (answers, len(connected)) == ([True, False, True], 1)
     monkeypatch.setattr(peers, "REUSE_S", 0)
-    assert in_background(client.unchanged(server.source(), [1])).result()
-    assert len(connected) == 2
+    for connections in (1, 2):  # the first question leaves its connection past its time
+        assert in_background(client.unchanged(server.source(), [1])).result()
+        assert len(connected) == connections
     server.close()

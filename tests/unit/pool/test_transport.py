@@ -120,7 +120,7 @@ def test_a_connection_serves_the_next_read_unless_it_has_been_idle_for_long(pod,
     monkeypatch.setattr(reader, "attach", lambda *args: connections.append(args) or peers.attach(*args))
     assert [reads_whole(ours, source) and len(connections) for _ in range(2)] == [1, 1]
     monkeypatch.setattr(reader, "MAX_IDLE_S", -1)
-    assert reads_whole(ours, source) and len(connections) == 2
+    assert [reads_whole(ours, source) and len(connections) for _ in range(2)] == [1, 2]
 
 
 def test_a_late_read_delays_no_other_and_writes_nothing_once_it_is_cancelled(pod, stall):
