@@ -14,8 +14,7 @@ from msgspec import msgpack
 from redis import RedisError
 
 from cluster.index import leases
-from cluster.index.schema import RENEW_S, UNREADABLE, Names, Update
-from cluster.index.unpacking import STEP_BYTES, unpack_update
+from cluster.index.schema import RENEW_S, STEP_BYTES, UNREADABLE, Names, Update, decode_update
 from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import TIERS
 from cluster.prefix.key_log import Steps
@@ -212,7 +211,7 @@ class Mirror:
     def _decode(self, pod: MirroredPod, record: bytes) -> Steps[Update | None]:
         groups = len(pod.info.layout.groups) if pod.info.layout else 0
         try:
-            update = yield from unpack_update(record)
+            update = yield from decode_update(record)
             if all(0 <= each.group < groups and each.tier in TIERS for each in update.changes):
                 return update
         except UNREADABLE:

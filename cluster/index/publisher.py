@@ -21,6 +21,7 @@ from cluster.index.schema import (
     Names,
     Progress,
     Update,
+    encode_update,
 )
 from cluster.prefix.holdings import TIERS, Holdings
 from cluster.protocol.images import HeldImage
@@ -136,13 +137,13 @@ class Publisher:
         """A write that fails uses its number up, so that routers see the gap."""
         names, pod = self._names, self.info.id
         update = self._next_update()
-        pipe.xadd(names.updates(pod), {"update": msgpack.encode(update)}, id=f"{update.number}-0")
+        pipe.xadd(names.updates(pod), {"update": encode_update(update)}, id=f"{update.number}-0")
         self._until_snapshot -= 1 + sum(len(change.added) + len(change.removed) for change in update.changes)
         if not with_snapshot:
             return
         changes = [change for tier in self.holdings for change in tier.snapshot()]
         snapshot = replace(update, changes=changes, images=dict(self._latest_images))
-        pipe.set(names.snapshot(pod), msgpack.encode(snapshot))
+        pipe.set(names.snapshot(pod), encode_update(snapshot))
         # The updates since the snapshot before stay, so that a router that lags a little needs no reload.
         kept_updates = update.number - self._snapshot_number + 1  # trimming by id would need Redis 6.2
         pipe.xtrim(names.updates(pod), maxlen=kept_updates, approximate=False)

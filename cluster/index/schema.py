@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from msgspec import DecodeError, Struct, field
+from msgspec import DecodeError, Raw, Struct, field, msgpack
+from msgspec.structs import asdict, replace
 
 from cluster.index.counters import Counters
 from cluster.prefix.holdings import Change
+from cluster.prefix.key_log import STEP_KEYS, Steps, in_steps
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
 from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import EngineLoad, RouterLoad
@@ -25,6 +27,7 @@ UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)  # what decoding 
 DAY_S = 24 * 3600
 RECORDS_KEPT_S = DAY_S  # after the cluster's last pod
 PODS_KEPT_S = 7 * DAY_S  # a dead pod's own counters, and the node of its log
+STEP_BYTES = 9 * STEP_KEYS  # MessagePack takes 9 bytes for a key
 GONE_PODS = "(gone)"  # in `progress`
 STORE_LAYOUT = Layout(Scheme(1, b""), (CacheGroup("full", 1, (0,)),), 1, 1)  # the store is one plain set of keys
 StreamPath = Literal["haproxy", "relay"]
@@ -114,6 +117,33 @@ class Update(Struct):
     shares: dict[str, RouterLoad] = field(default_factory=dict)
     at: float = 0  # by the pod's clock
     images: dict[str, HeldImage] = field(default_factory=dict)  # by source; a snapshot has the latest
+
+
+class _PackedUpdate(Update):
+    changes: list[Raw] = field(default_factory=list)  # type: ignore[assignment]
+
+
+def encode_update(update: Update) -> bytes:
+    """A long change travels as several short ones. To decode millions of keys in one call would stop a router."""
+    parts = []
+    for change in update.changes:
+        if len(change.added) + len(change.removed) <= STEP_KEYS:
+            parts.append(change)
+        else:
+            parts += [Change(change.group, keys, [], change.tier) for keys in in_steps(change.added)]
+            parts += [Change(change.group, [], keys, change.tier) for keys in in_steps(change.removed)]
+    return msgpack.encode(replace(update, changes=parts))
+
+
+def decode_update(record: bytes) -> Steps[Update]:
+    if len(record) <= STEP_BYTES:
+        return msgpack.decode(record, type=Update)
+    packed = msgpack.decode(record, type=_PackedUpdate)
+    changes = []
+    for change in packed.changes:
+        changes.append(msgpack.decode(change, type=Change))
+        yield
+    return Update(**asdict(packed) | {"changes": changes})
 
 
 class Progress(Struct):

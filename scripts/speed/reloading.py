@@ -7,10 +7,8 @@ import time
 from random import Random
 from typing import NamedTuple
 
-from msgspec import msgpack
-
 from cluster.index import leases
-from cluster.index.schema import Update
+from cluster.index.schema import Update, encode_update
 from cluster.launch.redis_server import ensure_redis, start_redis
 from cluster.prefix.holdings import Change
 from cluster.sim.setup import Setup
@@ -59,7 +57,7 @@ def _snapshot(pod, entries, number, new_share):
         seeds = {"all": SHARED_KEYS, f"{pod}": count - new, f"{pod} {number}": new}
         packed = b"".join(Random(f"{seed} {group} {tier}").randbytes(8 * keys) for seed, keys in seeds.items())
         changes.append(Change(group, memoryview(packed).cast("Q").tolist(), [], tier))
-    return msgpack.encode(Update(number, changes))
+    return encode_update(Update(number, changes))
 
 
 async def _measure(url, pod_count):
@@ -87,7 +85,7 @@ async def _measure(url, pod_count):
             pipe = redis.pipeline()
             for pod in pods:
                 await redis.set(NAMES.snapshot(pod), _snapshot(pod, ENTRIES // pod_count, number, new_share))
-                pipe.xadd(NAMES.updates(pod), {"update": msgpack.encode(Update(number))}, id=f"{number}-0")
+                pipe.xadd(NAMES.updates(pod), {"update": encode_update(Update(number))}, id=f"{number}-0")
                 leases.renew(pipe, NAMES, "pods", pod, info(pod, layout=LAYOUT), 600)
             return await timed(pipe, lambda: sum(p.latest.number == number for p in mirror.pods.values()) == pod_count)
 

@@ -1,6 +1,7 @@
 """Runs a request through vLLM's own API app, with no engine behind it, to see what the engine would be given.
 
-So every route is converted, rendered and tokenized by the code that the pod runs, with the pod's flags.
+So every route is converted, rendered and tokenized by the code that the pod runs, with the pod's flags. vLLM's
+render server cannot take this place: it has no routes for pooling, knows no adapters, and fetches and processes images.
 """
 
 import asyncio
@@ -10,13 +11,12 @@ import re
 import sys
 import threading
 from array import array
-from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -51,6 +51,12 @@ from cluster.router.tokenize.renderer import LARGE_THREAD, Body, TooLong
 from cluster.router.tokenize.text_pieces import TextPieces
 
 
+class _Tokenized(NamedTuple):
+    ids: list[int]  # as vLLM is given them
+    packed: "array[int]"
+    text_digest: str
+
+
 @dataclass
 class _Capture:
     calls: list[Call] = field(default_factory=list)
@@ -58,9 +64,7 @@ class _Capture:
     is_answering: bool = False
     refusal: str = ""
     tenant: str | None = None
-    tokenized: list[tuple[list[int], "array[int]", str]] = field(
-        default_factory=list
-    )  # as given, packed, and the digest
+    tokenized: _Tokenized | None = None  # the request's first text
     add_special_tokens: bool = False
     chat_params: Any = None
     conversation: list[Any] = field(default_factory=list)  # the template gets these before those that vLLM parses
@@ -73,7 +77,7 @@ UNWIND_AFTER_S = 0.005  # by then the request is on its way, and no longer needs
 # Under an older one, Starlette watches a stream's client from a task group, which leaves the request in a cycle.
 ASGI = {"spec_version": "2.4"}
 CHAT_ROUTE = "/v1/chat/completions"
-LONGEST_TOKEN = 16  # characters, on average; vLLM refuses far longer texts without tokenizing them
+MAX_TOKEN_CHARACTERS = 16  # on average; vLLM refuses far longer texts without tokenizing them
 SELF_TEST = b'{"prompt": [0], "max_tokens": 1}'
 TOO_LONG = re.compile(r"This model's maximum context length is [^\"]*")  # renderers/params.py
 _CACHED = type(cache(int))
@@ -91,7 +95,9 @@ class _NoEngine:
         self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
         self.renderer = renderer_from_config(vllm_config)
         if type(self.renderer) is hf.HfRenderer:
+            # vLLM has no way to go on from messages that it has parsed, and it always templates on another thread.
             self._apply_on_thread = replace_name(self.renderer, "_apply_chat_template_async", self._apply_template)
+            # Nor does it show the settings that it derives from a request, which the chat's next turn needs.
             self.render_messages = replace_name(self.renderer, "render_messages_async", self._note_params)
         backend = plain_backend(self.renderer)
         self.fingerprint = fingerprint(backend)
@@ -121,7 +127,9 @@ class _NoEngine:
         run = _run.get()
         packed = await self.pieces.tokenize(text, add_special_tokens, run.tenant)
         run.add_special_tokens = add_special_tokens
-        run.tokenized.append((ids := packed.tolist(), packed, text_digest(text, add_special_tokens)))
+        ids = packed.tolist()
+        if run.tokenized is None:
+            run.tokenized = _Tokenized(ids, packed, text_digest(text, add_special_tokens))
         return ids
 
     def check_admission(self, *args: Any) -> None:
@@ -135,9 +143,14 @@ class _NoEngine:
 
     def generate(self, prompt: Any, params: Any, *args: Any, lora_request: Any = None, **_: Any) -> AsyncIterator[None]:
         lora = lora_request and (lora_request.lora_name, lora_request.lora_path)
-        run, ids = _run.get(), prompt["prompt_token_ids"]
-        ids, digest = next(((packed, digest) for given, packed, digest in run.tokenized[:1] if given == ids), (ids, ""))
-        reads_cache, images = not params.skip_reading_prefix_cache, prompt.get(IMAGES_KEY, ())
+        run = _run.get()
+        ids = prompt["prompt_token_ids"]
+        digest = ""
+        if run.tokenized and run.tokenized.ids == ids:  # vLLM has neither cut nor extended the text's tokens
+            ids = run.tokenized.packed
+            digest = run.tokenized.text_digest
+        reads_cache = not params.skip_reading_prefix_cache
+        images = prompt.get(IMAGES_KEY, ())
         adapter = lora and self.adapters.get(lora[0])
         salt = adapters_salt(adapter.digest if adapter else None, prompt.get("cache_salt"))
         run.calls.append(Call(Prompt(ids, salt, lora), reads_cache, digest, images))
@@ -165,6 +178,17 @@ async def _refuse_briefly(request: Request, error: RequestValidationError) -> Re
     first = error.errors()[0]
     place = ".".join(str(step) for step in first["loc"][1:] if isinstance(step, int) or step.isidentifier())
     return Response(f"{place}: {first['msg']}".removeprefix(": "), 400)
+
+
+@contextmanager
+def _without_platform_checks() -> Iterator[None]:
+    """vLLM cannot build a config for rendering alone. It checks for an engine, and 0.35 asks a CPU for triton-cpu."""
+    platform = type(platforms.current_platform)
+    check = replace_name(platform, "check_and_update_config", staticmethod(lambda config: None))
+    try:
+        yield
+    finally:
+        replace_name(platform, "check_and_update_config", check)
 
 
 def _forget_files() -> None:
@@ -200,15 +224,17 @@ class DryRun:
         parser = new_parser()
         flags = flags_for_rendering(parser, flags)
         args, model_config = parse_flags(model, [*flags, "--max-model-len", str(context_tokens)], parser)
-        args.tool_server, args.enable_log_requests, args.enable_log_outputs = None, False, False
+        args.tool_server = None
+        args.enable_log_requests = False
+        args.enable_log_outputs = False
         args.enable_server_load_tracking = False
         model_config.quantization = None  # checking it needs the pod's device
         # Should media ever get this far, there is nowhere that it may be fetched from.
-        model_config.allowed_media_domains, model_config.allowed_local_media_path = NO_DOMAINS, ""
+        model_config.allowed_media_domains = NO_DOMAINS
+        model_config.allowed_local_media_path = ""
         if model_config.multimodal_config:
             model_config.multimodal_config.mm_processor_cache_gb = 0  # it would keep pixels
-        # The platform's checks are for an engine: on a CPU, vLLM 0.35 would ask for triton-cpu.
-        with patch.object(type(platforms.current_platform), "check_and_update_config"):
+        with _without_platform_checks():
             config = VllmConfig(model_config=model_config, device_config=DeviceConfig(device="cpu"))
             engine = _NoEngine(config, args.trust_request_chat_template)
         app = FastAPI(exception_handlers={RequestValidationError: _refuse_briefly})
@@ -241,8 +267,10 @@ class DryRun:
         a chat is remembered for its next turn.
         """
         names = names_of(fields, tenant) if fields and path == CHAT_ROUTE else []
-        if fields and (chat := self._known_chats.take(names)) and (call := await self._go_on(chat, fields, tenant)):
-            chat.num_messages, chat.body_bytes = len(names), len(body)
+        chat = self._known_chats.take(names)
+        if fields and chat and (call := await self._go_on(chat, fields, tenant)):
+            chat.num_messages = len(names)
+            chat.body_bytes = len(body)
             self._known_chats.keep(names, chat)
             return [call]
         run = await self._try(path, body, tenant)
@@ -273,7 +301,7 @@ class DryRun:
             _, prompt = await self._engine.render_messages(request.messages, chat.chat_params)
         except Exception:
             return None
-        if prompt.keys() != {"prompt"} or len(prompt["prompt"]) > LONGEST_TOKEN * self.context_tokens:
+        if prompt.keys() != {"prompt"} or len(prompt["prompt"]) > MAX_TOKEN_CHARACTERS * self.context_tokens:
             return None
         ids = await self._engine.pieces.tokenize(prompt["prompt"], chat.add_special_tokens, tenant)
         if len(ids) + max(answer_limit(fields), 1) > self.context_tokens:

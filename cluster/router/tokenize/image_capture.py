@@ -14,7 +14,10 @@ IMAGES_KEY = "warmpod_images"  # in the prompt that the engine is given
 
 
 def capture_images(renderer: Any) -> None:
-    """The engine is then given the text's tokens, with each image's mark not yet expanded."""
+    """The engine is then given the text's tokens, with each image's mark not yet expanded.
+
+    vLLM has no way to render a prompt without processing its images, not even in its render server.
+    """
 
     async def note_images_async(*args: Any, **options: Any) -> dict[str, Any]:
         return _note_images(*args, **options)
@@ -44,7 +47,7 @@ def _note_images(
 
 @cache
 def _load_nothing() -> None:
-    """Every route loads its media through these two methods. For a dry run, they return the URL itself."""
+    """vLLM cannot parse a chat without fetching its media. For a dry run, its two loaders return the URL itself."""
     from vllm.multimodal.media.connector import MediaConnector
 
     def load(connector: Any, url: str, *args: Any, **options: Any) -> Any:

@@ -4,11 +4,11 @@ import asyncio
 from random import Random
 
 import pytest
-from msgspec import msgpack
 
 from cluster.index import leases
 from cluster.index.mirror import Mirror
-from cluster.index.schema import Update
+from cluster.index.publisher import Publisher
+from cluster.index.schema import Update, encode_update
 from cluster.prefix import holders as holders_module
 from cluster.prefix import key_log, tables
 from cluster.prefix.holders import Holders
@@ -64,12 +64,12 @@ def random_keys(count, seed=0):
 
 
 async def publish(redis, pod, number, keys):
-    pipe = redis.pipeline().set(NAMES.snapshot(pod), msgpack.encode(Update(number, [Change(0, keys, [])])))
+    pipe = redis.pipeline().set(NAMES.snapshot(pod), encode_update(Update(number, [Change(0, keys, [])])))
     await leases.renew(pipe, NAMES, "pods", pod, info(pod), 600).execute()
 
 
 async def send(redis, pod, number, added=(), removed=()):
-    record = msgpack.encode(Update(number, [Change(0, list(added), list(removed))]))
+    record = encode_update(Update(number, [Change(0, list(added), list(removed))]))
     await redis.xadd(NAMES.updates(pod), {"update": record}, id=f"{number}-0")
 
 
@@ -135,6 +135,15 @@ async def test_a_huge_pod_is_loaded_changed_and_removed_in_short_steps_and_never
     await redis.delete(NAMES.key("pods", "big"))
     mirror.drop("big")
     await check(lambda: len(holders.masks[DEVICE][0]) == 1, nothing, nothing)
+
+
+async def test_a_publishers_huge_snapshot_is_applied_in_short_steps(index):
+    redis, mirror, holders = index
+    pod = Publisher(redis, NAMES, info("big"))
+    pod.holdings[DEVICE].store(0, random_keys(MANY))
+    async with running(pod.run()):
+        most_touched, _ = await watch_turns(holders, lambda: "big" in mirror.pods and mirror.pods["big"].synced, [])
+    assert most_touched <= 5 * STEP_KEYS and len(holders.masks[DEVICE][0]) == MANY + 1
 
 
 async def test_a_backlog_of_small_updates_is_applied_in_short_steps(index):
