@@ -14,8 +14,7 @@ from msgspec import msgpack
 from redis import RedisError
 
 from cluster.index import leases
-from cluster.index.schema import RENEW_S, UNREADABLE, Names, Update
-from cluster.index.unpacking import STEP_BYTES, unpack_update
+from cluster.index.schema import RENEW_S, STEP_BYTES, UNREADABLE, Names, Update, decode_update
 from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import TIERS
 from cluster.prefix.key_log import Steps
@@ -109,6 +108,12 @@ class Mirror:
                 for pod in self.pods.values():
                     pod.missing_since = None
                 await asyncio.sleep(POLL_S)
+
+    def ready_pods(self) -> list[MirroredPod]:
+        return [pod for pod in self.pods.values() if pod.info.state == "ready"]
+
+    def ready_infos(self) -> list[PodInfo]:
+        return [pod.info for pod in self.ready_pods()]
 
     def find(self, pod_id: str) -> list[MirroredPod]:
         """The pod or the rank with this id, or all the ranks of a data-parallel pod with it."""
@@ -206,7 +211,7 @@ class Mirror:
     def _decode(self, pod: MirroredPod, record: bytes) -> Steps[Update | None]:
         groups = len(pod.info.layout.groups) if pod.info.layout else 0
         try:
-            update = yield from unpack_update(record)
+            update = yield from decode_update(record)
             if all(0 <= each.group < groups and each.tier in TIERS for each in update.changes):
                 return update
         except UNREADABLE:

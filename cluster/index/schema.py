@@ -1,11 +1,14 @@
 """What pods and routers write to Redis. It holds hashes and figures, never a prompt's text or its tokens."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from msgspec import DecodeError, Struct, field
+from msgspec import DecodeError, Raw, Struct, field, msgpack
+from msgspec.structs import asdict, replace
 
 from cluster.index.counters import Counters
 from cluster.prefix.holdings import Change
+from cluster.prefix.key_log import STEP_KEYS, Steps, in_steps
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
 from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import EngineLoad, RouterLoad
@@ -13,15 +16,21 @@ from cluster.protocol.pod_info import EngineLoad, RouterLoad
 VERSION = 1  # part of every key: raise it with any change that an older reader would misread
 LEASE_S = 10
 RENEW_S = 1.0
-SAMPLE_S, HISTORY_SAMPLES, RECENT_REQUESTS = 10, 370, 10_000
-TOTALS, USAGE = "", "(usage)"  # they stand beside the pods' ids in the history
+SAMPLE_S = 10
+HISTORY_SAMPLES = 370
+RECENT_REQUESTS = 10_000
+# These two stand beside the pods' ids in the history.
+TOTALS = ""
+USAGE = "(usage)"
 REDIS_AWAY = "Redis is away, so the index is out of date"
 UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)  # what decoding a damaged record raises
-RECORDS_KEPT_S = 24 * 3600  # after the cluster's last pod
+DAY_S = 24 * 3600
+RECORDS_KEPT_S = DAY_S  # after the cluster's last pod
+PODS_KEPT_S = 7 * DAY_S  # a dead pod's own counters, and the node of its log
+STEP_BYTES = 9 * STEP_KEYS  # MessagePack takes 9 bytes for a key
 GONE_PODS = "(gone)"  # in `progress`
-STORE_LAYOUT = Layout(
-    Scheme(1, b""), (CacheGroup("full", 1, (0,)),), 1, 1
-)  # the store is listed as one plain set of keys
+STORE_LAYOUT = Layout(Scheme(1, b""), (CacheGroup("full", 1, (0,)),), 1, 1)  # the store is one plain set of keys
+StreamPath = Literal["haproxy", "relay"]
 
 
 @dataclass(frozen=True)
@@ -41,21 +50,12 @@ class Names:
 
     @property
     def progress(self) -> str:
-        """A hash from a pod's or router's id to `Progress`. Those long gone are folded into one, `GONE_PODS`."""
+        """A hash from a pod's or router's id to `Progress`. `GONE_PODS` has the sum of those that are long gone."""
         return self.key("progress")
 
-    @property
-    def folds(self) -> str:
-        """A number that grows whenever a router changes `progress`."""
-        return self.key("progress", "folds")
-
-    def receipt(self, pod: str) -> str:
-        """The pod's `Progress` as it was folded."""
-        return self.key("pods", pod, "receipt")
-
-    def last_node(self, pod: str) -> str:
-        """What `nodes` held for a pod that was folded."""
-        return self.key("pods", pod, "node")
+    def node_of(self, pod: str) -> str:
+        """The address of the node that holds the pod's log."""
+        return self.key("nodes", pod)
 
     def history(self, name: str) -> str:
         """A stream of `Counters` over the last hour: a pod's, or those of `TOTALS` or `USAGE`."""
@@ -72,14 +72,9 @@ class Names:
         return self.key("events")
 
     @property
-    def nodes(self) -> str:
-        """A hash from pod id to the address of the node that holds its log."""
-        return self.key("nodes")
-
-    @property
     def store_inbox(self) -> str:
-        """A list of `StoreNews`, from the pods to the store's evictor."""
-        return self.key("store", "inbox")
+        """A stream of `StoreNews`, from the pods to the store's evictor."""
+        return self.key("store", "news")
 
     @property
     def of_store(self) -> "Names":
@@ -124,6 +119,33 @@ class Update(Struct):
     images: dict[str, HeldImage] = field(default_factory=dict)  # by source; a snapshot has the latest
 
 
+class _PackedUpdate(Update):
+    changes: list[Raw] = field(default_factory=list)  # type: ignore[assignment]
+
+
+def encode_update(update: Update) -> bytes:
+    """A long change travels as several short ones. To decode millions of keys in one call would stop a router."""
+    parts = []
+    for change in update.changes:
+        if len(change.added) + len(change.removed) <= STEP_KEYS:
+            parts.append(change)
+        else:
+            parts += [Change(change.group, keys, [], change.tier) for keys in in_steps(change.added)]
+            parts += [Change(change.group, [], keys, change.tier) for keys in in_steps(change.removed)]
+    return msgpack.encode(replace(update, changes=parts))
+
+
+def decode_update(record: bytes) -> Steps[Update]:
+    if len(record) <= STEP_BYTES:
+        return msgpack.decode(record, type=Update)
+    packed = msgpack.decode(record, type=_PackedUpdate)
+    changes = []
+    for change in packed.changes:
+        changes.append(msgpack.decode(change, type=Change))
+        yield
+    return Update(**asdict(packed) | {"changes": changes})
+
+
 class Progress(Struct):
     """The running sums of a pod or a router. A request enters the totals by the router that logs it."""
 
@@ -131,6 +153,7 @@ class Progress(Struct):
     counters: Counters  # its part of the totals
     entries: list[list[int]] = field(default_factory=list)  # for each tier, in each group of its layout
     served: Counters = field(default_factory=Counters)  # a pod's requests, for its own row
+    at: float = 0  # when it was written; its owner writes it again with each lease
 
     @property
     def row(self) -> Counters:
@@ -153,6 +176,7 @@ class RouterState(Struct):
     phase: str = ""  # what it is loading, if anything
     cpu_share: float = 0  # of one core, lately
     carried_streams: int = 0  # those since it started whose rest the proxy took from the pod
+    stream_path: StreamPath = "relay"
 
 
 class EvictorState(Struct):

@@ -14,13 +14,17 @@ HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"  # a line for each data-parallel 
 NO_HOOK_VARIABLE = "WARMPOD_NO_HOOK"
 # Workers leave these for the scheduler in the pod's folder. The pod's actors copy them over from its further nodes.
 RANK_FILE, PIN_PROBLEM_FILE = "rank-{}", "pin-problem"
+PARTIAL_SUFFIX = ".partial"  # of a file that is being written, or whose writer was killed
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes | memoryview) -> None:
     """A reader finds all of the file, or no file."""
-    partial = path.with_name(f"partial-{secrets.token_hex(4)}")
-    partial.write_bytes(content)
-    partial.replace(path)
+    partial = path.with_name(secrets.token_hex(8) + PARTIAL_SUFFIX)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 class PoolSettings(Struct, kw_only=True):
@@ -64,7 +68,7 @@ class StoreNews(Struct):
 
     used: list[tuple[str, int]] = field(default_factory=list)  # with the size in bytes, if it was written just now
     lost: list[str] = field(default_factory=list)
-    superseded: list[str] = field(default_factory=list, name="spent")  # the names of whole entries, to evict first
+    superseded: list[str] = field(default_factory=list)  # the names of whole entries, to evict first
 
 
 class LegProgress(Struct):

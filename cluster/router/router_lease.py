@@ -9,6 +9,7 @@ from redis import RedisError, ResponseError
 
 from cluster.index import leases
 from cluster.index.mirror import Mirror
+from cluster.index.redis_client import ReplicaError
 from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import RENEW_S, Names, RouterState
 from cluster.router.admission import AdmissionQueues
@@ -18,6 +19,7 @@ from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
 from cluster.router.records.journal import Journal
 from cluster.router.records.recorder import Recorder
+from cluster.router.streams.handoff import StreamPaths
 from cluster.router.tokenize.renderer import Renderer
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 
@@ -42,8 +44,8 @@ class RouterLease:
     redis_watch: RedisWatch
     journal: Journal
     control_sync: ControlSync
+    streams: StreamPaths
     refused: Counter[int] = field(default_factory=Counter)  # requests, by status
-    carried_streams: int = 0
     cpu: CpuShare = field(default_factory=CpuShare)
 
     @property
@@ -73,7 +75,8 @@ class RouterLease:
             control_number=self.control_sync.applied,
             phase=self.tokenizers.phase,
             cpu_share=self.cpu.share,
-            carried_streams=self.carried_streams,
+            carried_streams=self.streams.carried_streams,
+            stream_path=self.streams.in_use,
         )
 
     async def keep(self, redis: leases.Client, names: Names) -> None:
@@ -89,7 +92,7 @@ class RouterLease:
                 try:
                     await leases.renew(redis.pipeline(), names, "routers", self.router_id, state).execute()
                     written, written_at = state, time.monotonic()
-                except (ResponseError, leases.ReplicaError) as error:
+                except (ResponseError, ReplicaError) as error:
                     self.mirror.note_refused_write(error)
                     await asyncio.sleep(RETRY_S)
                 except (RedisError, OSError):

@@ -16,7 +16,7 @@ from redis import RedisError
 from cluster.errors import WarmpodError
 from cluster.index import leases
 from cluster.index.event_log import EventKind, add_event
-from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, Failure, Names
+from cluster.index.schema import LEASE_S, PODS_KEPT_S, Failure, Names
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.activity import Activity
 from cluster.pod.supervisor.cause import cause_of_end
@@ -62,9 +62,8 @@ class PodProcess:
     async def start(self) -> None:
         """Returns once the pod serves, or raises with the engine's own error."""
         with suppress(RedisError, OSError):
-            nodes = dict.fromkeys([self.spec.info.id, *rank_ids(self.spec.info)], self.spec.info.node)
-            pipe = self._redis.pipeline().hset(self._names.nodes, mapping=nodes)
-            await pipe.expire(self._names.nodes, RECORDS_KEPT_S).execute()
+            for pod_id in {self.spec.info.id, *rank_ids(self.spec.info)}:
+                await self._redis.set(self._names.node_of(pod_id), self.spec.info.node, ex=PODS_KEPT_S)
         self._reporting = asyncio.create_task(self._report_log_problems())
         while cause := await self._try_start():
             plainer = plainer_spec(self.spec, cause, self._heartbeat.broken.decode())
