@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from cluster import __version__
 from cluster.cli import changing
 from cluster.cli.demo import send_traffic, writing_model
 from cluster.cli.logs import print_log
@@ -67,6 +68,19 @@ app.add_typer(deploy, name="deploy")
 app.add_typer(changing.app)
 app.command()(simulate)
 app.command()(usage)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"warmpod {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print warmpod's version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()

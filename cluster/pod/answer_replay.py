@@ -15,8 +15,9 @@ def replay_answer(engine: Any, request: Any, answered: list[int]) -> None:
     request.prompt_token_ids = [*request.prompt_token_ids, *answered]
     output = EngineCoreOutput(request_id=request.request_id, new_token_ids=list(answered))
     logprobs = None
-    if params.logprobs is not None:  # each token needs an entry, which the router drops
-        ids = numpy.array(answered)[:, None]
+    if params.num_logprobs is not None:  # each token needs a whole row, which the router drops
+        row_width = max(params.num_logprobs, 0) + 1
+        ids = numpy.array([[token] * row_width for token in answered])
         logprobs = LogprobsLists(ids, numpy.zeros(ids.shape), numpy.ones(len(answered), int), [0])
     if hasattr(output, "new_logprobs"):  # up to vLLM 0.35
         output.new_logprobs = logprobs

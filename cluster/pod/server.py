@@ -117,7 +117,8 @@ class _Pod:
         while not self._server.started:
             await asyncio.sleep(0.01)
         publishers = [rank.publisher for rank in self._ranks]
-        self._background = [asyncio.create_task(each.run()) for each in (*publishers, self._control_sync)]
+        self._background = [asyncio.create_task(publisher.run()) for publisher in publishers]
+        self._background.append(asyncio.create_task(self._control_sync.run()))
         quiet_polls = 0
         while quiet_polls < QUIET_POLLS:
             is_quiet = all(publisher.info.state == "draining" and not publisher.shares for publisher in publishers)

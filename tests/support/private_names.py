@@ -313,7 +313,7 @@ _TABLE: dict[str, list[Row]] = {
         (ENGINE, "output_processor"),
         (CORE_REQUEST, "sampling_params prompt_token_ids"),
         (OUTPUT_PROCESSOR, "process_outputs"),
-        ("vllm.sampling_params:SamplingParams", "clone max_tokens min_tokens logprobs"),
+        ("vllm.sampling_params:SamplingParams", "clone max_tokens min_tokens num_logprobs"),
         ("vllm.v1.engine:EngineCoreOutput", "new_token_ids"),
         ("vllm.v1.engine:EngineCoreOutput", "new_logprobs", (V30, V32, V35)),
         ("vllm.v1.engine:EngineCoreOutputs", "packed_logprobs", (V36,)),

@@ -49,7 +49,7 @@ def check_software(node: Examined, steps: Steps) -> Iterator[Finding]:
         yield _flashinfer(node)
     if node.is_ascend:
         yield _ascend_plugin(node)
-    yield _own_plugin(node)
+    yield _own_plugin()
     if "transport" in steps and not steps["torch"].error:
         yield _transfer_engine(steps["transport"])
 
@@ -143,24 +143,18 @@ def _ascend_plugin(node: Examined) -> Finding:
     if build and ("310P" in build.upper()) != (node.device == "310p"):
         detail = f"vllm-ascend {version} is built for another chip than this node's {node.device}."
         return failure(name, detail, f"Run in the image of deploy/images/{node.device}.Dockerfile.")
-    if not _is_allowed(node, "ascend"):
+    allowed = _variable(node, "VLLM_PLUGINS")
+    if allowed is not None and "ascend" not in allowed.split(","):
         return failure(name, "VLLM_PLUGINS leaves it out.", "Unset VLLM_PLUGINS, or add all of the plugin's names.")
     return ok(name, f"vllm-ascend {version}.")
 
 
-def _own_plugin(node: Examined) -> Finding:
-    name, loss = "warmpod plugin", "so pods would be routed by load and have no pooled cache"
+def _own_plugin() -> Finding:
+    name = "warmpod plugin"
     if not metadata.entry_points(group="vllm.general_plugins", name="warmpod"):
         fix = "Install warmpod into this environment with pip or uv. PYTHONPATH is not enough."
-        return warning(name, f"vLLM cannot find warmpod's entry point, {loss}.", fix)
-    if not _is_allowed(node, "warmpod"):
-        return warning(name, f"VLLM_PLUGINS leaves it out, {loss}.", "Add `warmpod` to VLLM_PLUGINS, or unset it.")
+        return failure(name, "vLLM cannot find warmpod's entry point, so no pod can start.", fix)
     return ok(name, "vLLM will find it.")
-
-
-def _is_allowed(node: Examined, plugin: str) -> bool:
-    allowed = _variable(node, "VLLM_PLUGINS")
-    return allowed is None or plugin in allowed.split(",")
 
 
 def _variable(node: Examined, name: str) -> str | None:

@@ -250,9 +250,9 @@ def test_an_untested_vllm_only_warns_once_it_is_allowed(node):
 
 def test_vllm_must_be_able_to_find_our_plugin(node, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other")
-    node.expect("warmpod plugin", "warning", "Add `warmpod` to VLLM_PLUGINS")
+    node.expect("warmpod plugin", "ok", "vLLM will find it")  # a pod adds it to that variable
     node.entry_points = []
-    node.expect("warmpod plugin", "warning", "PYTHONPATH is not enough")
+    node.expect("warmpod plugin", "failure", "PYTHONPATH is not enough")
 
 
 def test_memory_is_judged_by_the_containers_limit(node):
