@@ -63,7 +63,7 @@ def status_view(status: dict[str, Any]) -> Group:
         lines.append(alone if len(members) == 1 else f"Restore from each other: {', '.join(members)}")
     lines += _restore_speeds(status["pods"])
     lines += _splits(status)
-    lines += map(_pin, status.get("pins", ()))
+    lines += map(_pin, status["pins"])
     lines += status["notes"]
     for advice in status["advice"]:
         lines.append(f"{advice['title']} ({advice['tokens']:,} tokens). {advice['action']} {advice['setting'] or ''}")
@@ -71,7 +71,7 @@ def status_view(status: dict[str, Any]) -> Group:
         warnings.append(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in faults.items()))
     return Group(
         table,
-        *_usage(status.get("tenants", {})),
+        *_usage(status["tenants"]),
         *map(Text, lines),
         *(Text(line, "yellow") for line in warnings + status["problems"]),
     )
@@ -84,16 +84,16 @@ def print_explanation(answer: dict[str, Any]) -> None:
         table.add_row(pod["id"], pod["limiting_group"] or "none", *tokens, f"{pod['cost_s']:.3f} s")
     hit = f"{answer['predicted_tokens']} of {answer['prompt_tokens']} tokens hit"
     console.print(f"It would go to {answer['pod']} ({answer['reason']}), with {hit}.", table, sep="\n")
-    if answer.get("prefill_pod"):
+    if answer["prefill_pod"]:
         console.print(f"{answer['prefill_pod']} would compute the prompt first.")
     left_out = [f"Context too short: {', '.join(answer['left_out'])}"] if answer["left_out"] else []
     console.print(*_restore(answer), *_computed(answer["computed"]), *left_out, sep="\n")
-    if habit := answer.get("habit"):
+    if habit := answer["habit"]:
         console.print(f"{habit['title']}. {habit['action']} {habit['setting'] or ''}")
 
 
 def _state(pod: dict[str, Any]) -> str:
-    return "cordoned" if pod.get("cordoned") and pod["state"] == "ready" else str(pod["state"])
+    return "cordoned" if pod["cordoned"] and pod["state"] == "ready" else str(pod["state"])
 
 
 def _usage(tenants: dict[str, Any]) -> list[Text | Table]:
@@ -114,7 +114,7 @@ def _pin(pin: dict[str, Any]) -> str:
 
 def _restore_speeds(pods: list[dict[str, Any]]) -> list[str]:
     """The median of the pods that have measured each path. The last release's routers give no speeds."""
-    measured = [pod["pool"].get("restore_tokens_per_s", {}) for pod in pods if pod["pool"]]
+    measured = [pod["pool"]["restore_tokens_per_s"] for pod in pods if pod["pool"]]
     parts = []
     for path, name in PATHS.items():
         speeds = [each[path] for each in measured if each.get(path)]
@@ -126,7 +126,7 @@ def _restore_speeds(pods: list[dict[str, Any]]) -> list[str]:
 def _splits(status: dict[str, Any]) -> list[str]:
     lines = []
     for role in ("prefill", "decode"):
-        if pods := [pod["id"] for pod in status["pods"] if pod.get("role") == role]:
+        if pods := [pod["id"] for pod in status["pods"] if pod["role"] == role]:
             lines.append(f"{role.capitalize()} pods: {', '.join(pods)}")
     if lines:
         split = status["totals"]["split"]
@@ -136,8 +136,8 @@ def _splits(status: dict[str, Any]) -> list[str]:
 
 def _restore(answer: dict[str, Any]) -> list[str]:
     """That of the chosen pod, which is listed first."""
-    tokens = answer["pods"][0].get("restored_tokens", {})
-    names = PATHS | {"peer": ", ".join(answer.get("sources", ()))}
+    tokens = answer["pods"][0]["restored_tokens"]
+    names = PATHS | {"peer": ", ".join(answer["sources"])}
     parts = [f"{count:,} from {names[path]}" for path, count in tokens.items() if count]
     return [f"Restored: {'; '.join(parts)}"] if parts else []
 

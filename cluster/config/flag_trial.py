@@ -1,21 +1,20 @@
 """Gives flags to vLLM's own parser one at a time, so that a refusal is known to be about that flag.
 
-As a program, it reads a list of flags' words as JSON from standard input, and writes a `TrialReport` to the file that
+As a program, it reads a list of flags' words as JSON from standard input, and writes a `FlagReport` to the file that
 its argument names. vLLM logs to standard output, and may crash where it is installed badly.
 """
 
+import difflib
 import sys
 from argparse import ArgumentParser
 from math import prod
 from pathlib import Path
 from typing import NoReturn
-from unittest.mock import patch
 
 from msgspec import Struct, json
 
 from cluster.config.devices import RANK_FLAGS
-from cluster.config.flags import TOKEN_FLAGS, flag_of_each_word, words_by_flag, written_name
-from cluster.config.known_flags import all_flags, usual_name
+from cluster.config.flags import TOKEN_FLAGS, flag_of_each_word, usual_name, words_by_flag, written_name
 from cluster.errors import WarmpodError
 
 # A model's config checks this against the device, and a router has none.
@@ -27,36 +26,46 @@ class FlagResult(Struct):
     ranks: int = 1  # of a pod with only these flags
 
 
-class TrialReport(Struct):
+class FlagReport(Struct):
     version: str
-    flags: list[str]  # all that this vLLM has
     results: list[FlagResult]
 
 
 def try_flag(parser: ArgumentParser, words: list[str]) -> FlagResult:
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
+    """From now on, this parser raises `ValueError` where it would print its usage and exit."""
+    parser.error = _raise  # type: ignore[method-assign]
     try:
-        with patch.object(parser, "error", refuse):
-            args = parser.parse_args(words)
+        args = parser.parse_args(words)
     except SystemExit:
         return FlagResult("it is no setting, and ends vLLM at once")
     except IndexError:  # vLLM takes the word after `--flag.key` without looking
         return FlagResult("expected a value")
     except Exception as error:  # the validators of vLLM's configs raise errors of any kind
-        return FlagResult(" ".join(str(error).split()) or type(error).__name__)
+        return FlagResult(_describe(parser, error))
     if args.model_tag:
         return FlagResult(f"`{args.model_tag}` is neither a flag nor a value that one takes")
     return FlagResult(ranks=prod(getattr(args, name[2:].replace("-", "_")) for name, _ in RANK_FLAGS))
 
 
-def try_flags(parser: ArgumentParser, version: str, flags: list[list[str]]) -> TrialReport:
-    return TrialReport(version, list(parser._option_string_actions), [try_flag(parser, words) for words in flags])
+def _raise(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _describe(parser: ArgumentParser, error: Exception) -> str:
+    message = " ".join(str(error).split()) or type(error).__name__
+    if message.startswith("unrecognized arguments: -"):  # the rest would quote the flag's value, which may be a token
+        name = written_name(message.split()[2])
+        close = difflib.get_close_matches(name, parser._option_string_actions, n=1)
+        return f"vLLM has no {name}" + (f" (did you mean {close[0]}?)" if close else "")
+    return message.partition(": ")[2] if message.startswith("argument ") else message
+
+
+def try_flags(parser: ArgumentParser, version: str, flags: list[list[str]]) -> FlagReport:
+    return FlagReport(version, [try_flag(parser, words) for words in flags])
 
 
 def flags_for_rendering(parser: ArgumentParser, flags: list[str]) -> list[str]:
-    """A pod's flags, less those that a router's vLLM refuses and that are known not to change a request's tokens."""
+    """A pod's flags, less those that a router's vLLM refuses, as it does those of another release or device."""
     flags = list(map(_in_full, flags))
     left_out = set(ENGINE_ONLY_FLAGS)
     for name, words in words_by_flag(flags).items():
@@ -66,12 +75,6 @@ def flags_for_rendering(parser: ArgumentParser, flags: list[str]) -> list[str]:
             raise WarmpodError(
                 f"its vLLM does not take the pods' {name}, which changes a prompt's tokens. "
                 "Give the routers' nodes the pods' release of vLLM, or remove the flag."
-            )
-        if name not in all_flags():
-            raise WarmpodError(
-                f"its vLLM does not know the pods' {name}, which may change a prompt's tokens. "
-                "Give the routers' nodes the pods' release of vLLM. If the flag changes no token, "
-                "you can move it to the `vllm_flags` of the `pod_groups` instead."
             )
         left_out.add(name)
     return [word for name, word in zip(flag_of_each_word(flags), flags, strict=True) if name not in left_out]

@@ -11,8 +11,6 @@ from typing import Any
 
 import msgspec
 
-from cluster.config.known_flags import usual_name
-
 HASH_ALGORITHM = "sha256_cbor"  # the default pickles its input, and equal inputs can pickle differently
 DEFAULT_FLAGS = ("--prefix-caching-hash-algo", HASH_ALGORITHM, "--enable-prompt-tokens-details")  # later flags win
 # Each turns on vLLM's external or hybrid load balancing, in which one server reaches only some ranks (arg_utils.py).
@@ -54,6 +52,22 @@ SHARED_FLAGS = (
 # These change a request's tokens too, so a router that cannot read one of them cannot render.
 TOKEN_FLAGS = (*SHARED_FLAGS, "--anthropic-disabled-thinking-effort", "--reasoning-effort-map", "--trust-request")
 FILE_FLAGS = {"--chat-template", "--tokenizer", "--lora-modules", "--tool-parser-plugin", "--reasoning-parser-plugin"}
+_OTHER_FLAGS = """
+    --block-size --compilation-config --data-parallel-size --decode-context-parallel-size --distributed-executor-backend
+    --dtype --enable-expert-parallel --enable-prefix-caching --enable-sleep-mode --enforce-eager --gpu-memory-utilization
+    --headless --hf-token --kv-cache-dtype --kv-cache-memory-bytes --kv-offloading-size --kv-transfer-config
+    --mamba-block-size --mamba-cache-dtype --mamba-ssm-cache-dtype --master-addr --master-port --max-model-len --nnodes
+    --no-enable-auto-tool-choice --no-enable-prefix-caching --no-enforce-eager --node-rank --pipeline-parallel-size
+    --prefill-context-parallel-size --prefix-match-unit --quantization --spec-method --speculative-config
+    --tensor-parallel-size
+"""
+SECOND_NAMES = {  # from vLLM 0.35 (utils/argparse_utils.py)
+    "--device-memory-utilization": "--gpu-memory-utilization",
+    "--disable-auto-tool-choice": "--no-enable-auto-tool-choice",
+    "--disable-prefix-caching": "--no-enable-prefix-caching",
+}
+# Every flag that warmpod looks for must be here, so that its abbreviations are found too.
+LOOKED_UP = {*_OTHER_FLAGS.split(), *REFUSED_FLAGS, *TOKEN_FLAGS, *FILE_FLAGS, *SECOND_NAMES}
 
 
 class Adapter(msgspec.Struct, frozen=True):
@@ -68,6 +82,14 @@ class Adapter(msgspec.Struct, frozen=True):
 def written_name(word: str) -> str:
     """vLLM takes `_` for `-`, `--flag=value` and `--flag.key value`."""
     return word.partition("=")[0].partition(".")[0].replace("_", "-")
+
+
+def usual_name(name: str) -> str:
+    """The full name of a flag that we look up. vLLM takes any start of a flag that fits no other flag."""
+    completions = [flag for flag in LOOKED_UP if flag.startswith(name)]
+    if name not in LOOKED_UP and len(completions) == 1:
+        name = completions[0]
+    return SECOND_NAMES.get(name, name)
 
 
 def flag_names(flags: list[str]) -> set[str]:

@@ -8,8 +8,7 @@ from typing import Any
 
 from cluster.config import credentials
 from cluster.config.config_file import load_config
-from cluster.config.flags import flag_of_each_word
-from cluster.config.known_flags import usual_name
+from cluster.config.flags import flag_of_each_word, usual_name
 from cluster.config.settings import Config
 from cluster.router.runtime import Reread
 

@@ -15,16 +15,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from redis import Redis, RedisError
+from redis import RedisError
 from redis import exceptions as redis_errors
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from cluster.errors import WarmpodError, say
+from cluster.index.redis_client import blocking_client
 from cluster.index.redis_support import NEEDED_REDIS, OLDEST_REDIS, parse_version, why_unusable
 from cluster.launch.processes import die_with_parent, free_port
 
-START_S, RESTART_EVERY_S = 15, 1
+START_S = 15
+RESTART_EVERY_S = 1
+PING_TIMEOUT_S = 3
 APT_LOCK_S = 300  # a machine that has just booted installs its own updates
 
 
@@ -57,10 +58,15 @@ def _is_older(binary: str, than: tuple[int, int]) -> bool:
     return version is not None and parse_version(version) < than
 
 
-def _common_settings(binary: str) -> list[str]:
-    if _is_older(binary, (6, 2)):
-        return ['save ""']
-    return ['save ""', "set-proc-title no"]  # a title would overwrite the environment, by which we find our processes
+def _write_config(path: Path, binary: str, url: str, *settings: str) -> None:
+    """The password goes into a file, since every user can read a command line."""
+    address = urlsplit(url)
+    password = json.dumps(unquote(address.password or ""))
+    lines = [f"bind {address.hostname}", f"port {address.port}", f"requirepass {password}", 'save ""']
+    if not _is_older(binary, (6, 2)):
+        lines.append("set-proc-title no")  # a title would overwrite the environment, by which we find our processes
+    path.touch(mode=0o600)
+    path.write_text("\n".join([*lines, *settings]) + "\n")
 
 
 def ensure_redis(say: Callable[[str], None]) -> str:
@@ -106,11 +112,11 @@ def _installers() -> list[tuple[str, list[list[str]]]]:
 
 def start_redis(binary: str, folder: Path, *settings: str) -> tuple[str, subprocess.Popen[bytes]]:
     """Starts it on a free loopback port, with a password and no persistence. Returns its URL."""
-    port, password = free_port(), secrets.token_hex(16)
-    config = folder / f"redis-{port}.conf"  # in a file, since a command line can be read by every user
-    lines = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", *_common_settings(binary), *settings]
-    config.write_text("\n".join(lines) + "\n")
-    url, process = f"redis://:{password}@127.0.0.1:{port}", launch([binary, str(config)])
+    port = free_port()
+    url = f"redis://:{secrets.token_hex(16)}@127.0.0.1:{port}"
+    config = folder / f"redis-{port}.conf"
+    _write_config(config, binary, url, *settings)
+    process = launch([binary, str(config)])
     _wait_for(url, process, config.with_suffix(".log"))
     return url, process
 
@@ -124,34 +130,34 @@ def launch(command: Any) -> subprocess.Popen[bytes]:
         )
 
 
+def _supervise(server: subprocess.Popen[bytes], ended: threading.Event) -> None:
+    """A server that dies comes back empty, at the same address."""
+    while not ended.wait(RESTART_EVERY_S):
+        if server.poll() is not None:
+            server = launch(server.args)
+
+
 @contextmanager
 def kept_alive(server: subprocess.Popen[bytes]) -> Iterator[None]:
-    """If it dies it comes back empty, at the same address."""
     ended = threading.Event()
-
-    def keep(server: subprocess.Popen[bytes]) -> None:
-        while not ended.wait(RESTART_EVERY_S):
-            server = server if server.poll() is None else launch(server.args)
-
-    evictor = threading.Thread(target=keep, args=[server], daemon=True)
-    evictor.start()
+    supervisor = threading.Thread(target=_supervise, args=[server, ended], daemon=True)
+    supervisor.start()
     try:
         yield
     finally:
         ended.set()
-        evictor.join()
+        supervisor.join()
 
 
 def keep_redis(url: str, folder: Path, environment: dict[str, str], say: Callable[[str], None]) -> None:
     """Unless it answers already, starts one at this URL that outlives this process and is restarted if it dies."""
-    if not _ping(url):
+    if answers(url):
         return
-    binary, address, config = ensure_redis(say), urlsplit(url), folder / "redis.conf"
-    config.touch(mode=0o600)
-    password = json.dumps(unquote(address.password or ""))
-    lines = [f"bind {address.hostname}", f"port {address.port}", f"requirepass {password}", *_common_settings(binary)]
-    config.write_text("\n".join(lines) + "\n")
-    command = [sys.executable, "-P", "-m", "cluster.launch.redis_server", str(config)]
+    binary = ensure_redis(say)
+    config = folder / "redis.conf"
+    _write_config(config, binary, url)
+    # Redis 6.0 overwrites its own environment, so only its supervisor can be found again.
+    command = [sys.executable, "-P", "-m", "cluster.launch.redis_server", binary, str(config)]
     config.with_suffix(".log").write_bytes(b"")
     with config.with_suffix(".log").open("ab") as log:
         process = subprocess.Popen(
@@ -160,16 +166,9 @@ def keep_redis(url: str, folder: Path, environment: dict[str, str], say: Callabl
     _wait_for(url, process, config.with_suffix(".log"))
 
 
-def _restart_for_ever(config: str) -> None:
-    """The server dies with this process. Redis 6.0 overwrites its own environment, so only this one can be found."""
-    while True:
-        launch([ensure_redis(say), config]).wait()
-        time.sleep(RESTART_EVERY_S)
-
-
 def _wait_for(url: str, process: subprocess.Popen[bytes], log_path: Path) -> None:
     deadline = time.monotonic() + START_S
-    while _ping(url):
+    while not answers(url):
         if process.poll() is not None or time.monotonic() > deadline:
             process.kill()
             raise WarmpodError(f"redis-server did not start: {log_path.read_text().strip()[-500:]}")
@@ -190,20 +189,19 @@ def check_redis(url: str, say: Callable[[str], None]) -> None:
         raise WarmpodError(reason)
 
 
-def _ping(url: str) -> Exception | None:
-    """Returns what went wrong."""
+def answers(url: str) -> bool:
     try:
-        with Redis.from_url(url, socket_timeout=3, socket_connect_timeout=3, retry=Retry(NoBackoff(), 0)) as redis:
-            redis.ping()
-    except (RedisError, OSError, ValueError) as error:
-        return error
-    return None
+        with blocking_client(url, PING_TIMEOUT_S) as redis:
+            return bool(redis.ping())
+    except (RedisError, OSError, ValueError):
+        return False
 
 
 if __name__ == "__main__":
     try:
         if sys.argv[1:]:
-            _restart_for_ever(sys.argv[1])
-        ensure_redis(say)
+            _supervise(launch(sys.argv[1:]), threading.Event())
+        else:
+            ensure_redis(say)
     except WarmpodError as error:
         sys.exit(str(error))

@@ -27,7 +27,7 @@ ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size
 ROUTER_KEYS |= {"placement", "short_first", "record", "tenants", "limits", "resume_streams", "stored_responses"}
 ROUTER_KEYS |= {"split_tokens", "access_log", "key_grace_s", "pin_share", "max_routers", "state_dir"}
 FLEET_FOLDER = "~/.warmpod/{}"
-ROUTERS_DEPLOYMENT, EVICTOR_DEPLOYMENT = "router", "keeper"
+ROUTERS_DEPLOYMENT, EVICTOR_DEPLOYMENT = "router", "evictor"
 ROUTERS_UP_AFTER_S, ROUTERS_DOWN_AFTER_S = 10, 600
 READY_FILE_VARIABLE = "WARMPOD_READY_FILE"  # a pod touches that file for as long as it serves
 

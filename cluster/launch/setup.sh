@@ -42,11 +42,8 @@ END
 chmod +x bin/install
 
 # Ray needs one minor version of Python on all nodes. The head's first setup chooses it, and the head sends this file to
-# the workers with the rest of the folder. A node that was set up without the file keeps what Ray may be running on.
+# the workers with the rest of the folder.
 version_file=kit/python-version
-if [ ! -s $version_file ] && version=$(version_of bin/python 2>/dev/null); then
-  echo "$version" >$version_file
-fi
 version=$(cat $version_file 2>/dev/null || true)
 to_change="To change the fleet's Python, run \`ray down\`, write the version into ~/.warmpod/${home##*/}/$version_file"
 to_change+=" on the head, and run \`ray up\`."

@@ -75,7 +75,7 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                     applications = _applications_unless_failed(config)
                 running = all(each.status == "RUNNING" for each in applications)
                 serving = {pod["state"] for pod in status["pods"]} == {"ready"}
-                count = sum(not pod.get("rank") for pod in status["pods"])  # a pod has a row for each rank
+                count = sum(not pod["rank"] for pod in status["pods"])  # a pod has a row for each rank
                 lasting_fault = progress.startswith((REDIS_AWAY, MIXED_WEIGHTS))
                 all_started = running and lasting_fault and count >= config.wanted_pods
                 if (running and status["state"] == "ready") or (

@@ -7,29 +7,22 @@ import shlex
 import subprocess
 import sys
 from functools import cache, partial
-from pathlib import Path
 
 import pytest
 from vllm.config import ParallelConfig
 
-from cluster.config import known_flags
 from cluster.config.config_file import load_config
 from cluster.config.devices import devices_per_pod
-from cluster.config.flag_check import WITHOUT_DEVICE, check_flags
+from cluster.config.flag_check import check_flags
 from cluster.config.flag_trial import flags_for_rendering, try_flags
 from cluster.config.settings import Config
 from cluster.config.vllm_args import VLLM_VERSION, new_parser
-from cluster.config.vllm_releases import TESTED
 from cluster.errors import WarmpodError
 from cluster.launch.doctor import probe
 from cluster.router.tokenize.dry_run import DryRun
-from scripts.list_flags import list_flags
 from tests.support import releases
 from tests.support.real import ROOT, WARMPOD
 
-LISTS = Path(known_flags.__file__).with_name("release_flags")
-INSTALLED = ".".join(VLLM_VERSION.split(".")[:2])
-FOLDERS = {release.removesuffix(".0"): folder for release, folder in releases.FOLDERS.items()}
 parser = cache(new_parser)
 
 
@@ -43,21 +36,16 @@ def check(flags, allowed=(), **settings):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (
-            "--tensor-paralel-size 4",
-            "--tensor-paralel-size is not a flag of vLLM (did you mean --tensor-parallel-size?)",
-        ),
+        ("--tensor-paralel-size 4", "vLLM has no --tensor-paralel-size (did you mean --tensor-parallel-size?)"),
         ("--max-model-len banana", "--max-model-len is refused: invalid human_readable_int_or_auto value: 'banana'"),
         ("--max-model-len", "--max-model-len is refused: expected one argument"),
-        ("--dtype bflaot16", "--dtype has no `bflaot16` (did you mean `bfloat16`?)"),
-        ("-cc.cudagraph_mod FULL", "-cc has no `cudagraph_mod` (did you mean `cudagraph_mode`?)"),
+        ("--dtype bflaot16", "--dtype is refused: invalid choice: 'bflaot16' (choose from 'auto', 'bfloat16', "),
+        ("-cc.cudagraph_mod FULL", "cudagraph_mod Unexpected keyword argument"),
         ("-cc.cudagraph_mode", "-cc is refused: expected a value"),
         ("""-cc '{"cudagraph_capture_sizes": "many"}'""", "-cc is refused: "),
-        ("--max-num 4", "--max-num could be short for --max-num-"),
+        ("--max-num 4", "ambiguous option: --max-num could match --max-num-"),
         ("--enforce-eager true", "--enforce-eager is refused: `true` is neither a flag nor a value that one takes"),
         ("max-model-len 4", "`max-model-len` is neither a flag nor a value that one takes"),
-        ("--async-scheduling-deph 2", "(did you mean --async-scheduling-depth?)"),
-        ("--async-scheduling-depth banana", "--async-scheduling-depth is refused: "),
         ("--help", "--help is refused: it is no setting"),
     ],
 )
@@ -71,15 +59,15 @@ def test_all_mistakes_come_at_once_each_with_the_groups_that_make_it():
     with pytest.raises(WarmpodError) as raised:
         check("--sed 1", pod_groups=groups)
     assert str(raised.value).splitlines() == [
-        "The pods `a`, `b`: --sed is not a flag of vLLM (did you mean --seed?).",
-        "The pods `b`: --hf-tokn is not a flag of vLLM (did you mean --hf-token?).",
+        "The pods `a`, `b`: --sed is refused: vLLM has no --sed (did you mean --seed?).",
+        "The pods `b`: --hf-tokn is refused: vLLM has no --hf-tokn (did you mean --hf-token?).",
         f"vLLM {VLLM_VERSION} checked this. If the pods' own vLLM takes it, add: --allow-flag sed --allow-flag hf-tokn",
     ]
 
 
 def test_the_way_out_lets_one_flag_through_and_no_other():
     assert check("--of_a_plugin=3 -tp 2", allowed=["of-a-plugin"]) == []
-    with pytest.raises(WarmpodError, match="--sed is not a flag"):
+    with pytest.raises(WarmpodError, match="vLLM has no --sed"):
         check("--of-a-plugin 3 --sed 1", allowed=["--of-a-plugin"])
 
 
@@ -88,43 +76,11 @@ def test_flags_that_vllm_takes_pass_in_silence():
     assert check(f"{flags} --served-model-name a 'b c' --chat-template /only/on/the/nodes.jinja") == []
 
 
-@pytest.mark.parametrize(
-    ("flags", "needed"),
-    [
-        ("--async-scheduling-depth 2", "0.35 or 0.36"),
-        ("--disable-prefix-caching", "0.35 or 0.36"),
-        ("--all2all-backend mori", "0.35 or 0.36"),
-        ("--watchdog-config.timeout 5", "0.35 or 0.36"),
-        ("--enable-prefill-hold", "0.36"),
-        ("--enable-mamba-fine-grained-prefix-cache", "0.30"),
-        ("--mamba-cache-mode all", "0.30"),
-        ("--mamba-cache-mode align", "0.30 or 0.32"),
-    ],
-)
-def test_a_flag_of_only_some_releases_passes_with_a_note_that_names_them(flags, needed):
-    name = re.split("[ .]", flags)[0]
-    assert check(flags) == [f"The pods `pod` need vLLM {needed} for their {name}."]
-
-
 @pytest.mark.parametrize("example", sorted(ROOT.glob("deploy/examples/*.yaml")), ids=lambda path: path.stem)
-def test_the_examples_flags_suit_every_release(example):
+def test_the_examples_flags_suit_vllm(example):
     said = []
     check_flags(load_config(example, {}).groups, [], said.append, partial(try_flags, parser(), VLLM_VERSION))
     assert said == []
-
-
-def test_a_key_that_only_another_release_has_passes():
-    keys = {release: flags["-cc"].words for release, flags in known_flags.flags_by_release().items()}
-    key = min(set().union(*keys.values()) - keys[INSTALLED])
-    [note] = check(f"-cc.{key} 1")
-    assert INSTALLED not in note
-
-
-def test_the_ascend_plugins_choices_pass_only_where_it_may_run():
-    flags = "--attention-config.indexer_kv_dtype int8 --kv-cache-dtype int8"
-    assert check(flags, device="910b") == check(flags, device=None) == []
-    with pytest.raises(WarmpodError, match="--attention-config"):
-        check(flags, device="cuda")
 
 
 @pytest.mark.parametrize(
@@ -145,16 +101,11 @@ def test_ranks_that_only_vllm_can_see_are_not_rendered_as_one_device():
         check_flags(groups, [], print, partial(try_flags, later, "0.99.0"))
 
 
-def test_without_vllm_a_misspelt_name_is_still_refused(monkeypatch):
+def test_without_vllm_the_flags_pass_with_a_word_that_they_were_not_checked(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    groups = Config(model="m", vllm_flags="-O3 --max-model 8k --tensor-paralel-size 4").groups
-    with pytest.raises(
-        WarmpodError, match=r"mean --tensor-parallel-size\?\)\.\n.*add: --allow-flag tensor-paralel-size$"
-    ):
-        check_flags(groups, [], print)
     said = []
-    check_flags(groups, ["tensor-paralel-size"], said.append)
-    assert said == ["Only the names of the vLLM flags were checked: vLLM is not installed here."]
+    check_flags(Config(model="m", vllm_flags="--tensor-paralel-size 4").groups, [], said.append)
+    assert said == ["The vLLM flags were not checked: vLLM is not installed here."]
 
 
 def test_a_broken_vllm_is_named_and_does_not_stop_the_render(tmp_path, monkeypatch):
@@ -163,8 +114,7 @@ def test_a_broken_vllm_is_named_and_does_not_stop_the_render(tmp_path, monkeypat
     said = []
     check_flags(Config(model="m", vllm_flags="-tp 2").groups, [], said.append)
     assert said == [
-        "Only the names of the vLLM flags were checked: "
-        "the installed vLLM does not load (ImportError: libcuda.so.1 is missing)."
+        "The vLLM flags were not checked: the installed vLLM does not load (ImportError: libcuda.so.1 is missing)."
     ]
 
 
@@ -183,16 +133,9 @@ def test_a_router_keeps_the_other_flags_in_their_order():
     assert flags_for_rendering(parser(), flags.split()) == kept.split()
 
 
-@pytest.mark.parametrize(
-    ("flags", "reason"),
-    [
-        ("--chat-template-content-format novel", "does not take the pods' --chat-template-content-format, which chan"),
-        ("--novel 1", "does not know the pods' --novel, which may change a prompt's tokens"),
-    ],
-)
-def test_a_router_does_not_guess_past_a_flag_that_may_change_tokens(flags, reason):
-    with pytest.raises(WarmpodError, match=reason):
-        flags_for_rendering(parser(), flags.split())
+def test_a_router_does_not_guess_past_a_flag_that_changes_tokens():
+    with pytest.raises(WarmpodError, match="does not take the pods' --chat-template-content-format, which changes"):
+        flags_for_rendering(parser(), ["--chat-template-content-format", "novel"])
 
 
 def test_the_doctor_holds_each_groups_flags_to_the_nodes_own_vllm(monkeypatch):
@@ -201,20 +144,6 @@ def test_the_doctor_holds_each_groups_flags_to_the_nodes_own_vllm(monkeypatch):
     monkeypatch.setenv(probe.FLAGS_VARIABLE, json.dumps(flags))
     refusals = probe.STEPS["flags"]("cpu")
     assert refusals.keys() == {"bad", "other"} and "'banana'" in refusals["bad"]
-
-
-def test_the_list_of_flags_is_the_installed_releases():
-    assert sorted(file.stem for file in LISTS.iterdir()) == [f"{major}.{minor}" for major, minor in TESTED]
-    assert (LISTS / f"{INSTALLED}.txt").read_text() == list_flags(parser()), "see scripts/list_flags.py"
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("release", FOLDERS)
-def test_the_list_of_flags_is_each_other_releases(release):
-    environment = os.environ | WITHOUT_DEVICE | {"PYTHONPATH": str(FOLDERS[release])}
-    environment["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"
-    listed = subprocess.check_output([sys.executable, "-m", "scripts.list_flags"], env=environment, cwd=ROOT, text=True)
-    assert (LISTS / f"{release}.txt").read_text() == listed
 
 
 @pytest.mark.long
@@ -228,7 +157,7 @@ def test_the_command_prints_only_the_file_or_only_the_mistake_whichever_release_
     good = render("--tensor-parallel 2 --novel", "--allow-flag", "novel")
     assert (good.returncode, good.stderr) == (0, "")
     assert good.stdout.startswith("# Deploy it")
-    bad = render("--tensor-paralel-size 4 --max-model-len banana --mamba-cache-mode align", path=FOLDERS["0.35"])
+    bad = render("--tensor-paralel-size 4 --max-model-len banana", path=releases.FOLDERS["0.35.0"])
     assert (bad.returncode, bad.stdout) == (1, "")
     assert "did you mean --tensor-parallel-size?" in bad.stderr and "'banana'" in bad.stderr
-    assert "vLLM 0.35" in bad.stderr and "mamba" not in bad.stderr
+    assert "vLLM 0.35" in bad.stderr

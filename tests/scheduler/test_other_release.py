@@ -11,7 +11,7 @@ from tests.support.releases import FOLDERS
 
 NEWEST = max(FOLDERS)
 BETWEEN = sorted(FOLDERS.keys() - {NEWEST, "0.30.0"})
-QUICK = "answer_replay render next_turns profiles private_names self_test restore_steps"
+QUICK = "answer_replay flag_lookups render next_turns profiles private_names self_test restore_steps"
 SLOW = "exports identity kv_role pool peers hand_over keeping ranks split steering tokenizing"
 
 

@@ -23,7 +23,6 @@ TAMPERING = [
     *("--worker-extension-cls", "tests.support.tamper.WorkerExtension"),
 ]
 START_S = 420
-FIRST_RELEASE = "2884700"
 SMALL_POOL = {"tier": None, "host_memory": "16MiB", "store_size": "48MiB"}
 
 
@@ -61,18 +60,6 @@ class Command:
             for process in self.processes():
                 with suppress(psutil.Error):
                     process.kill()
-
-
-def install_first_release(folder):
-    """On the path before this release, it takes its place, and so does its plugin for vLLM."""
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "actors", "cluster"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="tar")
-    (metadata := folder / "warmpod-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: warmpod\nVersion: 0\n")
-    plugin = "[vllm.general_plugins]\nwarmpod = cluster.engine.core.plugin:register\n"
-    (metadata / "entry_points.txt").write_text(plugin)
-    return str(folder)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import pytest
 from cluster.config.config_file import load_config
 from cluster.config.devices import actor_options, devices_per_pod, profile
 from cluster.config.flags import flag_names, map_files, without_flag
-from cluster.config.known_flags import all_flags, flags_by_release, usual_name
 from cluster.errors import WarmpodError
 from cluster.launch.counts import count_pods
 from cluster.launch.manifests.common import for_a_fleet
@@ -35,16 +34,6 @@ def test_a_pod_reserves_a_device_for_each_rank_however_its_flags_are_spelled(fla
     assert devices_per_pod(group.flags) == actor_options(config, group)["num_gpus"] == devices
     assert count_pods(config, {"cuda": 8})[0].wanted_pods == 8 // devices
     assert profile(group).flags == ["--distributed-executor-backend", "mp", *flags.split()]
-
-
-@pytest.mark.parametrize("release", flags_by_release())
-def test_the_shortest_abbreviation_that_a_release_takes_means_the_same_to_us(release):
-    flags = sorted(flags_by_release()[release])
-    for before, flag, after in zip(["", *flags], flags, [*flags[1:], ""], strict=False):
-        starts = (flag[:end] for end in range(2, len(flag)))
-        unique = [start for start in starts if not (before.startswith(start) or after.startswith(start))]
-        for start in [start for start in unique if start not in all_flags()][:1]:
-            assert usual_name(start) == usual_name(flag)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_each_deployment_fits_the_workers_of_its_own_group_and_no_others(monkeyp
     types = node_types(file)
     places = {name: [group for group in types if fits(wanted, types[group])] for name, wanted in options.items()}
     pods = {f"pods-{name}": [name] for name in ("routers", "gpu", "npu")}
-    assert places == {"router": [ROUTERS], "keeper": [ROUTERS]} | pods
+    assert places == {"router": [ROUTERS], "evictor": [ROUTERS]} | pods
 
 
 def test_each_router_has_a_worker_and_only_those_are_behind_the_endpoint():
@@ -83,7 +83,7 @@ def test_a_single_routers_successor_fits_beside_it_and_the_evictor():
     file = rendered("routers: 1\ntier: redis://store")
     assert "max_replicas_per_node" not in file.deployments["router"]
     [(resource, router)] = file.deployments["router"]["ray_actor_options"]["resources"].items()
-    evictor = file.deployments["keeper"]["ray_actor_options"]["resources"][resource]
+    evictor = file.deployments["evictor"]["ray_actor_options"]["resources"][resource]
     assert node_types(file)[ROUTERS]["resources"][resource] >= 2 * router + evictor
 
 

@@ -191,7 +191,6 @@ def test_an_upgrade_keeps_the_python_that_ray_runs_on_until_the_operator_changes
     node = Node(tmp_path, kit, {"python3": conda_python("3.11")}).with_uv()
     assert "its pods cannot run in the images" in node.set_up().stderr
     first = node.evaluate("sys.executable")
-    os.remove(node.home / "kit/python-version")  # as on a node that an earlier release set up
     node.add_python("python3.12", conda_python("3.12"))
     node.pin("cpu", "ray", "2.61.1")
     assert node.version() == "3.11"

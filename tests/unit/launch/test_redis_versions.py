@@ -181,11 +181,11 @@ async def test_a_heads_redis_6_0_starts_comes_back_and_stops_although_it_hides_i
     try:
         redis_server.keep_redis(url, tmp_path, os.environ | dict([mark], PYTHONPATH=str(ROOT)), print)
         assert "set-proc-title" not in (tmp_path / "redis.conf").read_text()
-        [keeper] = find_marked(*mark)
-        [first] = keeper.children()
+        [supervisor] = find_marked(*mark)
+        [first] = supervisor.children()
         first.kill()
-        await eventually(lambda: set(keeper.children()) - {first} and not redis_server._ping(url))
-        assert find_marked(*mark) == [keeper]
+        await eventually(lambda: set(supervisor.children()) - {first} and redis_server.answers(url))
+        assert find_marked(*mark) == [supervisor]
     finally:
         kill_marked(*mark)
-    await eventually(lambda: redis_server._ping(url))
+    await eventually(lambda: not redis_server.answers(url))
