@@ -1,0 +1,573 @@
+commands:
+- warmpod
+- warmpod --version
+- warmpod cordon
+- warmpod cordon --key
+- warmpod cordon --url
+- warmpod cordon POD
+- warmpod demo
+- warmpod demo --keep
+- warmpod demo --port
+- warmpod deploy
+- warmpod deploy render
+- warmpod deploy render --allow-flag
+- warmpod deploy render --config
+- warmpod deploy render --target
+- warmpod deploy render --target=kuberay
+- warmpod deploy render --target=ray-up
+- warmpod deploy render --target=serve
+- warmpod doctor
+- warmpod doctor --config
+- warmpod doctor --json
+- warmpod drain
+- warmpod drain --key
+- warmpod drain --url
+- warmpod drain POD
+- warmpod explain
+- warmpod explain --json
+- warmpod explain --key
+- warmpod explain --url
+- warmpod explain FILE
+- warmpod logs
+- warmpod logs --follow
+- warmpod logs --key
+- warmpod logs --url
+- warmpod logs -f
+- warmpod logs POD
+- warmpod purge
+- warmpod purge --key
+- warmpod purge --tenant
+- warmpod purge --url
+- warmpod reload
+- warmpod reload --grace
+- warmpod reload --key
+- warmpod reload --url
+- warmpod scale
+- warmpod scale --group
+- warmpod scale --key
+- warmpod scale --url
+- warmpod scale PODS
+- warmpod serve
+- warmpod serve --access-log
+- warmpod serve --admin-key
+- warmpod serve --allow-no-key
+- warmpod serve --api-key
+- warmpod serve --config
+- warmpod serve --host
+- warmpod serve --no-placement
+- warmpod serve --placement
+- warmpod serve --pods
+- warmpod serve --port
+- warmpod serve --ray
+- warmpod serve --record
+- warmpod serve --redis
+- warmpod serve --resume-streams
+- warmpod serve --routers
+- warmpod serve --stored-responses
+- warmpod serve --tier
+- warmpod serve --view-key
+- warmpod serve MODEL
+- warmpod simulate
+- warmpod simulate --bus-gbit-per-s
+- warmpod simulate --capacity
+- warmpod simulate --host-ratio
+- warmpod simulate --json
+- warmpod simulate --link-gbit-per-s
+- warmpod simulate --mamba-groups
+- warmpod simulate --page-mib
+- warmpod simulate --page-tokens
+- warmpod simulate --pages
+- warmpod simulate --plot
+- warmpod simulate --pods
+- warmpod simulate --policy
+- warmpod simulate --prefill-pods
+- warmpod simulate --prefill-step-tokens
+- warmpod simulate --prefill-tokens-per-s
+- warmpod simulate --rate
+- warmpod simulate --request-step-s
+- warmpod simulate --restore-speedup
+- warmpod simulate --seed
+- warmpod simulate --size
+- warmpod simulate --slots
+- warmpod simulate --split-tokens
+- warmpod simulate --step-s
+- warmpod simulate --step-tokens
+- warmpod simulate --store-gbit-per-s
+- warmpod simulate --tbt-goal-s
+- warmpod simulate TRACE
+- warmpod status
+- warmpod status --json
+- warmpod status --key
+- warmpod status --url
+- warmpod status --watch
+- warmpod tiny-model
+- warmpod tiny-model --tokenizer
+- warmpod tiny-model FOLDER
+- warmpod tiny-model KIND
+- warmpod tiny-model KIND=attention
+- warmpod tiny-model KIND=gdn
+- warmpod tiny-model KIND=mamba2
+- warmpod tiny-model KIND=moe
+- warmpod tiny-model KIND=vision
+- warmpod tiny-model KIND=window
+- warmpod uncordon
+- warmpod uncordon --key
+- warmpod uncordon --url
+- warmpod uncordon POD
+- warmpod unpin
+- warmpod unpin --key
+- warmpod unpin --url
+- warmpod unpin PIN
+- warmpod usage
+- warmpod usage --csv
+- warmpod usage --from
+- warmpod usage --json
+- warmpod usage --key
+- warmpod usage --to
+- warmpod usage --url
+- warmpod verify
+- warmpod verify --key
+- warmpod verify --url
+- warmpod warm
+- warmpod warm --json
+- warmpod warm --key
+- warmpod warm --model
+- warmpod warm --pin
+- warmpod warm --pod
+- warmpod warm --tenant
+- warmpod warm --url
+- warmpod warm FILE
+config keys:
+- access_log
+- admin_key
+- allow_no_key
+- allow_untested_vllm
+- api_key
+- autoscaling
+- autoscaling.down_after_s
+- autoscaling.queue_s
+- autoscaling.up_after_s
+- device
+- enable_partial_hash_hits
+- env
+- fleet
+- fleet.aws
+- fleet.aws.allow_cidr
+- fleet.aws.ami
+- fleet.aws.disk_gb
+- fleet.aws.head_type
+- fleet.aws.region
+- fleet.bundle
+- fleet.head_image
+- fleet.hosts
+- fleet.index_url
+- fleet.join_s
+- fleet.kubernetes
+- fleet.kubernetes.clients
+- fleet.kubernetes.devices
+- fleet.kubernetes.head_fault_tolerance
+- fleet.kubernetes.mount_ascend_driver
+- fleet.kubernetes.namespace
+- fleet.kubernetes.network_policy
+- fleet.kubernetes.operator_namespace
+- fleet.kubernetes.pod_templates
+- fleet.kubernetes.pod_templates.all
+- fleet.kubernetes.pod_templates.engines
+- fleet.kubernetes.pod_templates.groups
+- fleet.kubernetes.pod_templates.head
+- fleet.kubernetes.pod_templates.redis
+- fleet.kubernetes.pod_templates.routers
+- fleet.kubernetes.redis_image
+- fleet.kubernetes.service_monitor
+- fleet.python
+- fleet.send_files
+- fleet.ssh_key
+- fleet.ssh_user
+- fleet.volume_claim
+- host
+- host_memory
+- image
+- instance_type
+- key_grace_s
+- limits
+- limits.batch
+- limits.body
+- limits.logprobs
+- limits.messages
+- limits.nesting
+- limits.queue
+- limits.queue_s
+- limits.tokens
+- limits.tools
+- limits.values
+- log_dir
+- max_pods
+- max_routers
+- model
+- models
+- models.device
+- models.env
+- models.host_memory
+- models.image
+- models.instance_type
+- models.max_pods
+- models.model
+- models.name
+- models.pod_groups
+- models.pod_groups.device
+- models.pod_groups.env
+- models.pod_groups.host_memory
+- models.pod_groups.image
+- models.pod_groups.instance_type
+- models.pod_groups.max_pods
+- models.pod_groups.name
+- models.pod_groups.pods
+- models.pod_groups.resources
+- models.pod_groups.revision
+- models.pod_groups.role
+- models.pod_groups.spare_pod
+- models.pod_groups.vllm_flags
+- models.pods
+- models.resources
+- models.revision
+- models.spare_pod
+- models.vllm_flags
+- name
+- peer_restore
+- pin_share
+- placement
+- pod_groups
+- pod_groups.device
+- pod_groups.env
+- pod_groups.host_memory
+- pod_groups.image
+- pod_groups.instance_type
+- pod_groups.max_pods
+- pod_groups.name
+- pod_groups.pods
+- pod_groups.resources
+- pod_groups.revision
+- pod_groups.role
+- pod_groups.spare_pod
+- pod_groups.vllm_flags
+- pods
+- pods_per_gpu
+- port
+- ray
+- record
+- redis
+- resources
+- resume_streams
+- revision
+- routers
+- short_first
+- spare_pod
+- split_tokens
+- state_dir
+- store_size
+- stored_responses
+- tenants
+- tier
+- view_key
+- vllm_flags
+headers:
+- request x-warmpod-pod
+- response x-warmpod-log-offset
+- response x-warmpod-pod
+- response x-warmpod-predicted-tokens
+- response x-warmpod-prefill-pod
+- response x-warmpod-reason
+metrics:
+- warmpod_computed_tokens_total{reason}
+- warmpod_habit_tokens_total{habit}
+- warmpod_hit_tokens_total{tier}
+- warmpod_index_lag_seconds{router}
+- warmpod_peer_read_bytes_total{purpose}
+- warmpod_peer_restores_total{}
+- warmpod_pod_cache_fill{pod}
+- warmpod_pod_hit_tokens_total{pod,tier}
+- warmpod_pod_in_flight{pod}
+- warmpod_pod_query_tokens_total{pod,tier}
+- warmpod_pod_queued_tokens{pod}
+- warmpod_pod_scraped{pod}
+- warmpod_pods{state}
+- warmpod_pool_faults_total{fault}
+- warmpod_prediction_error_tokens_total{}
+- warmpod_predictions_total{result}
+- warmpod_prefill_saved_seconds_total{}
+- warmpod_prompt_tokens_total{}
+- warmpod_query_tokens_total{tier}
+- warmpod_refused_requests_total{router,status}
+- warmpod_router_cpu_share{router}
+- warmpod_routing_seconds_bucket{le}
+- warmpod_routing_seconds_count{}
+- warmpod_routing_seconds_sum{}
+- warmpod_split_requests_total{result}
+- warmpod_split_tail_tokens_total{}
+- warmpod_state{state}
+- warmpod_tenant_cached_tokens_total{model,tenant}
+- warmpod_tenant_output_tokens_total{model,tenant}
+- warmpod_tenant_prompt_tokens_total{model,tenant}
+- warmpod_tenant_requests_total{model,tenant}
+- warmpod_ttft_seconds_bucket{le}
+- warmpod_ttft_seconds_count{}
+- warmpod_ttft_seconds_sum{}
+- warmpod_unreadable_events_total{}
+- warmpod_waiting_requests{router}
+routes:
+- /classify
+- /cohere/v2/chat
+- /detokenize
+- /generative_scoring
+- /pooling
+- /rerank
+- /score
+- /tokenize
+- /tokenizer_info
+- /v1/audio/transcriptions
+- /v1/audio/translations
+- /v1/chat/completions
+- /v1/chat/completions/batch
+- /v1/completions
+- /v1/decisions
+- /v1/embeddings
+- /v1/messages
+- /v1/messages/count_tokens
+- /v1/models
+- /v1/models/{id}
+- /v1/rerank
+- /v1/responses
+- /v1/responses/input_tokens
+- /v1/responses/{id}
+- /v1/responses/{id}/cancel
+- /v1/score
+- /v1/systemone
+- /v2/embed
+- /v2/rerank
+- GET /dashboard
+- GET /health
+- GET /metrics
+- GET /warmpod/overview
+- GET /warmpod/pods/{id}/log
+- GET /warmpod/status
+- GET /warmpod/usage
+- POST /warmpod/explain
+- POST /warmpod/pins/{id}/unpin
+- POST /warmpod/pods/{id}/cordon
+- POST /warmpod/pods/{id}/drain
+- POST /warmpod/pods/{id}/reset
+- POST /warmpod/pods/{id}/uncordon
+- POST /warmpod/purge
+- POST /warmpod/reload
+- POST /warmpod/scale
+- POST /warmpod/warm
+status fields:
+- advice
+- advice.action
+- advice.cause
+- advice.setting
+- advice.title
+- advice.tokens
+- events
+- events.at
+- events.group
+- events.kind
+- events.message
+- events.pod
+- notes
+- pins
+- pins.id
+- pins.model
+- pins.over_budget
+- pins.pending
+- pins.pods
+- pins.prompt_tokens
+- pins.share
+- pins.tenant
+- pods
+- pods.adapters
+- pods.block_tokens
+- pods.cache_fill
+- pods.cache_groups
+- pods.cache_groups.block_tokens
+- pods.cache_groups.device_entries
+- pods.cache_groups.engine_groups
+- pods.cache_groups.host_entries
+- pods.cache_groups.kind
+- pods.cache_groups.span_tokens
+- pods.cached_tokens
+- pods.computed
+- pods.computed.below_unit
+- pods.computed.evicted
+- pods.computed.failed_restore
+- pods.computed.never_seen
+- pods.computed.no_checkpoint
+- pods.computed.routed_by_load
+- pods.computed.skipped
+- pods.context_tokens
+- pods.cordoned
+- pods.device
+- pods.external
+- pods.external.hit_tokens
+- pods.external.query_tokens
+- pods.group
+- pods.habits
+- pods.habits.changing_system_prompt
+- pods.habits.merged_reminders
+- pods.hardware
+- pods.hbm
+- pods.hbm.hit_tokens
+- pods.hbm.query_tokens
+- pods.id
+- pods.in_flight
+- pods.match_tokens
+- pods.model
+- pods.names
+- pods.node
+- pods.nodes
+- pods.peers
+- pods.peers.restored_bytes
+- pods.peers.restores
+- pods.peers.taken_over_bytes
+- pods.phase
+- pods.pid
+- pods.pod
+- pods.pool
+- pods.pool.enable_partial_hash_hits
+- pods.pool.host_budget_bytes
+- pods.pool.host_used_bytes
+- pods.pool.peer_space
+- pods.pool.restore_tokens_per_s
+- pods.pool.restore_tokens_per_s.host
+- pods.pool.restore_tokens_per_s.peer
+- pods.pool.restore_tokens_per_s.store
+- pods.pool.space
+- pods.pool_faults
+- pods.pool_faults.corrupt_entries
+- pods.pool_faults.dropped_writes
+- pods.pool_faults.failed_restores
+- pods.pool_faults.missing_entries
+- pods.pool_faults.peer_errors
+- pods.pool_faults.reused_slots
+- pods.pool_faults.store_errors
+- pods.predictions
+- pods.predictions.error_tokens
+- pods.predictions.exact
+- pods.predictions.requests
+- pods.prefill_saved_s
+- pods.prefill_tokens_per_s
+- pods.prompt_tokens
+- pods.queued_tokens
+- pods.rank
+- pods.requests
+- pods.role
+- pods.split
+- pods.split.failed
+- pods.split.read_ahead_bytes
+- pods.split.requests
+- pods.split.tail_tokens
+- pods.state
+- pods.step_s
+- pods.tasks
+- pods.tokenized_once
+- pods.ttft_s
+- pods.ttft_s.mean
+- pods.ttft_s.p50
+- pods.ttft_s.p90
+- pods.weights
+- problems
+- restore_groups
+- routers
+- routers.carried_streams
+- routers.cpu_share
+- routers.id
+- routers.index_lag_s
+- routers.phase
+- routers.refused
+- routers.refused.*
+- routers.stream_path
+- routers.waiting
+- settled
+- state
+- store
+- store.budget_bytes
+- store.entries
+- store.problem
+- store.purged_ms
+- store.used_bytes
+- stream_path
+- tenants
+- tenants.*
+- tenants.*.cached_tokens
+- tenants.*.models
+- tenants.*.models.*
+- tenants.*.models.*.cached_tokens
+- tenants.*.models.*.output_tokens
+- tenants.*.models.*.prompt_tokens
+- tenants.*.models.*.requests
+- tenants.*.output_tokens
+- tenants.*.prompt_tokens
+- tenants.*.requests
+- totals
+- totals.cached_tokens
+- totals.computed
+- totals.computed.below_unit
+- totals.computed.evicted
+- totals.computed.failed_restore
+- totals.computed.never_seen
+- totals.computed.no_checkpoint
+- totals.computed.routed_by_load
+- totals.computed.skipped
+- totals.external
+- totals.external.hit_tokens
+- totals.external.query_tokens
+- totals.habits
+- totals.habits.changing_system_prompt
+- totals.habits.merged_reminders
+- totals.hbm
+- totals.hbm.hit_tokens
+- totals.hbm.query_tokens
+- totals.peers
+- totals.peers.restored_bytes
+- totals.peers.restores
+- totals.peers.taken_over_bytes
+- totals.pool_faults
+- totals.pool_faults.corrupt_entries
+- totals.pool_faults.dropped_writes
+- totals.pool_faults.failed_restores
+- totals.pool_faults.missing_entries
+- totals.pool_faults.peer_errors
+- totals.pool_faults.reused_slots
+- totals.pool_faults.store_errors
+- totals.predictions
+- totals.predictions.error_tokens
+- totals.predictions.exact
+- totals.predictions.requests
+- totals.prefill_saved_s
+- totals.prompt_tokens
+- totals.requests
+- totals.split
+- totals.split.failed
+- totals.split.read_ahead_bytes
+- totals.split.requests
+- totals.split.tail_tokens
+- totals.tokenized_once
+- totals.ttft_s
+- totals.ttft_s.mean
+- totals.ttft_s.p50
+- totals.ttft_s.p90
+- unreadable_events
+- version
+variables:
+- WARMPOD_ADMIN_KEY
+- WARMPOD_API_KEY
+- WARMPOD_CACHE_DIR
+- WARMPOD_ENGINE
+- WARMPOD_HEAD_REDIS_PASSWORD
+- WARMPOD_REDIS_PASSWORD
+- WARMPOD_REDIS_URL
+- WARMPOD_SECRET
+- WARMPOD_SECRETS_DIR
+- WARMPOD_STORE_PASSWORD
+- WARMPOD_TENANT_KEY
+- WARMPOD_VIEW_KEY
