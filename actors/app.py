@@ -32,7 +32,8 @@ def build(args: dict[str, Any]) -> Any:
     Serve restarts a whole application when its arguments change, so a rendered file builds each `part` as its own.
     """
     args = dict(args)
-    part, node_pods = args.pop("part", None), args.pop("node_pods", None)
+    part = args.pop("part", None)
+    node_pods = args.pop("node_pods", None)
     origin = args.pop("origin", None) or Origin(args)
     config = load_on_head(args) if part == "routers" else load_with_secrets(args)
     if not (config.redis and all(group.device for group in config.groups)):
@@ -45,7 +46,7 @@ def build(args: dict[str, Any]) -> Any:
     config.check_exposure()
     if not part:
         check_roles(config)
-    node_pods = sum(group.most_pods for group in config.groups)
+    node_pods = sum(group.pod_limit for group in config.groups)
     others = [] if part else [_pods(config, group, node_pods, secret, token) for group in config.groups]
     if config.store:
         evictor = serve.deployment(EvictorActor, name=EVICTOR_DEPLOYMENT, ray_actor_options={"num_cpus": 0})

@@ -38,7 +38,8 @@ class FollowerActor(Follower):
 
     async def _watch_node(self) -> None:
         """Serve moves a replica off a node that drains, but looks only at the node of the replica's own actor."""
-        head, node_id = ray._private.worker.global_worker.gcs_client, ray.get_runtime_context().get_node_id()
+        head = ray._private.worker.global_worker.gcs_client
+        node_id = ray.get_runtime_context().get_node_id()
         while not self.leaving:
             await asyncio.sleep(DRAIN_POLL_S)
             with suppress(RpcError):  # a pod serves without the head

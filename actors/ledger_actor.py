@@ -17,7 +17,8 @@ MAX_IDLE_S = 30
 
 class LedgerActor:
     def __init__(self, path: str) -> None:
-        self._ledger, self._called_at = Ledger(path), time.monotonic()
+        self._ledger = Ledger(path)
+        self._called_at = time.monotonic()
         own_handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._end_when_idle, args=[own_handle], daemon=True).start()
 

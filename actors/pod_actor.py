@@ -79,7 +79,8 @@ class PodActor:
         if ready_file := os.environ.get(READY_FILE_VARIABLE):
             Path(ready_file).touch()  # its age tells a readiness probe whether this node has a pod that serves
         with suppress(aiohttp.ClientError, TimeoutError):
-            gauges, info = await self._process.gauges(), self._process.spec.info
+            gauges = await self._process.gauges()
+            info = self._process.spec.info
             for tier in ("hbm", "external"):
                 self._hit_rate.set(gauges[f"{tier}_hit_rate"], {"pod": info.id, "tier": tier})
 

@@ -17,18 +17,20 @@ from cluster.launch.origin import Origin, read_again
 from cluster.launch.serve_file import application_name, pods_deployment
 from cluster.router.runtime import GroupTarget, Reread
 
-CONTROLLER_S, READING_S = 10, 120
+CONTROLLER_S = 10
+READING_S = 120
 HEAD_RESOURCE = "node:__internal_head__"
 # A call to Ray's store blocks while the head is away, and must not take the threads that requests need.
 _store_thread = ThreadPoolExecutor(1, "ray-store")
 
 
 class RayRuntime:
-    """It is a `Runtime`."""
+    """The router's `Runtime` under Ray Serve."""
 
     def __init__(self, config: Config, origin: Origin, pods_apart: bool) -> None:
         """With `pods_apart`, each group is an application of its own."""
-        self.launched_at, self._origin = origin.read_at, origin
+        self.launched_at = origin.read_at
+        self._origin = origin
         self._namespace = f"warmpod-{config.name}-kept"
         self._deployments = {
             group.name: (application_name(config, group if pods_apart else None), pods_deployment(group))
@@ -42,7 +44,8 @@ class RayRuntime:
         return GroupTarget(details.target_num_replicas, isinstance(autoscaling, dict), details.message)
 
     async def scale(self, group: str, pods: int) -> None:
-        (application, deployment), controller = self._deployments[group], await _controller()
+        application, deployment = self._deployments[group]
+        controller = await _controller()
         await _result(
             controller.update_deployment_replicas.remote(DeploymentID(deployment, application), pods), CONTROLLER_S
         )

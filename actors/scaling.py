@@ -8,7 +8,8 @@ from cluster.routing.scale import pods_needed, routers_needed
 
 class Policy:
     def __init__(self, queue_s: float, role: Role | None = None) -> None:
-        self._queue_s, self._role = queue_s, role
+        self._queue_s = queue_s
+        self._role = role
 
     def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
         queued, fullness = ((context.aggregated_metrics or {}).get(name, {}) for name in ("queued_s", "fullness"))

@@ -66,7 +66,9 @@ class Cache:
 
     def __init__(self, shape: Shape, device: torch.device, moved_bytes: int) -> None:
         moved = max(moved_bytes // shape.block_bytes, 2)
-        self.shape, self.device, self.blocks = shape, device, 2 * moved
+        self.shape = shape
+        self.device = device
+        self.blocks = 2 * moved
         self.moved_bytes = moved * shape.block_bytes
         layer_bytes = self.blocks * shape.block_bytes // shape.layers
         spacing_bytes = (layer_bytes // GRANULE_BYTES + 1) * GRANULE_BYTES
@@ -76,12 +78,14 @@ class Cache:
         self.layers = self._as_pages(mapped)
         self._own_layers = [self._as_pages(bytes_at(each.data_ptr(), layer_bytes, each.device)) for each in mapped]
         block_ids = random.Random(0).sample(range(self.blocks), self.blocks)
-        self.saved_ids, self.restored_ids = block_ids[:moved], block_ids[moved:]
+        self.saved_ids = block_ids[:moved]
+        self.restored_ids = block_ids[moved:]
         self.offsets = scattered_offsets(shape, moved, seed=1)
 
     def _as_pages(self, layers: torch.Tensor) -> torch.Tensor:
         """The last axis becomes vLLM's four: blocks, heads, tokens and bytes."""
-        heads, tokens = self.shape.heads, self.shape.block_tokens
+        heads = self.shape.heads
+        tokens = self.shape.block_tokens
         if self.device.type == "cpu":
             return layers.unflatten(-1, (self.blocks, heads, tokens, -1))
         return layers.unflatten(-1, (self.blocks, tokens, heads, -1)).transpose(-3, -2)  # a token's heads are together
@@ -138,7 +142,8 @@ def contiguous_copy(target: torch.Tensor, source: torch.Tensor, device: torch.de
 
 
 def device_rows(cache: Cache, slab: Slab, rounds: int, always_stage: bool) -> Iterator[Row]:
-    device, pages = cache.device, cache.pages(slab, always_stage)
+    device = cache.device
+    pages = cache.pages(slab, always_stage)
     on_device = cache.flat[: cache.moved_bytes].clone()
     on_host = torch.empty_like(on_device, device="cpu", pin_memory=True) if device.type != "cpu" else on_device.clone()
     steps = {"step": eager_step(device)}
@@ -147,7 +152,8 @@ def device_rows(cache: Cache, slab: Slab, rounds: int, always_stage: bool) -> It
     slab.tensor.zero_()
     cache.layers[:, cache.restored_ids] = 0
     fence = pages.fence()
-    saved, restored = cache.copies(cache.saved_ids), cache.copies(cache.restored_ids)
+    saved = cache.copies(cache.saved_ids)
+    restored = cache.copies(cache.restored_ids)
     paths = [
         ("save", lambda: pages.save(saved, fence), contiguous_copy(on_host, on_device, device), cache.saved_ids),
         (

@@ -40,16 +40,18 @@ ENTRY_BYTES = GROUPS * BLOCK_BYTES
 ENTRY = Copy("entry", groups=(0, 1, 2), blocks=(0, 1, 2), slots=(0, 1, 2))
 
 
-def longest_wait_s(work: Work) -> tuple[float, float]:
+def max_wait_s(work: Work) -> tuple[float, float]:
     """It also returns how long the work took."""
     took_s: list[float] = []
     worker = threading.Thread(target=lambda: time.sleep(5 * TICK_S) or took_s.append(seconds(work)))
     worker.start()
-    longest_s, before = 0.0, time.perf_counter() - waited_for_a_core_s()
+    longest_s = 0.0
+    before = time.perf_counter() - waited_for_a_core_s()
     while worker.is_alive():
         time.sleep(TICK_S)
         now = time.perf_counter() - waited_for_a_core_s()
-        longest_s, before = max(longest_s, now - before - TICK_S), now
+        longest_s = max(longest_s, now - before - TICK_S)
+        before = now
     return longest_s, took_s[0]
 
 
@@ -82,7 +84,8 @@ def paths(stack: ExitStack) -> Iterator[tuple[str, Work]]:
     yield from store_paths("a folder", str(folder), pages)
     yield from store_paths("Redis", server.url, pages)
     yield from store_paths("Redis over TLS", server.tls_url, pages)
-    redis, value = Redis.from_url(server.url), os.urandom(ENTRY_BYTES)
+    redis = Redis.from_url(server.url)
+    value = os.urandom(ENTRY_BYTES)
     yield "redis-py's own SET", lambda: redis.set("plain", value)
     yield "redis-py's own GET", lambda: redis.get("plain")
 
@@ -96,7 +99,7 @@ def main() -> None:
     with ExitStack() as stack:
         for name, work in paths(stack):
             work()
-            waits_s, took_s = zip(*(longest_wait_s(work) for _ in range(rounds)), strict=True)
+            waits_s, took_s = zip(*(max_wait_s(work) for _ in range(rounds)), strict=True)
             waits = f"least {min(waits_s) * 1000:6.2f} ms, median {median(waits_s) * 1000:6.2f} ms"
             print(f"{name:<27}longest wait: {waits}; it takes {median(took_s) * 1000:4.0f} ms")
 

@@ -31,7 +31,8 @@ from scripts.peers import peer
 from tests.support.prompts import tokens
 from tests.support.real import real_cluster
 
-SECRET, TOKENIZER = "benchmark", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECRET = "benchmark"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def relay(url):
@@ -70,7 +71,8 @@ def main(seeds, workloads):
         groups = [{"name": name, "vllm_flags": ["--kv-events-config", json.dumps(next(settings))]} for name in events]
         options = {"pod_groups": groups, "redis": redis_url, "environment": {"WARMPOD_SECRET": SECRET}}
         cluster = stack.enter_context(real_cluster(folder, str(model), ["--enable-scale-out"], **options))
-        pods, redis = cluster.pods(), Redis.from_url(redis_url)
+        pods = cluster.pods()
+        redis = Redis.from_url(redis_url)
         infos = [msgpack.decode(redis.get(Names("default").key("pods", pod["id"])), type=PodInfo) for pod in pods]
         workers = [relay(info.url) for info in infos]
         streams = [on_loopback(events[info.group]) for info in infos]

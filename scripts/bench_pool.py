@@ -50,7 +50,9 @@ def show(name, ours_s, theirs_s):
 
 
 def restore(plain, pooled, cached):
-    computed, on_other_pod, on_same_pod = [], [], []
+    computed = []
+    on_other_pod = []
+    on_same_pod = []
     for seed in range(3):
         prompt = tokens(8001, f"restore {seed}")
         computed.append(ttft_s(plain, prompt, cached=0))

@@ -35,7 +35,10 @@ async def token_times(http, prompt, answer_tokens):
 
 
 async def measure(url, streams, prompts, prompt_tokens, mean_pause_s):
-    streamed, first_tokens_s, rng, seeds = [], [], Random(0), count()
+    streamed = []
+    first_tokens_s = []
+    rng = Random(0)
+    seeds = count()
 
     async def keep_streaming():
         while len(first_tokens_s) < prompts:

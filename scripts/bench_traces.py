@@ -90,7 +90,8 @@ def main():
     check_fit([request for session in trace.sessions for request in session], study.setup, trace.unit_tokens)
     rules = dict.fromkeys([*LIKELY_BEST, *BASELINES])
     if args.device_alone:
-        baselines, others = [NAMED[rule] for rule in rules], ["warmpod", "warmpod-device"]
+        baselines = [NAMED[rule] for rule in rules]
+        others = ["warmpod", "warmpod-device"]
     else:
         baselines = [NAMED[f"{rule}+host"] for rule in rules]
         others = ["warmpod", "hybrid-index+store", "warmpod-no-placement"]

@@ -37,7 +37,8 @@ def kill_haproxy(hosts, cluster):
         statuses.append(health_status(cluster))
         return statuses[-1] == 200
 
-    events_before, statuses = count_events(), []
+    events_before = count_events()
+    statuses = []
     victims = [process for process in hosts.processes(HEAD) if name_of(process) == "haproxy"]
     assert victims
     killed_at = time.monotonic()
@@ -57,8 +58,8 @@ def kill_haproxy(hosts, cluster):
 
 
 def hold_silent_connections(cluster):
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     answers = uvloop.run(_ask_health_beside_idlers(cluster))
     slowest_s = max(seconds for _, seconds in answers)
     print(f"  beside {SILENT_CONNECTIONS} silent connections, the slowest /health took {slowest_s:.1f} s")
@@ -80,7 +81,8 @@ async def _ask_health_beside_idlers(cluster):
 
     kinds = [KINDS["nothing"]] * SILENT_CONNECTIONS + list(KINDS.values()) * OTHERS_OF_A_KIND
     idlers = [asyncio.create_task(idle_again_and_again(kind)) for kind in kinds]
-    answers, deadline = [], time.monotonic() + SILENT_FOR_S
+    answers = []
+    deadline = time.monotonic() + SILENT_FOR_S
     while time.monotonic() < deadline:
         await asyncio.sleep(1)
         asked_at = time.monotonic()

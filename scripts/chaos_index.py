@@ -83,7 +83,8 @@ class Index:
 def _expect_problem(cluster, cause, duration_s):
     """Status has the first half of the time to name the cause, and must then do so each time that it is asked."""
     time.sleep(duration_s / 2)
-    wrong, deadline = set(), time.monotonic() + duration_s / 2
+    wrong = set()
+    deadline = time.monotonic() + duration_s / 2
     while time.monotonic() < deadline:
         problems = "status gave no answer"
         with suppress(httpx.HTTPError):

@@ -16,8 +16,12 @@ BODIES = {
     "62 MiB of token ids": partial(heavy.many_ids, 62 << 18),
     "1.8 million messages": partial(heavy.many_messages, 1_800_000, b"Hi."),
 }
-SLOWEST_REFUSAL, MAX_GROWTH, BURST_SHARE = 2, 1.2, 0.1
-TIMINGS, MEMORY_BACK_S, BURST_CONNECTIONS = 5, 10, 1500
+SLOWEST_REFUSAL = 2
+MAX_GROWTH = 1.2
+BURST_SHARE = 0.1
+TIMINGS = 5
+MEMORY_BACK_S = 10
+BURST_CONNECTIONS = 1500
 
 
 def run_loads(cluster, routers):
@@ -28,20 +32,22 @@ def run_loads(cluster, routers):
         "40 streams with 20 logprobs": partial(_streams, cluster),
         **{name: partial(_body, cluster, routers, make) for name, make in BODIES.items()},
     }
-    members, wrong = heavy.members(cluster), []
+    members = heavy.members(cluster)
+    wrong = []
     for name, load in loads.items():
         print(name)
         with heavy.bystanders(cluster) as others:
             time.sleep(2)
             wrong += load()
-        print(f"  beside it: {dict(others.outcomes)}; none waited over {others.longest_wait_s:.1f} s for a chunk")
+        print(f"  beside it: {dict(others.outcomes)}; none waited over {others.max_wait_s:.1f} s for a chunk")
         wrong += [f"beside {name}: {outcome}" for outcome in others.outcomes if outcome != "right"]
     wrong += _burst(cluster)
     return wrong if heavy.members(cluster) == members else [*wrong, "a pod or a router was replaced"]
 
 
 def _choices(cluster, answer_tokens):
-    started, body = time.monotonic(), heavy.MANY_LOGPROBS | {"max_tokens": answer_tokens}
+    started = time.monotonic()
+    body = heavy.MANY_LOGPROBS | {"max_tokens": answer_tokens}
     reply = cluster.http.post(heavy.COMPLETION, json=body, timeout=heavy.PATIENCE_S)
     result = f"{len(reply.content) >> 20} MiB" if reply.is_success else reply.text
     print(f"  status {reply.status_code} after {time.monotonic() - started:.1f} s: {result}")
@@ -68,7 +74,8 @@ def _body(cluster, routers, make):
     def growth():
         return max(router.memory_info().rss / rss for router, rss in zip(routers, before, strict=True))
 
-    before, body = [router.memory_info().rss for router in routers], make()
+    before = [router.memory_info().rss for router in routers]
+    body = make()
     plain = heavy.plain_text(len(body[1]))
     ours, plains = zip(*((refuse(*body), refuse(*plain)) for _ in range(TIMINGS)), strict=True)
     body_s, plain_s = (median(seconds for seconds, _ in each) for each in (ours, plains))
@@ -85,10 +92,10 @@ def _burst(cluster):
     print(f"{BURST_CONNECTIONS} connections at once drained in {seen.drain_s:.1f} s: {dict(seen.statuses)}")
     for name, seconds in seen.slowest_s.items():
         print(f"  the slowest {name} took {seconds:.1f} s, {seconds / seen.drain_s:.3f}x that")
-    print(f"  status counted up to {seen.most_waiting} waiting", *seen.problems, sep="; ")
+    print(f"  status counted up to {seen.max_waiting} waiting", *seen.problems, sep="; ")
     checks = {
         "a request of the burst failed": seen.statuses.keys() <= {200, 429},
         "a slow answer in the burst": max(seen.slowest_s.values()) <= BURST_SHARE * seen.drain_s,
-        "status counted none as waiting": seen.most_waiting > 0,
+        "status counted none as waiting": seen.max_waiting > 0,
     }
     return [name for name, passed in checks.items() if not passed]

@@ -36,7 +36,10 @@ from tests.support.hosts import HEAD, WORKER
 from tests.support.prompts import tokens
 from tests.support.real import START_S
 
-CLIENTS, PROMPTS, HANG_S, EXACT_WITHIN_S = 6, 30, 120, 10
+CLIENTS = 6
+PROMPTS = 30
+HANG_S = 120
+EXACT_WITHIN_S = 10
 FAULTS = [
     *("kill pod", "kill engine", "kill router", "kill index", "kill store", "cut host"),
     *("freeze pod", "freeze engine", "freeze router", "freeze index", "freeze store"),
@@ -52,14 +55,18 @@ class Traffic:
         shared = [tokens(rng.randint(100, 600), rng.random()) for _ in range(5)]
         prompts = [rng.choice(shared) + tokens(rng.randint(1, 200), rng.random()) for _ in range(PROMPTS)]
         self.cases = [(prompt, compared_tokens(cluster.cold(prompt))) for prompt in prompts]
-        self.cluster, self.outcomes, self.faults = cluster, Counter(), []  # each fault with its start and its end
-        self.pauses, self.ended = [threading.Lock() for _ in range(CLIENTS)], threading.Event()
+        self.cluster = cluster
+        self.outcomes = Counter()
+        self.faults = []  # each fault with its start and its end
+        self.pauses = [threading.Lock() for _ in range(CLIENTS)]
+        self.ended = threading.Event()
 
     def run(self, client, seed):
         rng = random.Random(seed)
         while not self.ended.wait(0.02):
             with self.pauses[client]:
-                sent_at, body = time.monotonic(), {"stream": rng.random() < 0.7, "n": rng.choice([1] * 5 + [2])}
+                sent_at = time.monotonic()
+                body = {"stream": rng.random() < 0.7, "n": rng.choice([1] * 5 + [2])}
                 outcome = self._ask(*rng.choice(self.cases), body | {"max_tokens": rng.choice([3, 4, 8, 24])})
                 met = [name for name, start, end in self.faults if sent_at <= end() and start <= time.monotonic()]
                 if outcome == "broken stream" and body["n"] > 1 and met:
@@ -101,7 +108,8 @@ class Traffic:
 
     def seconds_until_exact(self):
         """With the other traffic held back, since a prediction is exact only on a settled cluster."""
-        started, exact = time.monotonic(), 0
+        started = time.monotonic()
+        exact = 0
         with ExitStack() as paused:
             for pause in self.pauses:
                 paused.enter_context(pause)
@@ -162,7 +170,8 @@ def has_recovered(cluster):
 
 
 def main(seed, requests, faults, only, loads):
-    rng, slowest_s = random.Random(seed), 0
+    rng = random.Random(seed)
+    slowest_s = 0
     chosen = [name.replace("-", " ") for name in only] if only else FAULTS
     faults = len(chosen) if faults is None else faults
     os.environ |= NO_REPORTS
@@ -187,7 +196,8 @@ def main(seed, requests, faults, only, loads):
                     harms += strike(hosts, cluster, fault, rng)
                     over[0] = time.monotonic()
                     wait_for(lambda: has_recovered(cluster), START_S, 0.5)
-                    recovery_s, exact_s = time.monotonic() - started, traffic.seconds_until_exact()
+                    recovery_s = time.monotonic() - started
+                    exact_s = traffic.seconds_until_exact()
                     slowest_s = max(slowest_s, exact_s)
                     print(
                         f"{number:3} {fault:<18} recovered after {recovery_s:3.0f} s, exact {exact_s:4.1f} s later;",

@@ -24,7 +24,8 @@ def prompts_of(rng, habit, system):
     def says(role, fewest, most):
         return {"role": role, "content": " ".join(rng.choice(VOCABULARY) for _ in range(rng.randint(fewest, most)))}
 
-    prompts, asked = [], [system, says("user", 40, 300)]
+    prompts = []
+    asked = [system, says("user", 40, 300)]
     for turn in range(5):
         prompts.append(asked + [says("user", 20, 40)] * (habit == "noting"))
         move = rng.randrange(3) if habit == "editing" and turn else 0
@@ -34,20 +35,24 @@ def prompts_of(rng, habit, system):
 
 
 def main(url, model, seed):
-    rng, chats, answers = random.Random(seed), [], []
+    rng = random.Random(seed)
+    chats = []
+    answers = []
     for habit, words in SYSTEM_WORDS.items():
         system = {"role": "system", "content": " ".join(rng.choices(VOCABULARY, k=words))}
         chats += [prompts_of(rng, habit, system) for _ in range(4)]
 
     def play(prompts):
         for messages in prompts:
-            sent_at, settings = time.monotonic(), {"max_tokens": 4, "temperature": 0, "return_token_ids": True}
+            sent_at = time.monotonic()
+            settings = {"max_tokens": 4, "temperature": 0, "return_token_ids": True}
             reply = http.post("/v1/chat/completions", json={"model": model, "messages": messages} | settings)
             answers.append((sent_at, time.monotonic() - sent_at, reply.raise_for_status().json()))
 
     with httpx.Client(base_url=url, timeout=300, trust_env=False) as http, ThreadPoolExecutor(3) as clients:
         list(clients.map(play, rng.sample(chats, len(chats))))
-    avoidable, earlier = 0, [[]]
+    avoidable = 0
+    earlier = [[]]
     for _, _, answer in sorted(answers, key=lambda each: each[0]):
         avoidable += max(len(commonprefix([answer["prompt_token_ids"][:-1], each])) for each in earlier)  # noqa: RUF071
         avoidable -= (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)

@@ -28,7 +28,9 @@ def chunk_of(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-CHUNK, DONE, END = chunk_of(EVENT), chunk_of(b"data: [DONE]\n\n"), chunk_of(b"")
+CHUNK = chunk_of(EVENT)
+DONE = chunk_of(b"data: [DONE]\n\n")
+END = chunk_of(b"")
 
 
 class Limit(msgspec.Struct):
@@ -37,10 +39,13 @@ class Limit(msgspec.Struct):
 
 class Connection(asyncio.Protocol):
     def __init__(self, free_slots, held):
-        self._free_slots, self._held, self._answering = free_slots, held, None
+        self._free_slots = free_slots
+        self._held = held
+        self._answering = None
 
     def connection_made(self, transport):
-        self._transport, self._parser = transport, httptools.HttpRequestParser(self)
+        self._transport = transport
+        self._parser = httptools.HttpRequestParser(self)
 
     def data_received(self, data):
         self._parser.feed_data(data)
@@ -50,7 +55,9 @@ class Connection(asyncio.Protocol):
             self._answering.cancel()
 
     def on_message_begin(self):
-        self._path, self._hints, self._body = "", b"", []
+        self._path = ""
+        self._hints = b""
+        self._body = []
 
     def on_url(self, url):
         self._path += url.decode()
@@ -91,7 +98,8 @@ class Connection(asyncio.Protocol):
 
 async def send_rest(transport, chunks):
     """A chunk that is late does not make the next one later."""
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
 
     def send(left, due_at):
         if transport.is_closing():
@@ -109,7 +117,8 @@ async def send_rest(transport, chunks):
 
 
 async def main(port, slots):
-    free_slots, held = asyncio.Semaphore(slots), {}
+    free_slots = asyncio.Semaphore(slots)
+    held = {}
     loop = asyncio.get_running_loop()
     await loop.create_server(lambda: Connection(free_slots, held), "127.0.0.1", port, backlog=4096)
     await asyncio.Future()

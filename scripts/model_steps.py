@@ -13,13 +13,16 @@ import torch
 Work = Callable[[], object]
 
 STEP_WINDOW_S = 0.1
-GRAPH_WIDTH, GRAPH_LAYERS, GRAPH_REQUESTS = 8192, 96, 32  # a step reads 12 GiB of weights
+GRAPH_WIDTH = 8192  # with these layers, a step reads 12 GiB of weights
+GRAPH_LAYERS = 96
+GRAPH_REQUESTS = 32
 INPUT_LENGTHS = (32, 32, 64, 256, 1024, 32768)  # such as tokens, positions and block tables
 
 
 def eager_step(device: torch.device) -> Work:
     """The worst case: kernels so short that the step is all Python, and needs the GIL all the time."""
-    weights, state = torch.randn(256, 256, device=device), torch.randn(8, 256, device=device)
+    weights = torch.randn(256, 256, device=device)
+    state = torch.randn(8, 256, device=device)
 
     def step() -> None:
         hidden = state
@@ -91,7 +94,9 @@ def slowdown(step: Work, work: Work, rounds: int) -> float:
         return time.perf_counter() - (waited_for_a_core_s() if other_cores else 0)
 
     def step_s() -> float:
-        started, window_started, steps = clock(), time.perf_counter(), 0
+        started = clock()
+        window_started = time.perf_counter()
+        steps = 0
         while time.perf_counter() - window_started < STEP_WINDOW_S:
             step()
             steps += 1

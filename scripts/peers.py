@@ -26,7 +26,8 @@ def peer(name, workers, *flags):
     if not FOLDER.exists():
         install = ["-m", "uv", "pip", "install", "--quiet", "--no-deps", "--target", FOLDER, *PACKAGES]
         subprocess.run([sys.executable, *install], check=True)
-    port, loopback = free_port(), ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1"]
+    port = free_port()
+    loopback = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1"]
     ports = ["--port", str(port), "--prometheus-port", str(free_port())]
     command = [
         sys.executable,

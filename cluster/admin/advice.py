@@ -64,7 +64,7 @@ def _remedies(setup: CacheSetup) -> dict[str, tuple[str, str, str | None]]:
         "routed_by_load": ("Requests go to pods that lack their prefix", *_for_other_pods(setup)),
         "no_checkpoint": (
             "Prompts branch where no checkpoint was kept",
-            "The second prompt through a branch leaves one. For the first to, send the shared prefix once by itself."
+            "Send a shared prefix once by itself, so that the first request that uses it hits."
             if setup.placing
             else "Let the router place checkpoints at branches and at the ends of system prompts.",
             None if setup.placing else "placement: true",

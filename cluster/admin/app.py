@@ -81,8 +81,12 @@ class RouterApp:
         behind_our_proxy: bool = False,
         open_ledger: OpenLedger = in_this_process,
     ) -> None:
-        self._config, self._secret, self._runtime = config, secret, runtime
-        self._read_log, self._find_pods, self._behind_our_proxy = read_log, find_pods, behind_our_proxy
+        self._config = config
+        self._secret = secret
+        self._runtime = runtime
+        self._read_log = read_log
+        self._find_pods = find_pods
+        self._behind_our_proxy = behind_our_proxy
         self._call_ledger = open_ledger(ledger_path(config.state_dir, config.name))
         self._renderer = renderer or Renderer(config.placement)
         refusals = dict.fromkeys([Refusal, HTTPException, WarmpodError, RedisError], _refuse)
@@ -126,18 +130,20 @@ class RouterApp:
         """What this router knows of the fleet."""
         config = self._config
         assert config.redis
-        self.redis, self.names = leases.connect(config.redis), Names(config.name)
+        self.redis = leases.connect(config.redis)
+        self.names = Names(config.name)
         self._http = pod_client(self._secret)
         self._control = ControlCopy(self.redis, self.names, self._secret)
         self._access = Access(config, self._secret, self._runtime.launched_at, self._control)
         self._inflight = InflightRequests(router_id=secrets.token_hex(4))
         self._mirror = Mirror(self.redis, self.names, self._inflight.announce)
-        self._mirror.on_images, self._mirror.on_lost = self._renderer.learn_images, self._lost_pods.put_nowait
+        self._mirror.on_images = self._renderer.learn_images
+        self._mirror.on_lost = self._lost_pods.put_nowait
         self._store_mirror = Mirror(self.redis, self.names.of_store, self._inflight.announce)
         self.watch = PodWatch(self._mirror, self._http, self.redis, self.names)
         self._tokenizers = TokenizerLoader(self._renderer, self._mirror)
         mirrors = self._mirror, self._store_mirror
-        self._routers = RouterCount(self.redis, self.names, self._inflight.router_id, config.least_routers)
+        self._routers = RouterCount(self.redis, self.names, self._inflight.router_id, config.min_routers)
         self.fleet = LiveFleet(config, *mirrors, self._inflight, self.watch, self._tokenizers.predicts, self._routers)
 
     def _build_request_path(self) -> None:
@@ -159,7 +165,10 @@ class RouterApp:
         self._journal = Journal(config.access_log, Spans(self._mirror), self._usage, shared, late)
 
     def _build_for_operators(self) -> None:
-        config, access, handler, runtime = self._config, self._access, self.handler, self._runtime
+        config = self._config
+        access = self._access
+        handler = self.handler
+        runtime = self._runtime
         self._counts = PodCounts(config.groups, self._control, runtime)
         self._control_sync = ControlSync(
             self._control, access, self.fleet, handler.queues, self._counts, runtime, config.key_grace_s

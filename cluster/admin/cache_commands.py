@@ -67,7 +67,8 @@ class CacheCommands:
         return {"id": name, "pinned": False}
 
     async def purge(self, client: Request) -> dict[str, Any]:
-        name, changes = client.query_params.get("tenant"), self.changes
+        name = client.query_params.get("tenant")
+        changes = self.changes
         if not name:
             raise Refusal(400, f"Name the tenant, as in ?tenant=NAME. That of the other keys is {tenant_name(None)}.")
         if name not in changes.control.current.former_tenants:
@@ -104,8 +105,9 @@ class CacheCommands:
     async def _add_pin(self, request: RoutedRequest, pods: list[PodInfo], chosen: bool) -> str:
         if count_sequences(request.path, request.body or {}) > 1:
             raise Refusal(400, "A pin holds one prompt. Pin each of these by itself.")
-        for pod in (pod for pod in pods if not pod.can_pin):
-            raise Refusal(409, f"Pod {pod.id} cannot pin. `warmpod status` says which of its features are off.")
+        for pod in pods:
+            if not pod.can_pin:
+                raise Refusal(409, f"Pod {pod.id} cannot pin. `warmpod status` says what is off in it.")
         name = hashlib.sha256(f"{tenant_name(request.tenant)} {request.path} ".encode() + request.raw).hexdigest()[:12]
         pin = Pin(request.tenant, request.model, request.path, request.prompt_tokens, pods=None)
         if chosen:

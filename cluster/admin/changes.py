@@ -16,7 +16,8 @@ from cluster.index.mirror import Mirror
 from cluster.index.schema import EvictorState, Names, RouterState
 from cluster.router.refusal import Refusal
 
-CONFIRM_S, POLL_S = 300.0, 0.05  # a pod may have an adapter to download, and the evictor a store to scan
+CONFIRM_S = 300.0  # a pod may have an adapter to download, and the evictor a store to scan
+POLL_S = 0.05
 
 
 @dataclass

@@ -31,7 +31,9 @@ from cluster.router.records.usage import Usage
 from cluster.router.refusal import Refusal
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 
-CATCH_UP_S, POLL_S, POD_S = 2.0, 0.005, 60.0
+CATCH_UP_S = 2.0
+POLL_S = 0.005
+POD_S = 60.0
 
 
 @dataclass
@@ -121,7 +123,8 @@ class AdminEndpoints:
         return None
 
     async def _metrics(self, request: Request) -> Response:
-        status, infos = await self.status.read(), [pod.info for pod in self.mirror.pods.values()]
+        status = await self.status.read()
+        infos = [pod.info for pod in self.mirror.pods.values()]
         text = await metrics(self.http, infos, status, self.status.totals.counters)
         return Response(text, media_type="text/plain; version=0.0.4")
 

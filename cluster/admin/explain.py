@@ -78,11 +78,14 @@ class Explainer:
 
     def _limiting_group(self, request: RoutedRequest, info: PodInfo) -> str | None:
         """The kind of the cache group that stops the first prompt's hit, unless that is as long as a hit can be."""
-        fleet, prompts, layout = self.fleet, request.prompts(info.render_settings), info.layout
+        fleet = self.fleet
+        prompts = request.prompts(info.render_settings)
+        layout = info.layout
         holders = fleet.holders.get(layout) if layout else None
         if not (prompts and layout and holders and info.id in holders.bit_of and fleet.predicts(info)):
             return None
-        keys, tokens = prompts[0].keys.get(layout.scheme, []), prompts[0].tokens
+        keys = prompts[0].keys.get(layout.scheme, [])
+        tokens = prompts[0].tokens
         peers = fleet.peers(holders, info) & ~holders.mask_of(fleet.avoided)
         reaches = holders.reach_by_group(keys, tokens, info.id, fleet.stored_keys, fleet.namespaces(info), peers)
         if reaches[-1] == floor_to(tokens - 1, layout.match_tokens):

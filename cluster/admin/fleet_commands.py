@@ -31,10 +31,12 @@ class FleetCommands:
     runtime: Runtime
 
     async def scale(self, client: Request) -> dict[str, Any]:
-        text, group = client.query_params.get("pods", ""), self._group_named(client.query_params.get("group"))
+        text = client.query_params.get("pods", "")
+        group = self._group_named(client.query_params.get("group"))
         if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_PODS):
             raise Refusal(400, f"pods must be a whole number from 1 to {MAX_PODS:,}.")
-        pods, before = int(text), await self.runtime.target(group)
+        pods = int(text)
+        before = await self.runtime.target(group)
         if before.autoscales:
             raise Refusal(
                 409, f"The group {group} scales by itself. Change its `pods` and `max_pods`, and launch again."
@@ -68,7 +70,8 @@ class FleetCommands:
     async def reload(self, client: Request) -> dict[str, Any]:
         reread = await self.runtime.reread()
         grace_s = _seconds(client.query_params.get("grace_s"), reread.config.key_grace_s)
-        keyring, adapters = self._new_keyring(reread.config), _adapters_by_group(reread)
+        keyring = self._new_keyring(reread.config)
+        adapters = _adapters_by_group(reread)
 
         def renew(control: ControlState) -> None:
             control.take_keys(succeed(self.access.keyring, keyring, grace_s))

@@ -43,7 +43,8 @@ def _by_pod(texts: dict[str, str]) -> str:
     headings: defaultdict[str, dict[str, str]] = defaultdict(dict)
     samples: defaultdict[str, list[str]] = defaultdict(list)
     for pod, text in texts.items():
-        family, label = "", 'pod="{}"'.format(pod.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n"))
+        family = ""
+        label = 'pod="{}"'.format(pod.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n"))
         for line in text.split("\n"):
             if line.startswith(("# HELP ", "# TYPE ")):
                 _, kind, family, *_ = line.split(" ")
@@ -57,12 +58,17 @@ class _Ours:
     """Series with no `pod` label count the pods that are gone too."""
 
     def __init__(self, status: dict[str, Any], totals: Counters, texts: dict[str, str]) -> None:
-        self._status, self._totals, self._texts = status, totals, texts
+        self._status = status
+        self._totals = totals
+        self._texts = texts
 
     def collect(self) -> Iterator[Metric]:
-        status, totals, pods = self._status, self._status["totals"], self._status["pods"]
+        status = self._status
+        totals = self._status["totals"]
+        pods = self._status["pods"]
         for kind in ("hit", "query"):
-            name, meaning = f"{kind}_tokens", "found in" if kind == "hit" else "looked up in"
+            name = f"{kind}_tokens"
+            meaning = "found in" if kind == "hit" else "looked up in"
             yield _family(
                 f"{name}_total", f"Prompt tokens {meaning} a tier.", "tier", {t: totals[t][name] for t in TIERS}
             )
@@ -83,7 +89,8 @@ class _Ours:
         yield _family("split_requests_total", "Requests that were sent to a prefill pod first.", "result", results)
         tail = {(): split["tail_tokens"]}
         yield _family("split_tail_tokens_total", "Computed by decode pods after a prefill pod.", "", tail)
-        exact, compared = self._totals.exact_predictions, self._totals.predictions
+        exact = self._totals.exact_predictions
+        compared = self._totals.predictions
         yield _family("predictions_total", "Predicted hits.", "result", {"exact": exact, "wrong": compared - exact})
         error = {(): self._totals.prediction_error_tokens}
         yield _family("prediction_error_tokens_total", "Differences between predicted and actual hits.", "", error)

@@ -20,7 +20,8 @@ from cluster.index.mirror import Mirror
 from cluster.index.schema import SAMPLE_S, TOTALS, USAGE, Names
 from cluster.routing.reasons import LABELS
 
-HOUR_S, MAX_POINTS = 3600, 120
+HOUR_S = 3600
+MAX_POINTS = 120
 SHOWN_REQUESTS = 30
 UNAVAILABLE = dict.fromkeys(
     ["now", "since", "focus", "totals", "gone", "usage", "series", "recent", "advice", "events"]
@@ -36,7 +37,9 @@ class Choice:
 
 class Overview:
     def __init__(self, config: Config, redis: leases.Client, names: Names, mirror: Mirror, status: Status) -> None:
-        self._config, self._mirror, self._status = config, mirror, status
+        self._config = config
+        self._mirror = mirror
+        self._status = status
         self._history = History(redis, names)
 
     async def keep_history(self) -> None:
@@ -60,7 +63,9 @@ class Overview:
         return view
 
     async def _figures(self, choice: Choice, status: dict[str, Any], ever: dict[str, Counters]) -> dict[str, Any]:
-        history, pod, rows = self._history, choice.pod, status["pods"]
+        history = self._history
+        pod = choice.pod
+        rows = status["pods"]
         now = await history.now()
         ever = {row["id"]: Counters() for row in rows} | ever  # a pod that is starting has none yet
         long_gone = None if pod in ever else self._status.totals.records.get(pod)

@@ -8,7 +8,8 @@ from statistics import mean
 from cluster.index.event_log import ClusterEvent
 
 # After this long, a planned change that has not ended counts as a fault.
-PLANNED_PODS_S, PLANNED_ROUTERS_S = 1800, 180
+PLANNED_PODS_S = 1800
+PLANNED_ROUTERS_S = 180
 SATURATED_SHARE = 0.85  # of a core, which is about all that a router can use
 
 
@@ -20,7 +21,8 @@ class Shortage:
 
 def pods_are_changing(group: str, events: Iterable[ClusterEvent], is_draining: bool) -> bool:
     """Whether a drain, a rollout or a new number explains what a group lacks. `events` begin with the newest."""
-    replacements, is_planned = 0, is_draining
+    replacements = 0
+    is_planned = is_draining
     for event in events:
         if time.time() - event.at > PLANNED_PODS_S:
             break
@@ -41,8 +43,8 @@ def routers_are_changing(events: Iterable[ClusterEvent]) -> bool:
     return any(each.kind == "router_stopped" and time.time() - each.at < PLANNED_ROUTERS_S for each in events)
 
 
-def routers_bottleneck(cpu_shares: list[float], most_routers: int) -> list[str]:
+def routers_bottleneck(cpu_shares: list[float], router_limit: int) -> list[str]:
     if not cpu_shares or (share := mean(cpu_shares)) < SATURATED_SHARE:
         return []
-    remedy = "More are being added" if len(cpu_shares) < most_routers else "Raise `max_routers` to allow more"
+    remedy = "More are being added" if len(cpu_shares) < router_limit else "Raise `max_routers` to allow more"
     return [f"The routers are the bottleneck: each of the {len(cpu_shares)} uses {share:.0%} of a core. {remedy}."]

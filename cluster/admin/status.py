@@ -55,15 +55,21 @@ class Status:
         warmer: Warmer,
     ) -> None:
         self.is_current = False  # the last reading reached Redis
-        self._counts, self._warmer = counts, warmer
+        self._counts = counts
+        self._warmer = warmer
         self._usage = lease.journal.usage
-        self._config, self._redis, self._names, self._fleet, self._lease = config, redis, names, fleet, lease
+        self._config = config
+        self._redis = redis
+        self._names = names
+        self._fleet = fleet
+        self._lease = lease
         self.totals = Totals(redis, names)
         self._store_totals = Totals(redis, names.of_store)
         self._was_ready = False
 
     async def read(self) -> dict[str, Any]:
-        fleet, reading = self._fleet, await self._read_index()
+        fleet = self._fleet
+        reading = await self._read_index()
         await self._usage.read_totals()  # after the routers have said whether they have any left to save
         routers = reading.routers.values()
         # The mirror may not have polled since a pod's death.
@@ -83,7 +89,7 @@ class Status:
         notices += _unpaired_roles(ready)
         notices += dict.fromkeys(problem for router in routers for problem in router.problems)
         notices += routers_bottleneck(
-            [router.cpu_share for router in routers if router.ready], self._config.most_routers
+            [router.cpu_share for router in routers if router.ready], self._config.router_limit
         )
         notices += [evictor.problem for evictor in reading.evictors.values() if evictor.problem]
         pins = pin_rows(self._warmer)
@@ -177,13 +183,14 @@ class Status:
     def _missing_others(self, reading: _Reading, ready: list[PodInfo]) -> list[Shortage]:
         if reading.error:
             return []
-        config, routers = self._config, reading.routers.values()
+        config = self._config
+        routers = reading.routers.values()
         shortages = []
         is_planned = routers_are_changing(reading.events)
         count = sum(each.ready and all(info.id in each.applied for info in ready) for each in routers)
-        if count < config.least_routers:
-            all_live = len(routers) >= config.least_routers  # and catching up with a new pod
-            shortages.append(Shortage(f"{count} of {config.least_routers} routers are ready.", all_live or is_planned))
+        if count < config.min_routers:
+            all_live = len(routers) >= config.min_routers  # and catching up with a new pod
+            shortages.append(Shortage(f"{count} of {config.min_routers} routers are ready.", all_live or is_planned))
         if config.store and not reading.evictors:
             shortages.append(Shortage("The store's evictor is not ready.", is_planned))
         return shortages
@@ -205,7 +212,8 @@ class Status:
         )
 
     def _row(self, pod: MirroredPod) -> dict[str, Any]:
-        info, progress = pod.info, self.totals.records.get(pod.info.id)
+        info = pod.info
+        progress = self.totals.records.get(pod.info.id)
         load = self._fleet.known_load(pod)
         return {
             "id": info.id,
@@ -258,7 +266,8 @@ def _place(info: PodInfo) -> tuple[str, int]:
 
 
 def _pool(pod: MirroredPod) -> dict[str, Any] | None:
-    pool, engine = pod.info.pool, pod.latest.engine
+    pool = pod.info.pool
+    engine = pod.latest.engine
     if pool is None:
         return None
     return {

@@ -105,7 +105,9 @@ class Warmer:
 
     async def _send(self, prompt: RoutedRequest, pod: PodInfo, pin: str | None) -> Summary | None:
         request = copy.copy(prompt)
-        request.pinned, request.billed, request.renderings = pod.id, False, {}
+        request.pinned = pod.id
+        request.billed = False
+        request.renderings = {}
         request.pin = PinHint(pin, self.pin_share, _version(pod, request.model)) if pin else None
         answer: list[Message] = []
 

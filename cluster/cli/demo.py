@@ -13,7 +13,8 @@ from cluster.errors import WarmpodError
 from cluster.launch.waiting import base_url, call
 
 WORDS = ("cache", "prefix", "block", "state", "router", "pod", "token", "layer", "warm", "cold", "hit", "chat")
-CHATS, TURNS = 4, 4
+CHATS = 4
+TURNS = 4
 SETTLE_S = 10
 
 
@@ -35,7 +36,8 @@ def writing_model(folder: str) -> Iterator[Callable[[], None]]:
 
 def send_traffic(config: Config, model: str, say: Callable[[str], None]) -> dict[str, Any]:
     """Returns the cluster's status afterwards."""
-    rng, url = random.Random(0), base_url(config)
+    rng = random.Random(0)
+    url = base_url(config)
 
     def message(role: str, words: int) -> dict[str, str]:
         return {"role": role, "content": " ".join(rng.choices(WORDS, k=words))}

@@ -11,7 +11,8 @@ from cluster.pod.supervisor.log_files import OFFSET_HEADER, LogPart, read_log
 
 
 def print_log(remote: Remote, pod: str, follow: bool) -> None:
-    offset, alive = 0, follow
+    offset = 0
+    alive = follow
     while True:
         try:
             with remote.open(f"/warmpod/pods/{quote(pod, safe='')}/log?offset={offset}") as reply:
@@ -20,7 +21,8 @@ def print_log(remote: Remote, pod: str, follow: bool) -> None:
             left = Path(default_log_dir(), f"{pod}.log").expanduser()  # by a `serve` on this machine that has ended
             if not left.is_file():
                 raise
-            part, alive = read_log(str(left), offset), False
+            part = read_log(str(left), offset)
+            alive = False
         if part.offset > offset:
             print(f"warmpod: {part.offset - offset:,} older bytes of this log have been deleted.", file=sys.stderr)
         sys.stdout.buffer.write(part.data)

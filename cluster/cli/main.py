@@ -192,7 +192,8 @@ def logs(
 @app.command()
 def verify(url: Url = LOCAL_URL, key: AdminKey = None) -> None:
     """Check exact hits, restores and output on each pod of a live cluster."""
-    table, failed = new_table(("Pod", "Check", "Result", "Detail"), text_columns=4), False
+    table = new_table(("Pod", "Check", "Result", "Detail"), text_columns=4)
+    failed = False
     for result in run_checks(Remote(url, key)):
         say(f"{result.pod}: {result.check}")
         table.add_row(

@@ -35,7 +35,8 @@ class NoCluster(WarmpodError):
 
 class Remote:
     def __init__(self, url: str, key: str | None) -> None:
-        self._url, self._key = url, key
+        self._url = url
+        self._key = key
         self._base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
     @contextmanager

@@ -15,7 +15,7 @@ from typer import Argument, Option
 from cluster.cli.table import new_console, new_table
 from cluster.errors import WarmpodError, say
 from cluster.sim import plot as plotting
-from cluster.sim.arrivals import ARRIVING_S, LONGEST_PAUSE_S
+from cluster.sim.arrivals import ARRIVING_S, MAX_PAUSE_S
 from cluster.sim.policies import NAMED, POLICIES
 from cluster.sim.replay import P90_GOAL_S, check_fit, check_roles_can_restore
 from cluster.sim.setup import Setup
@@ -76,13 +76,12 @@ def simulate(
     unknown = set(policy or ()) - NAMED.keys()
     if unknown:
         raise WarmpodError(f"No policy is named {min(unknown)}. There are: {', '.join(NAMED)}")
-    policies, rate = [each for each in POLICIES if not policy or each.name in policy], rate or study.usual_rate
+    policies = [each for each in POLICIES if not policy or each.name in policy]
+    rate = rate or study.usual_rate
     title = f"Simulated: {rate:.3g} requests/s" + ("" if size else f" on {pods} pods")
     say(f"{title}. Requests arrive on time, however slow the answers before them.")
     if not study.trace.timed:
-        say(
-            f"Conversations start at random for {ARRIVING_S} s, share nothing, and pause for up to {LONGEST_PAUSE_S} s."
-        )
+        say(f"Conversations start at random for {ARRIVING_S} s, share nothing, and pause for up to {MAX_PAUSE_S} s.")
     if prefill_pods:
         with_roles = " and ".join(each.name for each in POLICIES if each.peers)
         say(f"For {with_roles}, {prefill_pods} of the pods only prefill. Other policies have no roles.")
@@ -111,8 +110,8 @@ def _check_goal(tbt_goal_s: float, setup: Setup, searches: bool) -> None:
         raise WarmpodError("--tbt-goal-s needs --size or --capacity")
     if not isfinite(tbt_goal_s):
         raise WarmpodError("--tbt-goal-s must be a finite number")
-    if tbt_goal_s <= (least_s := setup.step_s + setup.request_step_s):
-        raise WarmpodError(f"--tbt-goal-s must be above {least_s:g}, which a step takes with one request")
+    if tbt_goal_s <= (min_s := setup.step_s + setup.request_step_s):
+        raise WarmpodError(f"--tbt-goal-s must be above {min_s:g}, which a step takes with one request")
 
 
 def _print_rows(rows: list[dict[str, Any]]) -> None:
@@ -136,7 +135,8 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
 def _print_sizes(sizes: list[dict[str, Any]], pod_tokens: int) -> None:
     table = new_table(("Host memory", f"Pods for a P90 TTFT under {P90_GOAL_S:g} s", "Its tokens in all"), 1)
     for each in sizes:
-        ratio, pods = each["host_ratio"], each["pods"]
+        ratio = each["host_ratio"]
+        pods = each["pods"]
         table.add_row(
             f"{ratio}x the devices'", str(pods or "no number"), f"{ratio * pods * pod_tokens:,}" if pods else ""
         )
@@ -171,6 +171,7 @@ def _fleet_fields(fleet: SizedFleet | None) -> dict[str, Any]:
 def _fleet_cells(fleet: SizedFleet | None) -> list[str]:
     if fleet is None:
         return ["no number"]
-    setup, result = fleet.setup, fleet.result
+    setup = fleet.setup
+    result = fleet.result
     counts = map(str, (setup.pods, setup.prefill_pods, setup.step_tokens))
     return [*counts, f"{result.hit_rate:.1%}", f"{result.ttft_p90_s:.3f} s", f"{result.tbt_p99_s:.3f} s"]

@@ -55,7 +55,8 @@ def status_view(status: dict[str, Any]) -> Group:
     for pod in status["pods"]:
         table.add_row(Text(pod["id"]), _state(pod), str(pod["in_flight"]), *_rates(pod))
     table.add_row("total", status["state"], "", *_rates(status["totals"]), style="bold")
-    lines, warnings = _computed(status["totals"]["computed"]), []
+    lines = _computed(status["totals"]["computed"])
+    warnings = []
     if store := status["store"]:
         lines.append(f"Shared store: {store['used_bytes'] / 2**20:,.0f} of {store['budget_bytes'] / 2**20:,.0f} MiB")
     for members in status["restore_groups"]:
@@ -78,7 +79,8 @@ def status_view(status: dict[str, Any]) -> Group:
 
 
 def print_explanation(answer: dict[str, Any]) -> None:
-    table, console = new_table(("Pod", "Limiting group", "Hit", "On the device", "Queued", "Cost"), 2), new_console()
+    table = new_table(("Pod", "Limiting group", "Hit", "On the device", "Queued", "Cost"), 2)
+    console = new_console()
     for pod in answer["pods"]:
         tokens = (str(pod[name]) for name in ("hit_tokens", "local_tokens", "queued_tokens"))
         table.add_row(pod["id"], pod["limiting_group"] or "none", *tokens, f"{pod['cost_s']:.3f} s")
@@ -150,6 +152,7 @@ def _computed(tokens: dict[str, int]) -> list[str]:
 def _rates(figures: dict[str, Any]) -> list[str]:
     cells = []
     for tier in ("hbm", "external"):
-        hit, query = figures[tier]["hit_tokens"], figures[tier]["query_tokens"]
+        hit = figures[tier]["hit_tokens"]
+        query = figures[tier]["query_tokens"]
         cells += [f"{hit / query if query else 0:.2%}", f"{hit}/{query}"]
     return cells

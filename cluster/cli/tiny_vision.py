@@ -5,9 +5,13 @@ from typing import Any
 
 import transformers
 
-START, END, IMAGE, VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
+START = "<|vision_start|>"
+END = "<|vision_end|>"
+IMAGE = "<|image_pad|>"
+VIDEO = "<|video_pad|>"
 PATCH_PIXELS = 16  # a token stands for two by two patches
-MIN_TOKENS, MAX_TOKENS = 4, 1024  # of an image
+MIN_TOKENS = 4  # of an image
+MAX_TOKENS = 1024
 TEXT_CONTENT = r"""{{- '<|im_start|>' + message.role + '\n' + (message.content or '') }}"""
 CONTENT_IN_PARTS = r"""{{- '<|im_start|>' + message.role + '\n' }}
     {%- if message.content is string %}{{ message.content }}

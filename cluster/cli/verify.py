@@ -62,7 +62,9 @@ def verify(remote: Remote) -> Iterator[CheckResult]:
 
 class _Checks:
     def __init__(self, remote: Remote, pod: dict[str, Any]) -> None:
-        self._remote, self._pod, self._id = remote, pod, pod["id"]
+        self._remote = remote
+        self._pod = pod
+        self._id = pod["id"]
         self._random = random.Random(0)
         # Room for a branch, an extension and an answer.
         self._span = min(max(pod["block_tokens"], 128), (pod["context_tokens"] - 128) // 3)
@@ -104,12 +106,14 @@ class _Checks:
         return None
 
     def _exact_hits(self) -> CheckResult:
-        span, salt = self._span, secrets.token_hex(8)
+        span = self._span
+        salt = secrets.token_hex(8)
         first = self._tokens(2 * span + 40)
         branches = [first[: span + 8] + self._tokens(span) for _ in range(3)]
         prompts = [first, first, first + self._tokens(span // 2), *branches, first[:span], first[: span + 1], first]
         answers = [self._ask(prompt, salt) for prompt in prompts]
-        exact, hits = sum(each.predicted == each.cached for each in answers), sum(each.cached for each in answers)
+        exact = sum(each.predicted == each.cached for each in answers)
+        hits = sum(each.cached for each in answers)
         detail = f"{exact} of {len(answers)} predictions exact, {hits} tokens hit"
         return CheckResult(self._id, "exact hits", exact == len(answers) and hits > 0, detail)
 

@@ -24,7 +24,8 @@ def watch_status(remote: Remote, as_json: bool) -> None:
                 status = remote.status()
                 view = status_view(status)
             except WarmpodError as error:
-                status, view = {"error": str(error)}, Text(f"{error}. Trying again.", "yellow")
+                status = {"error": str(error)}
+                view = Text(f"{error}. Trying again.", "yellow")
             if as_json:
                 print(json.dumps(status), flush=True)
             elif console.is_terminal:

@@ -17,8 +17,10 @@ DRIVER_PATHS = (
 CONTAINER_OPTIONS = ("--privileged", "--volume=/dev:/dev", *(f"--volume={path}:{path}:ro" for path in DRIVER_PATHS))
 
 CONTEXT_TOKENS_310P = 16384  # the attention mask can be its square
-KERNEL_BLOCKS_310P, MOST_BLOCK_ELEMENTS_310P = (128, 64), 16384  # block x head size
-GRAPH_FLAGS, GRAPH_MODE_310P = ("--compilation-config", "-cc"), "FULL_DECODE_ONLY"
+KERNEL_BLOCKS_310P = (128, 64)
+MAX_BLOCK_ELEMENTS_310P = 16384  # block x head size
+GRAPH_FLAGS = ("--compilation-config", "-cc")
+GRAPH_MODE_310P = "FULL_DECODE_ONLY"
 SWITCHES_REFUSED_BY_310P = {
     "--kv-transfer-config": "KV connectors",
     "--kv-offloading-size": "KV connectors",
@@ -58,7 +60,7 @@ def refusals_of_310p(flags: list[str], model_settings: dict[str, Any], ranks: in
         yield f"has no speculation but MTP, so not {method}"
     if model_settings.get("kv_lora_rank"):
         yield "has no MLA, and this model uses it"
-    if (model_settings.get("head_dim") or 0) * min(KERNEL_BLOCKS_310P) > MOST_BLOCK_ELEMENTS_310P:
+    if (model_settings.get("head_dim") or 0) * min(KERNEL_BLOCKS_310P) > MAX_BLOCK_ELEMENTS_310P:
         yield f"has no attention kernel for heads of size {model_settings['head_dim']}"
     block = flag_value(flags, "--block-size") or ""
     if block.isdecimal() and int(block) % min(KERNEL_BLOCKS_310P):

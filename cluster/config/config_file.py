@@ -66,7 +66,8 @@ class _YamlLoader(yaml.SafeLoader):
 
 def _keep_line_ends(flags: yaml.ScalarNode) -> None:
     """A comment among flags ends with its line, and most of YAML's styles join the lines."""
-    start, end = flags.start_mark, flags.end_mark
+    start = flags.start_mark
+    end = flags.end_mark
     if flags.style == "|" or start.line == end.line or not re.search(r"(^|\s)#", flags.value):
         return
     if flags.style != ">":
@@ -95,7 +96,8 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
     """The file's settings, with `overrides` on top. Overriding `vllm_flags` follow those of the file."""
     settings, where = (_read(path), f"{path}: ") if path else ({}, "")
     try:
-        flags, more = flag_words(settings.get("vllm_flags")), flag_words(overrides.get("vllm_flags"))
+        flags = flag_words(settings.get("vllm_flags"))
+        more = flag_words(overrides.get("vllm_flags"))
     except ValueError as error:
         raise WarmpodError(f"{where}vllm_flags: {error}") from error
     settings |= {key: value for key, value in overrides.items() if value is not None}

@@ -79,7 +79,8 @@ def device_of(group: Group) -> Device:
 def node_share(config: Config, group: Group) -> dict[str, Any]:
     """What a pod takes of each of its nodes, as the options of a Ray actor."""
     options: dict[str, Any] = {"num_cpus": 0}
-    resources, count = dict(group.resources), devices_per_node(group.flags) / config.pods_per_gpu
+    resources = dict(group.resources)
+    count = devices_per_node(group.flags) / config.pods_per_gpu
     if device_of(group).resource == "GPU":
         options["num_gpus"] = count
     elif resource := device_of(group).resource:
@@ -95,7 +96,8 @@ def actor_options(config: Config, group: Group) -> dict[str, Any]:
 
 def placement_options(config: Config, group: Group) -> dict[str, Any]:
     """Of a Serve deployment. Ray reserves all of a pod's nodes, or none."""
-    nodes, share = nodes_per_pod(group.flags), node_share(config, group)
+    nodes = nodes_per_pod(group.flags)
+    share = node_share(config, group)
     if nodes == 1:
         return {}
     bundle = share.get("resources", {}) | ({"GPU": share["num_gpus"]} if "num_gpus" in share else {})
@@ -142,7 +144,8 @@ def _model_settings(model: str) -> dict[str, Any]:
 
 
 def _cpu_profile(group: Group, node_pods: int) -> Profile:
-    given, defaults = flag_names(group.flags), []
+    given = flag_names(group.flags)
+    defaults = []
     environment: dict[str, str] = {}
     if not given & {"--enforce-eager", "--no-enforce-eager"}:
         defaults += ["--enforce-eager"]  # compiling takes minutes on a CPU, and needs a C++ compiler

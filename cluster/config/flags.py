@@ -54,12 +54,12 @@ TOKEN_FLAGS = (*SHARED_FLAGS, "--anthropic-disabled-thinking-effort", "--reasoni
 FILE_FLAGS = {"--chat-template", "--tokenizer", "--lora-modules", "--tool-parser-plugin", "--reasoning-parser-plugin"}
 _OTHER_FLAGS = """
     --block-size --compilation-config --data-parallel-size --decode-context-parallel-size --distributed-executor-backend
-    --dtype --enable-expert-parallel --enable-prefix-caching --enable-sleep-mode --enforce-eager --gpu-memory-utilization
-    --headless --hf-token --kv-cache-dtype --kv-cache-memory-bytes --kv-offloading-size --kv-transfer-config
-    --mamba-block-size --mamba-cache-dtype --mamba-ssm-cache-dtype --master-addr --master-port --max-model-len --nnodes
-    --no-enable-auto-tool-choice --no-enable-prefix-caching --no-enforce-eager --node-rank --pipeline-parallel-size
-    --prefill-context-parallel-size --prefix-match-unit --quantization --spec-method --speculative-config
-    --tensor-parallel-size
+    --dtype --enable-expert-parallel --enable-prefix-caching --enable-sleep-mode --enforce-eager
+    --gpu-memory-utilization --headless --hf-token --kv-cache-dtype --kv-cache-memory-bytes --kv-offloading-size
+    --kv-transfer-config --mamba-block-size --mamba-cache-dtype --mamba-ssm-cache-dtype --master-addr --master-port
+    --max-model-len --nnodes --no-enable-auto-tool-choice --no-enable-prefix-caching --no-enforce-eager --node-rank
+    --pipeline-parallel-size --prefill-context-parallel-size --prefix-match-unit --quantization --spec-method
+    --speculative-config --tensor-parallel-size
 """
 SECOND_NAMES = {  # from vLLM 0.35 (utils/argparse_utils.py)
     "--device-memory-utilization": "--gpu-memory-utilization",
@@ -98,7 +98,8 @@ def flag_names(flags: list[str]) -> set[str]:
 
 def flag_of_each_word(flags: list[str]) -> list[str]:
     """The name, as written, of the flag that each word is or follows. It is empty before the first flag."""
-    names, name = [], ""
+    names = []
+    name = ""
     for word in flags:
         if re.fullmatch(r"--?[A-Za-z][\w-]*", written_name(word)):
             name = written_name(word)
@@ -159,7 +160,8 @@ def _json(text: str | None) -> Any:
 
 def map_files(flags: list[str], place: Callable[[str], str]) -> list[str]:
     """Passes each value that may name a file through `place`. It may follow a `NAME=`."""
-    words, flag = [], set[str]()
+    words = []
+    flag = set[str]()
     for word in flags:
         flag = flag_names([word]) or flag
         name, equals, value = word.rpartition("=")

@@ -107,12 +107,12 @@ class Group(PodGroup):
         return self.model_flags + self.vllm_flags
 
     @property
-    def least_pods(self) -> int:
+    def min_pods(self) -> int:
         return self.pods or 1
 
     @property
-    def most_pods(self) -> int:
-        return self.max_pods or self.least_pods
+    def pod_limit(self) -> int:
+        return self.max_pods or self.min_pods
 
 
 class Autoscaling(_Section):
@@ -281,7 +281,7 @@ class Config(_Pods):
             raise ValueError("tenants: a key can belong to only one tenant, and cannot be the API or admin key as well")
         if self.view_key in keys:
             raise ValueError("view_key: it must differ from every other key")
-        if self.most_routers < self.least_routers:
+        if self.router_limit < self.min_routers:
             raise ValueError("`max_routers` is below `routers`, which is the least")
         check_servers(self.store_urls)
         if self.redis in self.store_urls:
@@ -305,11 +305,11 @@ class Config(_Pods):
             raise WarmpodError(str(error)) from error
 
     @property
-    def least_routers(self) -> int:
+    def min_routers(self) -> int:
         return self.routers or 1
 
     @property
-    def most_routers(self) -> int:
+    def router_limit(self) -> int:
         """`routers` alone fixes their number."""
         return self.max_routers or self.routers or MAX_ROUTERS
 
@@ -356,7 +356,7 @@ class Config(_Pods):
 
     @property
     def wanted_pods(self) -> int:
-        return sum(group.least_pods for group in self.groups)
+        return sum(group.min_pods for group in self.groups)
 
 
 def _inherit(cluster: Config, model: Model, group: PodGroup) -> Group:

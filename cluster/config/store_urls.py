@@ -17,9 +17,11 @@ def server_name(url: str) -> str:
     """It has no password, so it can be shown, and keys stay where they are when the password changes."""
     parts = urlsplit(url)
     if parts.scheme == "unix":
-        address, database = parts.path, ""
+        address = parts.path
+        database = ""
     else:
-        address, database = parts.netloc.rpartition("@")[2].lower(), parts.path.strip("/")
+        address = parts.netloc.rpartition("@")[2].lower()
+        database = parts.path.strip("/")
         address += "" if re.search(r":[^\]]+$", address) else ":6379"
     database = parse_qs(parts.query).get("db", [database])[0]
     return address if database in ("", "0") else f"{address}/{database}"

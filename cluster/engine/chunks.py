@@ -64,7 +64,8 @@ def _keep_exports_from_the_live_state(scheduler: Any) -> None:
 
     def clip(request: Any, start: int, tokens: int) -> int:
         tokens = int(reserve(request, start, tokens))
-        end, first_end = start + tokens, floor_to(start - 1, block) + 2 * block
+        end = start + tokens
+        first_end = floor_to(start - 1, block) + 2 * block
         if request.status == RequestStatus.RUNNING and first_end < end <= first_end + block:
             return first_end - start if end < _prefill_end(request) else tokens
         return tokens
@@ -84,7 +85,8 @@ class ChunkEnds:
     """
 
     def __init__(self, scheduler: Any, exporting: list[Any]) -> None:
-        self._block, self._unit = scheduler.cache_config.block_size, scheduler.hash_block_size
+        self._block = scheduler.cache_config.block_size
+        self._unit = scheduler.hash_block_size
         self._alignment = scheduler.mamba_prefill_checkpoint_alignment if exporting else 0
         self._export = 0, 0  # the start of the chunk that is allocated next, and the position that it exports
         self._split = replace_name(scheduler, "_mamba_block_aligned_split", self._chunk_tokens)
@@ -93,10 +95,12 @@ class ChunkEnds:
 
     def _chunk_tokens(self, request: Any, tokens: int, local_tokens: int = 0, external_tokens: int = 0) -> int:
         start: int = request.num_computed_tokens + local_tokens + external_tokens
-        self._export, request.warmpod_exported = (0, 0), 0
+        self._export = (0, 0)
+        request.warmpod_exported = 0
         if start >= _prefill_end(request):
             return tokens
-        limit, tail = start + tokens, self._movable_tail(request, start)
+        limit = start + tokens
+        tail = self._movable_tail(request, start)
         if tail:
             self._ask_for_export_below(tail, request, start)
         end = self._next_stop(request, start, limit)
@@ -104,7 +108,8 @@ class ChunkEnds:
         # With speculation, a block edge among a prompt's last tokens has no hash yet to cache a state under.
         has_hash = end <= len(request.block_hashes) * self._unit
         if is_checkpoint and has_hash and self._can_export(start, end):
-            self._export, request.warmpod_exported = (start, end), end
+            self._export = (start, end)
+            request.warmpod_exported = end
             end = self._next_stop(request, end, limit)
         if end == tail and tail - (request.warmpod_exported or start) < self._alignment:
             end = self._next_stop(request, tail, limit)

@@ -35,7 +35,8 @@ class EventTap:
 
     def take(self) -> tuple[list[Event], int]:
         """Also returns how many could not be read. The device's contents are then taken from the pool itself."""
-        events, unreadable = [], 0
+        events = []
+        unreadable = 0
         for raw in self.waiting:
             try:
                 events += self._read(raw)

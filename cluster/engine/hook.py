@@ -22,7 +22,8 @@ from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
 def pod_channel(rank: int) -> Send:
     """An ordered channel to the pod's server process. Its queue has no limit, so sending neither blocks nor drops."""
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
-    socket.sndhwm, socket.linger = 0, 0
+    socket.sndhwm = 0
+    socket.linger = 0
     socket.connect(os.environ[HOOK_ADDRESS_VARIABLE].splitlines()[rank])
     return lambda message: socket.send(msgpack.encode(message))
 

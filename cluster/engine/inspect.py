@@ -38,7 +38,8 @@ def read_layout(scheduler: Any) -> Layout:
     if (algorithm := scheduler.cache_config.prefix_caching_hash_algo) != HASH_ALGORITHM:
         raise Unsupported(f"it hashes with {algorithm}, not {HASH_ALGORITHM}")
     if _rule_owner(coordinator) == "UnitaryKVCacheCoordinator":
-        match_tokens, lookups = coordinator.block_size, [[0]]
+        match_tokens = coordinator.block_size
+        lookups = [[0]]
     elif _rule_owner(coordinator) == "HybridKVCacheCoordinator":
         match_tokens = coordinator._cache_hit_alignment_tokens
         lookups = [group.group_ids for group in coordinator.attention_groups]
@@ -106,7 +107,8 @@ def probe_keys(scheme: Scheme) -> tuple[int, ...]:
 def pool_snapshot(pool: Any) -> list[Event]:
     """The events that rebuild the block pool's contents, with one entry for each copy of a key."""
     keys: defaultdict[int, list[int]] = defaultdict(list)
-    group_of, hash_of = kv_cache_utils.get_group_id, kv_cache_utils.get_block_hash
+    group_of = kv_cache_utils.get_group_id
+    hash_of = kv_cache_utils.get_block_hash
     further_entries = pool.cached_block_hashes_by_block
     for block in pool.blocks:
         if block.block_hash is not None:

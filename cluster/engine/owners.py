@@ -15,7 +15,9 @@ class BlockOwners:
 
     def __init__(self, scheduler: Any, layout: Layout, on_swept: Callable[[], None]) -> None:
         manager = scheduler.kv_cache_manager
-        self._scheduler, self._pool, self._on_swept = scheduler, manager.block_pool, on_swept
+        self._scheduler = scheduler
+        self._pool = manager.block_pool
+        self._on_swept = on_swept
         self.pins = PinnedBlocks(self._pool, layout)
         self._tags: list[bytes | None] = [None] * self._pool.num_gpu_blocks
         self._allocating: bytes | None = None
@@ -27,7 +29,8 @@ class BlockOwners:
         self._free = replace_name(scheduler, "_free_blocks", self._end)
 
     def add(self, request: Any, scheduler_hints: SchedulerHints) -> None:
-        request.warmpod_owner, request.warmpod_pin = owner_tag(scheduler_hints.tenant), scheduler_hints.pin
+        request.warmpod_owner = owner_tag(scheduler_hints.tenant)
+        request.warmpod_pin = scheduler_hints.pin
         if self._purges.cover(request.warmpod_owner):
             self._purged_requests.add(request.request_id)
 

@@ -14,7 +14,7 @@ from cluster.protocol.heartbeat import Heartbeat
 # The engine waits when the server is behind by more than both of these.
 AHEAD_STEPS = 4
 AHEAD_S = 0.25
-LONGEST_WAIT_S = 1.0  # for one step: the engine takes aborts and signals only between steps
+MAX_WAIT_S = 1.0  # for one step: the engine takes aborts and signals only between steps
 POLL_S = 0.002
 
 
@@ -27,7 +27,7 @@ class Pace:
         self._unread.extend(batch.timestamp for batch in batches if batch.outputs)
 
     def wait(self) -> None:
-        deadline = time.monotonic() + LONGEST_WAIT_S
+        deadline = time.monotonic() + MAX_WAIT_S
         while self._is_ahead() and time.monotonic() < deadline:
             time.sleep(POLL_S)
 

@@ -16,7 +16,8 @@ class PinnedBlocks:
     def __init__(self, pool: Any, layout: Layout) -> None:
         self.states: dict[str, PinState] = {}
         self.changed = False
-        self._pool, self._layout = pool, layout
+        self._pool = pool
+        self._layout = layout
         self._by_pin: dict[str, set[int]] = {}
         self._block_ids: set[int] = set()
 
@@ -29,7 +30,7 @@ class PinnedBlocks:
             for block_hash in block_hashes
             for block in self._pool.get_cached_block(block_hash, group.engine_groups) or ()
         }
-        fits = len(self._block_ids | block_ids) <= pin.most_share * self._pool.num_gpu_blocks
+        fits = len(self._block_ids | block_ids) <= pin.max_share * self._pool.num_gpu_blocks
         if fits:
             self._by_pin[pin.name] = block_ids
             self._block_ids |= block_ids

@@ -14,7 +14,9 @@ class Placer:
     """A request's positions are in its `warmpod_checkpoints`."""
 
     def __init__(self, manager: Any, layout: Layout) -> None:
-        self._layout, self._pool, coordinator = layout, manager.block_pool, manager.coordinator
+        self._layout = layout
+        self._pool = manager.block_pool
+        coordinator = manager.coordinator
         self._managers = [
             (group.kind, coordinator.single_type_managers[each])
             for group in layout.groups
@@ -59,7 +61,8 @@ class Placer:
     def _cache_group(
         self, cache: Callable[..., None], kind: str, chunk_end: int, request: Any, *args: Any, **options: Any
     ) -> None:
-        positions, block = request.warmpod_checkpoints, self._layout.block_tokens
+        positions = request.warmpod_checkpoints
+        block = self._layout.block_tokens
         on_edges = (at for at in positions if at % block == 0)
         options["replay_boundaries"] = (*options["replay_boundaries"], *on_edges)
         if kind == "mamba" and chunk_end % block and chunk_end in positions:
@@ -74,7 +77,8 @@ class Placer:
     @contextmanager
     def _ending_at(self, request: Any, position: int) -> Iterator[None]:
         """vLLM keeps entries inside a block only where a prompt ends (`_cache_partial_tail_block`)."""
-        tokens, layout = request.num_prompt_tokens, self._layout
+        tokens = request.num_prompt_tokens
+        layout = self._layout
         request.num_prompt_tokens = position + dropped_tokens(layout) + (not layout.scheme.lookahead_tokens)
         try:
             yield

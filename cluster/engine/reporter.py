@@ -29,7 +29,8 @@ SIGN_OF_LIFE_S = 1.0
 
 class Reporter:
     def __init__(self, scheduler: Any, send: Send) -> None:
-        self._scheduler, self._send = scheduler, send
+        self._scheduler = scheduler
+        self._send = send
         self._load = EngineLoad()
         self._speed = Speedometer()
         self._tap: EventTap | None = None
@@ -91,15 +92,19 @@ class Reporter:
     def begin_self_test(self) -> None:
         if self._tiers:
             connector = self._scheduler.connector
-            self._real_tiers, self._tiers = self._tiers, connector.open_scratch_tiers(self._hello.layout)
+            scratch_tiers = connector.open_scratch_tiers(self._hello.layout)
+            self._real_tiers = self._tiers
+            self._tiers = scratch_tiers
             connector.use_tiers(self._tiers)
 
     def end_self_test(self) -> None:
         """Forgets what the self-test stored and measured. The reports after this second hello are a fresh pod's."""
         if self._real_tiers:
-            self._tiers, self._real_tiers = self._real_tiers, None
+            self._tiers = self._real_tiers
+            self._real_tiers = None
             self._scheduler.connector.use_tiers(self._tiers)
-        self._load, self._speed = EngineLoad(), Speedometer()
+        self._load = EngineLoad()
+        self._speed = Speedometer()
         self._greet()
 
     @property
@@ -116,7 +121,8 @@ class Reporter:
         self._speed.begin_step(time.monotonic())
 
     def end_step(self, step: Any, outputs: dict[int, Any]) -> None:
-        tokens, requests = step.total_num_scheduled_tokens, len(step.num_scheduled_tokens)
+        tokens = step.total_num_scheduled_tokens
+        requests = len(step.num_scheduled_tokens)
         prefilled = self._speed.end_step(time.monotonic(), tokens, requests)
         stats_by_request = {
             out.request_id: stats
@@ -179,7 +185,8 @@ class Reporter:
         )
 
     def _report(self, prefills: list[EndedPrefill]) -> None:
-        self._load.requests, self._reported_at = self._scheduler.get_num_unfinished_requests(), time.monotonic()
+        self._load.requests = self._scheduler.get_num_unfinished_requests()
+        self._reported_at = time.monotonic()
         self._load.prefill_tokens_per_s, self._load.decode_step_s = self._speed.read()
         self._measure_load()
         events, unreadable = self._tap.take() if self._tap else ([], 0)
@@ -187,7 +194,8 @@ class Reporter:
         if self._tiers:
             self._tiers.fill(report)
         if self.owners and self.owners.pins.changed:
-            report.pins, self.owners.pins.changed = self.owners.pins.states, False
+            report.pins = self.owners.pins.states
+            self.owners.pins.changed = False
         self._send(report)
 
 

@@ -18,7 +18,9 @@ RUNNABLE = (RequestStatus.WAITING, RequestStatus.RUNNING, RequestStatus.PREEMPTE
 
 class Steering:
     def __init__(self, scheduler: Any, layout: Layout) -> None:
-        self._scheduler, self._layout, self._order = scheduler, layout, Order[str](layout)
+        self._scheduler = scheduler
+        self._layout = layout
+        self._order = Order[str](layout)
         self._reorders = scheduler.policy.value == "fcfs"  # an operator's priorities win
         self._requests: dict[str, Any] = {}
         self._resting: set[str] = set()  # the prefills that this step leaves out
@@ -75,7 +77,8 @@ class Steering:
     @contextmanager
     def step(self, tokens_per_s: float) -> Iterator[None]:
         """Followers stay out of the queue while the scheduler reads it."""
-        scheduler, prefills = self._scheduler, self._order.prefills
+        scheduler = self._scheduler
+        prefills = self._order.prefills
         for name, prefill in list(prefills.items()):
             request = self._requests[name]
             prefill.done_tokens = request.num_computed_tokens or None

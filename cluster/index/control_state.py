@@ -67,7 +67,8 @@ class ControlCopy:
 
     def __init__(self, redis: leases.Client, names: Names, secret: str) -> None:
         self.current = ControlState()
-        self._redis, self._secret = redis, secret.encode()
+        self._redis = redis
+        self._secret = secret.encode()
         self.key = names.key("directives", self._sign(b"key").hex()[:16])  # another launch has another secret
 
     async def read(self) -> bool:
@@ -108,7 +109,8 @@ class ControlCopy:
 
     def take(self, record: bytes | None) -> bool:
         """Moves on to this record if it is signed and later. Returns whether it has what this copy then has."""
-        signature, content = (record or b"")[:SIGNATURE_BYTES], (record or b"")[SIGNATURE_BYTES:]
+        signature = (record or b"")[:SIGNATURE_BYTES]
+        content = (record or b"")[SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, self._sign(content)):
             return self.current.number == 0
         stored = msgpack.decode(content, type=ControlState)

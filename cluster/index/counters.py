@@ -82,9 +82,11 @@ def one_in_bucket(bounds: tuple[float, ...], seconds: float) -> list[int]:
 
 def quantile(bounds: tuple[float, ...], buckets: list[int], share: float) -> float | None:
     """Interpolated inside its bucket, as Prometheus does."""
-    rank, low = share * sum(buckets), 0.0
+    rank = share * sum(buckets)
+    low = 0.0
     for high, count in zip(bounds, buckets, strict=False):
         if count and count >= rank:
             return low + (high - low) * rank / count
-        rank, low = rank - count, high
+        rank = rank - count
+        low = high
     return low if any(buckets) else None

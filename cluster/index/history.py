@@ -27,7 +27,8 @@ class History:
     """Times are seconds by Redis's clock. Counters go by a pod's id, or by one of `TOTALS` and `USAGE`."""
 
     def __init__(self, redis: leases.Client, names: Names) -> None:
-        self._redis, self._names = redis, names
+        self._redis = redis
+        self._names = names
 
     async def now(self) -> float:
         seconds, microseconds = await self._redis.time()

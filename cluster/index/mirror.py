@@ -47,13 +47,16 @@ class Mirror:
         self.pods: dict[str, MirroredPod] = {}
         self.holders: dict[Layout, Holders] = {}
         self.error: str | None = "no answer yet"  # why Redis is away
-        self._write_error, self._write_failed_at = "", -inf
+        self._write_error = ""
+        self._write_failed_at = -inf
         self.unreadable_updates = 0
         self.on_images: Callable[[dict[str, HeldImage]], None] = lambda images: None
         self.on_lost: Callable[[PodInfo], None] = lambda info: None  # its lease ran out
         self.lag_s = 0.0
         self.version = 0  # grows with each change of a pod's info, and when a pod was hidden for a long change
-        self._redis, self._names, self._on_announced = redis, names, on_announced
+        self._redis = redis
+        self._names = names
+        self._on_announced = on_announced
         self._polled_at = 0.0
         self._chores: asyncio.Queue[Steps[None]] = asyncio.Queue()  # work that changes no pod's hits
 
@@ -71,7 +74,8 @@ class Mirror:
         return [pod.info.id for pod in pods if pod.missing_since and pod.missing_since < since < pod.answered_at]
 
     def note_refused_write(self, error: Exception) -> None:
-        self._write_error, self._write_failed_at = leases.describe(error), time.monotonic()
+        self._write_error = leases.describe(error)
+        self._write_failed_at = time.monotonic()
 
     def note_answer(self, url: str, info: PodInfo | None) -> None:
         """What an address gave when it was asked. None means that no pod of this cluster is there."""
@@ -81,7 +85,8 @@ class Mirror:
         if info:
             self.adopt(info)
             pod = self.pods[info.id]
-            pod.answered_at, pod.record = time.monotonic(), b""
+            pod.answered_at = time.monotonic()
+            pod.record = b""
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -135,7 +140,8 @@ class Mirror:
             except UNREADABLE:
                 self.unreadable_updates += 1
             if pod := self.pods.get(pod_id):
-                pod.record, pod.missing_since = record, None
+                pod.record = record
+                pod.missing_since = None
         for pod_id in self.pods.keys() - records.keys():
             pod = self.pods[pod_id]
             pod.missing_since = pod.missing_since or time.monotonic()

@@ -29,7 +29,8 @@ from cluster.protocol.pod_info import EngineLoad, PodInfo, RouterLoad
 from cluster.protocol.reports import StoreNews
 
 SNAPSHOT_EVERY = 2000  # updates plus changed keys, or the size of the last snapshot if that is more
-INBOX_ITEMS, INBOX_KEPT_S = 10_000, 60  # while the evictor is away; it scans the store for what it missed
+INBOX_ITEMS = 10_000  # while the evictor is away; it scans the store for what it missed
+INBOX_KEPT_S = 60
 MAX_UNSENT_NEWS = 1000  # while Redis is away
 SNAPSHOT_IMAGES = 1024
 
@@ -54,9 +55,11 @@ class Publisher:
         self._latest_images: FIFOCache[str, HeldImage] = FIFOCache(SNAPSHOT_IMAGES)
         self._written = 0
         self._wrote = asyncio.Condition()
-        self._redis, self._names = redis, names
+        self._redis = redis
+        self._names = names
         self._changed = asyncio.Event()
-        self._renewed_info, self._renewed_at = info, 0.0
+        self._renewed_info = info
+        self._renewed_at = 0.0
         self._snapshot_number = 0
         self._until_snapshot = 0
 
@@ -83,13 +86,15 @@ class Publisher:
                 if away:
                     await self._start_over()
                 await self._write()
-                away, self._written = False, self.number
+                away = False
+                self._written = self.number
                 async with self._wrote:
                     self._wrote.notify_all()
             except (RedisError, OSError) as error:
                 if not away:
                     log.warning("Cannot write to the index, and will send a snapshot when it is back: %s", error)
-                away, self._until_snapshot = True, 0
+                away = True
+                self._until_snapshot = 0
                 self._drop_unsent()
                 await asyncio.sleep(RENEW_S / 4)
             if self._until_snapshot > 0:
@@ -102,7 +107,8 @@ class Publisher:
 
         A Redis at `maxmemory` takes a deletion alone, but not with a write. So no snapshot is built in vain.
         """
-        names, pod = self._names, self.info.id
+        names = self._names
+        pod = self.info.id
         pipe = self._redis.pipeline().delete(names.updates(pod))
         await pipe.set(names.node_of(pod), self.info.node, ex=PODS_KEPT_S).execute()
 
@@ -135,7 +141,8 @@ class Publisher:
 
     def _queue_update(self, pipe: Pipeline, with_snapshot: bool) -> None:
         """A write that fails uses its number up, so that routers see the gap."""
-        names, pod = self._names, self.info.id
+        names = self._names
+        pod = self.info.id
         update = self._next_update()
         pipe.xadd(names.updates(pod), {"update": encode_update(update)}, id=f"{update.number}-0")
         self._until_snapshot -= 1 + sum(len(change.added) + len(change.removed) for change in update.changes)
@@ -159,7 +166,8 @@ class Publisher:
             pipe.expire(self._names.store_inbox, INBOX_KEPT_S)
 
     def _queue_lease(self, pipe: Pipeline) -> None:
-        names, pod = self._names, self.info.id
+        names = self._names
+        pod = self.info.id
         self._renewed_info = self.info
         self._renewed_at = time.monotonic()
         leases.renew(pipe, names, "pods", pod, self.info)
@@ -171,10 +179,12 @@ class Publisher:
     def _next_update(self) -> Update:
         self._changed.clear()
         self.number += 1
-        announced, self.announced = self.announced, []
+        announced = self.announced
+        self.announced = []
         changes = [change for tier in self.holdings for change in tier.take_changes()]
         update = Update(self.number, changes, announced, self.engine, self.shares, time.time())
-        update.images, self._unsent_images = self._unsent_images, {}
+        update.images = self._unsent_images
+        self._unsent_images = {}
         return update
 
 

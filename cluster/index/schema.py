@@ -143,7 +143,9 @@ def decode_update(record: bytes) -> Steps[Update]:
     for change in packed.changes:
         changes.append(msgpack.decode(change, type=Change))
         yield
-    return Update(**asdict(packed) | {"changes": changes})
+    fields = asdict(packed)
+    fields["changes"] = changes
+    return Update(**fields)
 
 
 class Progress(Struct):

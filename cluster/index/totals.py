@@ -23,7 +23,8 @@ class Totals:
     def __init__(self, redis: leases.Client, names: Names) -> None:
         self.records: dict[str, Progress] = {}  # by the id of a pod or a router, dead or alive
         self.counters = Counters()  # they never fall
-        self._redis, self._names = redis, names
+        self._redis = redis
+        self._names = names
         self._gone = NOTHING  # the sum of all records that were last written before its `at`
         self._stored: dict[bytes, bytes] = {}  # what Redis held at the last reading
 
@@ -49,8 +50,8 @@ class Totals:
         for name, record in self.records.items():
             if name.encode() not in self._stored:
                 pipe.hsetnx(key, name, msgpack.encode(record))
-        for name in self._stored.keys() - {each.encode() for each in (*self.records, GONE_PODS)}:
-            pipe.hdel(key, name)
+        for field in self._stored.keys() - {name.encode() for name in (*self.records, GONE_PODS)}:
+            pipe.hdel(key, field)
         if len(pipe):
             await pipe.expire(key, RECORDS_KEPT_S).execute()
 

@@ -65,12 +65,12 @@ def fit_to_nodes(config: Config, by_node: Mapping[DeviceName, list[int]]) -> tup
         devices_each = _size(group) // nodes
         places = _places(by_node[group.device], nodes, devices_each)
         if not (given.pods or given.max_pods):
-            group.pods = min(group.least_pods, max(places, 1))
-        if given.spare_pod is None and places <= group.most_pods:
+            group.pods = min(group.min_pods, max(places, 1))
+        if given.spare_pod is None and places <= group.pod_limit:
             group.spare_pod = False
-        if places < group.least_pods and not shortages:
+        if places < group.min_pods and not shortages:
             shortages.append(
-                f"Too few nodes: each of the {group.least_pods} pod(s) `{group.name}` needs {nodes} node(s) with "
+                f"Too few nodes: each of the {group.min_pods} pod(s) `{group.name}` needs {nodes} node(s) with "
                 f"{devices_each} device(s), and the nodes have room for {places}"
             )
     return counted.with_groups(groups), shortages
@@ -88,7 +88,7 @@ def count_pods(config: Config, found: Mapping[DeviceName, int]) -> tuple[Config,
     spare = Counter({kind: count * config.pods_per_gpu for kind, count in found.items()})
     for group in limited:
         assert group.device
-        spare[group.device] -= group.least_pods * _size(group)
+        spare[group.device] -= group.min_pods * _size(group)
     shortages = [
         f"Too few devices: the pods need {found.get(kind, 0) + ceil(-spare[kind] / config.pods_per_gpu)} "
         f"{device_of(group).resource or 'CPU node'}(s), and {found.get(kind, 0)} were found ({kind})"
@@ -97,15 +97,16 @@ def count_pods(config: Config, found: Mapping[DeviceName, int]) -> tuple[Config,
     ]
     growing = [group for group in limited if not (group.pods or group.max_pods)]
     while growing := [group for group in growing if group.device and spare[group.device] >= _size(group)]:
-        group = min(growing, key=lambda group: group.least_pods)
+        group = min(growing, key=lambda group: group.min_pods)
         assert group.device
-        group.pods, spare[group.device] = group.least_pods + 1, spare[group.device] - _size(group)
+        group.pods = group.min_pods + 1
+        spare[group.device] -= _size(group)
     for group in limited:
         assert group.device
         # Serve would wait for ever for a spare pod's devices.
-        room = spare[group.device] - (group.most_pods - group.least_pods) * _size(group) >= _size(group)
+        room = spare[group.device] - (group.pod_limit - group.min_pods) * _size(group) >= _size(group)
         group.spare_pod = room if group.spare_pod is None else group.spare_pod
-    return config.with_groups(group.model_copy(update={"pods": group.least_pods}) for group in groups), shortages
+    return config.with_groups(group.model_copy(update={"pods": group.min_pods}) for group in groups), shortages
 
 
 def _size(group: Group) -> int:

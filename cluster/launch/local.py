@@ -29,7 +29,7 @@ from cluster.pool.store.backends import REDIS_FILL
 OWN_STORE_SHARE = 0.15  # of the machine's memory, taken as it fills
 CORES_PER_ROUTER = 2  # the proxy and the pods need some too
 REDIS_OWN_BYTES = 64 << 20
-LONGEST_TEMP_DIR = 9  # Serve puts HAProxy's sockets 88 bytes further in, and HAProxy takes a path of 97 at most
+MAX_TEMP_DIR_LENGTH = 9  # Serve puts HAProxy's sockets 88 bytes further in, and HAProxy takes a path of 97 at most
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def running_cluster(
         config.admin_key = secrets.token_hex(16)  # for our own wait; nobody else learns it
         say("No admin key is set, so `warmpod status` and the other admin routes are closed. Set one with --admin-key.")
     with ExitStack() as stack:
-        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_DIR else "/tmp"
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= MAX_TEMP_DIR_LENGTH else "/tmp"
         stack.enter_context(keys_out_of_environment(config))
         folder = stack.enter_context(folder_with_janitor("warmpod-", parent))
         processes.adopt_orphans()

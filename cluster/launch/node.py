@@ -17,13 +17,14 @@ from cluster.config.settings import Config
 from cluster.errors import WarmpodError, say
 from cluster.launch import counts, processes, ray_cluster, redis_server
 from cluster.launch.aws import head_node
-from cluster.launch.aws.fleet_size import least_instances
+from cluster.launch.aws.fleet_size import min_instances
 from cluster.launch.proxy.launcher import launcher_variables
 from cluster.launch.serve_file import FLEET_FOLDER, serve_config
 from cluster.launch.waiting import base_url, deploy_and_wait
 from cluster.pod.supervisor.child import PYTHON_VARIABLE
 
-RAY_PORT, REDIS_PORT = 6379, 6380
+RAY_PORT = 6379
+REDIS_PORT = 6380
 MARK = "WARMPOD_NODE"  # in the environment of every process that is started here
 OBJECT_STORE_BYTES = 200 << 20  # nothing large passes through Ray, which would take 30% of the memory
 OPEN_FILES = 65536  # Ray's own launch files ask for as many; a login has 1024
@@ -147,7 +148,8 @@ def _wait_for_workers(config: Config, release: str) -> bool:
         file = Path(os.environ["WARMPOD_HOME"], "release")
         return file.read_text() if file.exists() else ""
 
-    deadline, said = time.monotonic() + config.fleet.join_s, set[str]()
+    deadline = time.monotonic() + config.fleet.join_s
+    said = set[str]()
     while True:
         releases = _on_other_nodes(read_release)
         late = {node for node in (*config.fleet.hosts[1:], *releases) if releases.get(node) != release}
@@ -171,7 +173,7 @@ def _one_cpu_pod_a_node(config: Config) -> Config:
 
 def _deploy(config: Config, routers_revision: str, short_of_devices: bool) -> None:
     file = home() / "serve.yaml"
-    nodes = len(config.fleet.hosts) or least_instances(config)
+    nodes = len(config.fleet.hosts) or min_instances(config)
     file.write_text(json.dumps(serve_config(config, nodes, routers_revision), indent=2))
     serve = [
         sys.executable,

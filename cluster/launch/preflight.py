@@ -102,16 +102,16 @@ def check_store_folder(folder: str) -> None:
 
 
 def check_memory(config: Config) -> None:
-    needed = config.least_routers * ROUTER_BYTES
+    needed = config.min_routers * ROUTER_BYTES
     for group in config.groups:
         rank_bytes = ENGINE_BYTES
         if group.device == "cpu":
             rank_bytes += sum(file.stat().st_size for file in Path(group.model).glob("*.safetensors"))
             rank_bytes += _bytes(flag_value(group.flags, "--kv-cache-memory-bytes") or str(CPU_CACHE_BYTES))
-        needed += group.least_pods * (data_parallel_size(group.flags) * rank_bytes + (group.host_memory or 0))
+        needed += group.min_pods * (data_parallel_size(group.flags) * rank_bytes + (group.host_memory or 0))
     if needed > (available := min(psutil.virtual_memory().available, node_memory_bytes())):
         raise WarmpodError(
-            f"Too little memory: {config.wanted_pods} pod(s) and {config.least_routers} router(s) need at least "
+            f"Too little memory: {config.wanted_pods} pod(s) and {config.min_routers} router(s) need at least "
             f"{needed / GIB:.1f} GiB, and {available / GIB:.1f} GiB are free. "
             "Lower --pods, `host_memory`, or vLLM's --kv-cache-memory-bytes."
         )

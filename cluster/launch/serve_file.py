@@ -27,8 +27,10 @@ ROUTER_KEYS = {"name", "models", "routers", "host", "redis", "tier", "store_size
 ROUTER_KEYS |= {"placement", "short_first", "record", "tenants", "limits", "resume_streams", "stored_responses"}
 ROUTER_KEYS |= {"split_tokens", "access_log", "key_grace_s", "pin_share", "max_routers", "state_dir"}
 FLEET_FOLDER = "~/.warmpod/{}"
-ROUTERS_DEPLOYMENT, EVICTOR_DEPLOYMENT = "router", "evictor"
-ROUTERS_UP_AFTER_S, ROUTERS_DOWN_AFTER_S = 10, 600
+ROUTERS_DEPLOYMENT = "router"
+EVICTOR_DEPLOYMENT = "evictor"
+ROUTERS_UP_AFTER_S = 10
+ROUTERS_DOWN_AFTER_S = 600
 READY_FILE_VARIABLE = "WARMPOD_READY_FILE"  # a pod touches that file for as long as it serves
 
 
@@ -44,12 +46,12 @@ def scaling(config: Config, group: Group) -> dict[str, Any]:
     """The options of a deployment that can change without a restart of its pods."""
     spare = group.device == "cpu" if group.spare_pod is None else group.spare_pod
     options: dict[str, Any] = {"max_surge_percent": int(spare)}  # rounded up to one pod
-    if group.most_pods == group.least_pods:
-        return options | {"num_replicas": group.least_pods}
+    if group.pod_limit == group.min_pods:
+        return options | {"num_replicas": group.min_pods}
     signals = {"role": group.role} if group.role else {}
     autoscaling = {
-        "min_replicas": group.least_pods,
-        "max_replicas": group.most_pods,
+        "min_replicas": group.min_pods,
+        "max_replicas": group.pod_limit,
         "upscale_delay_s": config.autoscaling.up_after_s,
         "downscale_delay_s": config.autoscaling.down_after_s,
         "look_back_period_s": 15,
@@ -62,11 +64,11 @@ def scaling(config: Config, group: Group) -> dict[str, Any]:
 
 
 def routers_scaling(config: Config) -> dict[str, Any]:
-    if config.most_routers == config.least_routers:
-        return {"num_replicas": config.least_routers}
+    if config.router_limit == config.min_routers:
+        return {"num_replicas": config.min_routers}
     autoscaling = {
-        "min_replicas": config.least_routers,
-        "max_replicas": config.most_routers,
+        "min_replicas": config.min_routers,
+        "max_replicas": config.router_limit,
         "upscale_delay_s": ROUTERS_UP_AFTER_S,
         "downscale_delay_s": ROUTERS_DOWN_AFTER_S,
         "look_back_period_s": 15,
@@ -114,7 +116,7 @@ def serve_config(
     ]
     if placements := _routers_placements(config, nodes, routers_resource):
         applications[0]["deployments"] = placements
-    cpu_pods = sum(group.most_pods for group in groups if group.device == "cpu")
+    cpu_pods = sum(group.pod_limit for group in groups if group.device == "cpu")
     for group in groups:
         one = group.model_copy(update=dict.fromkeys(["pods", "max_pods", "spare_pod", "instance_type"]))
         arguments = _arguments(config.with_groups([one]), POD_KEYS) | {"part": "pods"}
@@ -126,7 +128,7 @@ def serve_config(
                 "route_prefix": None,
                 "import_path": APPLICATION,
                 "args": arguments,
-                "external_scaler_enabled": group.most_pods == group.least_pods,  # for `warmpod scale`
+                "external_scaler_enabled": group.pod_limit == group.min_pods,  # for `warmpod scale`
                 "deployments": [{"name": pods_deployment(group), **scaling(config, group)}],
             }
         )
@@ -136,9 +138,9 @@ def serve_config(
 def _routers_placements(config: Config, nodes: int, resource: str | None) -> list[dict[str, Any]]:
     routers: dict[str, Any] = {}
     evictor: dict[str, Any] = {}
-    if config.most_routers > 1 and nodes > 1:
+    if config.router_limit > 1 and nodes > 1:
         # Routers start before workers have joined, and would all stay on the head. This leaves no room for a spare.
-        routers |= {"max_replicas_per_node": ceil(config.most_routers / nodes), "max_surge_percent": 0}
+        routers |= {"max_replicas_per_node": ceil(config.router_limit / nodes), "max_surge_percent": 0}
     if resource:
         tied = {"ray_actor_options": {"num_cpus": 0, "resources": {resource: 1}}}
         routers |= tied

@@ -53,7 +53,8 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
     """Returns once every pod is ready and up to date or, when not all can be, once one serves and none is starting."""
     assert config.redis
     started = said_at = time.monotonic()
-    said, asked_serve_at = "", -inf
+    said = ""
+    asked_serve_at = -inf
     silence = Silence(config.log_dir, say)
     failure_keys = [Names(config.name).key("failures", group.name) for group in config.groups]
     with Redis.from_url(config.redis, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 0)) as redis:
@@ -65,7 +66,8 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                 for record in filter(None, redis.mget(failure_keys)):
                     raise WarmpodError(msgpack.decode(record, type=Failure).message)
             if time.monotonic() - asked_serve_at > ASK_SERVE_EVERY_S:
-                applications, asked_serve_at = _applications_unless_failed(config), time.monotonic()
+                applications = _applications_unless_failed(config)
+                asked_serve_at = time.monotonic()
             progress = ""
             try:
                 status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
@@ -93,7 +95,8 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
             with suppress(RedisError):
                 progress = " ".join([*describe_phases(redis, Names(config.name)), progress])
             if progress != said or time.monotonic() - said_at > PROGRESS_EVERY_S:
-                said, said_at = progress, time.monotonic()
+                said = progress
+                said_at = time.monotonic()
                 say(f"[{said_at - started:3.0f} s] {progress}")
             time.sleep(0.5)
 

@@ -25,7 +25,8 @@ RETIRED_FOR_S = 60  # a request that has chosen the old content may still be fet
 class LiveAdapters:
     def __init__(self, engine: Any, app: Any, given: Sequence[Any]) -> None:
         """`given` are those of the flags, which vLLM has loaded."""
-        self._engine, self._models = engine, served_models(app)
+        self._engine = engine
+        self._models = served_models(app)
         self._served: dict[str, Any] = self._models.lora_requests
         self.wanted = [Adapter(each.name, each.path, each.base_model_name, each.is_3d_lora_weight) for each in given]
         self.loaded = {
@@ -73,7 +74,8 @@ class LiveAdapters:
         if adapter.name in self.loaded:
             self._retire(self._served[adapter.name])
         self._digests[request.lora_int_id] = digest_after
-        self._served[adapter.name], self.loaded[adapter.name] = request, LoadedAdapter(adapter.path, digest_after)
+        self._served[adapter.name] = request
+        self.loaded[adapter.name] = LoadedAdapter(adapter.path, digest_after)
 
     def _retire(self, request: Any) -> None:
         task = asyncio.create_task(self._unload_when_unused(request.lora_int_id))

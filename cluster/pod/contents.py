@@ -12,7 +12,8 @@ MAX_CONNECTOR_KEYS = 1_000_000
 
 class Contents:
     def __init__(self, holdings: Sequence[Holdings]) -> None:
-        self._device, self._host = holdings[DEVICE], holdings[HOST]
+        self._device = holdings[DEVICE]
+        self._host = holdings[HOST]
         # Connectors repeat their stores, so behind the device a key counts once for each medium.
         self._behind: OrderedDict[tuple[str, int, int], None] = OrderedDict()
 

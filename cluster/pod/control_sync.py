@@ -1,4 +1,4 @@
-"""Applies the control state to a pod, and says in its leases how far it has come."""
+"""Applies the control state to a pod, and reports in the pod's leases which version is applied."""
 
 import asyncio
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ class ControlSync:
     def __init__(
         self, control: ControlCopy, ranks: Sequence[Rank], adapters: LiveAdapters | None, has_hook: bool
     ) -> None:
-        self._control, self._ranks, self._adapters, self._has_hook = control, ranks, adapters, has_hook
+        self._control = control
+        self._ranks = ranks
+        self._adapters = adapters
+        self._has_hook = has_hook
         self._applied = ControlState()
         self._problems: list[str] = []
         self._own_names = [
@@ -33,7 +36,8 @@ class ControlSync:
     async def catch_up(self) -> None:
         with suppress(RedisError, OSError):  # the routers report a Redis that is away
             await self._control.read()
-        wanted, applied = self._control.current, self._applied
+        wanted = self._control.current
+        applied = self._applied
         if wanted.number == applied.number:
             return
         if self._has_hook and (wanted.purges, wanted.pins.keys()) != (applied.purges, applied.pins.keys()):

@@ -7,7 +7,8 @@ from cluster.config.patching import replace_name
 
 class Crashes:
     def __init__(self, engine: Any) -> None:
-        self._engine, self._core_raised = engine, False
+        self._engine = engine
+        self._core_raised = False
 
         # A core that raises says so in a last message, of which vLLM keeps no trace (v1/engine/core_client.py).
         def validate_and_note(resources: Any, frames: Any) -> None:

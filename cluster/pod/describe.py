@@ -11,9 +11,11 @@ from cluster.protocol.reports import Hello
 
 
 def describe_rank(info: PodInfo, args: Namespace, engine: Any, hello: Hello) -> PodInfo:
-    notes, problems = [], hello.problems
+    notes = []
+    problems = hello.problems
     if not engine.vllm_config.cache_config.enable_prefix_caching:
-        notes, problems = ["Prefix caching is off for this model, so requests are routed by load."], []
+        notes = ["Prefix caching is off for this model, so requests are routed by load."]
+        problems = []
     if "generate" in info.tasks and not args.enable_auto_tool_choice:
         notes.append("Tool calls are off. To turn them on, add: -- --enable-auto-tool-choice --tool-call-parser NAME")
     protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc")  # as vLLM reads it (tracing/otel.py)

@@ -25,7 +25,9 @@ class _Sequences:
 class Flow:
     def __init__(self, engine: Any, slots: int, heartbeat: Heartbeat, local_ranks: int = 1) -> None:
         core = engine.engine_core
-        self.slots, self._heartbeat, self._local_ranks = slots, heartbeat, local_ranks
+        self.slots = slots
+        self._heartbeat = heartbeat
+        self._local_ranks = local_ranks
         self._unfinished = engine.output_processor.request_states
         self._add_request = core.add_request_async
         self._by_owner: dict[Hashable, _Sequences] = {}

@@ -50,7 +50,10 @@ _current_rank: ContextVar[Rank] = ContextVar("rank")
 class Front:
     def __init__(self, engine: Any, secret: str, flow: Flow, resumes: bool = True) -> None:
         """Call `attach` before the first request."""
-        self._engine, self._secret, self._flow, self._resumes = engine, secret, flow, resumes
+        self._engine = engine
+        self._secret = secret
+        self._flow = flow
+        self._resumes = resumes
         self._crashes = Crashes(engine)
         self._meter = Meter(engine)
         self._held_streams = HeldStreams()
@@ -60,7 +63,8 @@ class Front:
 
     def attach(self, app: ASGIApp, ranks: Sequence[Rank]) -> None:
         """The self-test attaches its own first, so that its requests are in no count of the pod's."""
-        self._app, self._ranks = app, {rank.core.rank: rank for rank in ranks}
+        self._app = app
+        self._ranks = {rank.core.rank: rank for rank in ranks}
         self._records = {rank.core.rank: Records(rank.tracker, self._meter, rank.read_reports) for rank in ranks}
         self._token = pod_api.token_for(self._secret, ranks[0].publisher.info.url)
         self._flow.slots = ranks[0].publisher.info.slots
@@ -74,7 +78,8 @@ class Front:
         number, path = split_path(scope["path"])
         if number not in self._ranks:
             return await JSONResponse({"error": f"This pod has no rank {number}."}, 404)(scope, receive, send)
-        rank, scope = self._ranks[number], {**scope, "path": path}
+        rank = self._ranks[number]
+        scope = {**scope, "path": path}
         if path.startswith(pod_api.CONTROL_PREFIX):
             response = await self._control(rank, Request(scope, receive))
             return await response(scope, receive, send)
@@ -95,7 +100,8 @@ class Front:
         records.open(tracked)
         token = current_request.set(tracked)
         _current_rank.set(rank)
-        app, send = self._app, self._unless_dead(send, tracked)
+        app = self._app
+        send = self._unless_dead(send, tracked)
         if hints.decode_url:
             app = partial(PrefillLeg(self._engine, tracked, records, self._to_pods).run, self._app)
         else:
@@ -167,7 +173,8 @@ class Front:
 
     async def _submit(self, request: Any) -> None:
         if tracked := current_request.get():
-            hints, rank = tracked.hints, _current_rank.get()
+            hints = tracked.hints
+            rank = _current_rank.get()
             rank.core.claim(request)
             request.cache_salt = tenants_salt(hints.scheduler_hints.tenant, self.own_salt(request))
             for name in INTERNAL_FIELDS:  # a form's fields, unlike a JSON body's, come here unread
@@ -202,12 +209,14 @@ async def handed_ids(text: str, add_special_tokens: bool) -> list[int] | None:
 
 async def _take_tokens(tracked: TrackedRequest, scope: Scope, receive: Receive) -> Receive:
     """Returns a `receive` that gives the client's own bytes."""
-    prompt_tokens, ids = tracked.hints.prompt_tokens, array("I")
+    prompt_tokens = tracked.hints.prompt_tokens
+    ids = array("I")
     if not (size := (prompt_tokens + tracked.hints.answered_tokens) * ids.itemsize):
         return receive
     body = await Request(scope, receive).body()
     ids.frombytes(body[:size])
-    tracked.prompt, tracked.answered = ids[:prompt_tokens].tolist(), ids[prompt_tokens:].tolist()
+    tracked.prompt = ids[:prompt_tokens].tolist()
+    tracked.answered = ids[prompt_tokens:].tolist()
     MutableHeaders(scope=scope)["content-length"] = str(len(body) - size)
     unread: list[Message] = [{"type": "http.request", "body": body[size:]}]
 

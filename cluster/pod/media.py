@@ -19,7 +19,8 @@ from cluster.protocol.placeholders import pack_placeholder
 
 def name_media_by_tenant(renderer: Any) -> None:
     def get_names(inputs: Any, *args: Any, **options: Any) -> dict[str, list[str]]:
-        tenant, hashes = _current_tenant(), get_hashes(inputs, *args, **options)
+        tenant = _current_tenant()
+        hashes = get_hashes(inputs, *args, **options)
         names = {modality: [media_name("item", tenant, each) for each in hashes[modality]] for modality in hashes}
         if "image" in names:
             names["image"] = _image_names(inputs, tenant, names["image"])
@@ -65,7 +66,8 @@ def report_images(renderer: Any) -> None:
 
 
 def _note(tracked: TrackedRequest, processor: Any, result: Any) -> None:
-    names, updates = result.hashes.get("image", ()), result.prompt_updates.get("image", ())
+    names = result.hashes.get("image", ())
+    updates = result.prompt_updates.get("image", ())
     for question in tracked.hints.images:
         if question.place < len(names) and (placeholder := pack_placeholder(processor, updates[question.place])):
             image = HeldImage(names[question.place], placeholder)

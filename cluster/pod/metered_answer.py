@@ -17,7 +17,9 @@ _COUNT = re.compile(rb'("cached_tokens":|"created_cache_tokens":)\d+')
 
 class MeteredAnswer:
     def __init__(self, send: Send, tracked: TrackedRequest, records: Records) -> None:
-        self._send, self._tracked, self._records = send, tracked, records
+        self._send = send
+        self._tracked = tracked
+        self._records = records
         self._unsent_start: Message | None = None
         self._streams = False
         self._summarized = 0, 0  # prompts and sequences
@@ -27,8 +29,10 @@ class MeteredAnswer:
             self._unsent_start = message
             self._streams = MutableHeaders(scope=message).get("content-type", "").startswith("text/event-stream")
             return
-        body, is_last = message.get("body", b""), not message.get("more_body")
-        start, self._unsent_start = self._unsent_start, None
+        body = message.get("body", b"")
+        is_last = not message.get("more_body")
+        start = self._unsent_start
+        self._unsent_start = None
         summary = await self._owed_summary(is_last) if self._streams or start else None
         if len(self._tracked.sequences) > 1 or self._tracked.hints.answered_tokens:
             body = _DETAILS.sub(self._with_true_counts, body)

@@ -25,12 +25,16 @@ log = logging.getLogger(__name__)
 
 
 def stop_after_prompt(sampling_params: Any) -> None:
-    sampling_params.max_tokens, sampling_params.min_tokens = 1, 0
+    sampling_params.max_tokens = 1
+    sampling_params.min_tokens = 0
 
 
 class PrefillLeg:
     def __init__(self, engine: Any, tracked: TrackedRequest, records: Records, to_pods: aiohttp.ClientSession) -> None:
-        self._engine, self._tracked, self._records, self._to_pods = engine, tracked, records, to_pods
+        self._engine = engine
+        self._tracked = tracked
+        self._records = records
+        self._to_pods = to_pods
         self._saved = asyncio.Event()
         self._unsent: deque[Offer] = deque()
         self._sending: asyncio.Task[None] | None = None

@@ -26,7 +26,8 @@ def open_hooks(addresses: list[str]) -> list[zmq.Socket[bytes]]:
     hooks = []
     for address in addresses:
         hook: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
-        hook.rcvhwm, hook.linger = 0, 0
+        hook.rcvhwm = 0
+        hook.linger = 0
         hook.bind(address)
         hooks.append(hook)
     return hooks
@@ -36,8 +37,10 @@ class RankCore:
     """vLLM's own calls go to every rank, and give the first one's result (v1/engine/core_client.py)."""
 
     def __init__(self, engine: Any, rank: int, hook: zmq.Socket[bytes]) -> None:
-        self.rank, self.hook = rank, hook
-        self._engine, self._client = engine, engine.engine_core
+        self.rank = rank
+        self.hook = hook
+        self._engine = engine
+        self._client = engine.engine_core
         self._alone = engine.vllm_config.parallel_config.data_parallel_size == 1
 
     def claim(self, request: Any) -> None:

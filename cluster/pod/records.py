@@ -27,8 +27,10 @@ class Records:
     """Those of one rank."""
 
     def __init__(self, tracker: RequestTracker, meter: Meter, read_reports: Callable[[], None]) -> None:
-        self._tracker, self._publisher = tracker, tracker.publisher
-        self._meter, self._read_reports = meter, read_reports
+        self._tracker = tracker
+        self._publisher = tracker.publisher
+        self._meter = meter
+        self._read_reports = read_reports
         self._open: dict[str, TrackedRequest] = {}  # by ticket, until their last sequence has ended
         self._ending: dict[TrackedRequest, asyncio.Task[None]] = {}
         self._ended: TTLCache[str, LateSummary] = TTLCache(MAX_KEPT, KEPT_S)
@@ -117,7 +119,8 @@ class Records:
             self._ended[hints.ticket] = late
 
     def _summary(self, tracked: TrackedRequest) -> Summary:
-        info, computed = self._publisher.info, tracked.counted.computed
+        info = self._publisher.info
+        computed = tracked.counted.computed
         summary = Summary(
             prompt_tokens=tracked.prompt_tokens,
             cached_tokens=tracked.cached_tokens,

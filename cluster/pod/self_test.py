@@ -69,7 +69,8 @@ async def _run_checks(client: SelfTestClient) -> str | None:
 
 async def _watch(client: SelfTestClient, work: Awaitable[None]) -> None:
     """A dead engine leaves some calls unanswered, so this looks for its death."""
-    task, deadline = asyncio.ensure_future(work), time.monotonic() + CHECK_S
+    task = asyncio.ensure_future(work)
+    deadline = time.monotonic() + CHECK_S
     try:
         while not (task.done() or client.engine.errored) and time.monotonic() < deadline:
             await asyncio.wait([task], timeout=POLL_S)
@@ -110,7 +111,7 @@ async def _warm_prompt(client: SelfTestClient) -> list[int]:
         if not client.reads_cache:
             return prompt
         [again] = await client.send(prompt, client.hints())
-        if again.cached_tokens or layout or tokens >= min(client.most_tokens, MAX_SEARCHED_TOKENS):
+        if again.cached_tokens or layout or tokens >= min(client.max_prompt_tokens, MAX_SEARCHED_TOKENS):
             return prompt
         tokens *= 2
 
@@ -149,7 +150,7 @@ async def check_placement(client: SelfTestClient) -> None:
         return
     position = floor_to(layout.replay_tokens, layout.match_tokens) + layout.match_tokens
     tokens = position + _tokens_to_hit(layout, layout.match_tokens)
-    if tokens > client.most_tokens:
+    if tokens > client.max_prompt_tokens:
         return
     scheduler_hints = SchedulerHints(tenant=client.tenant, placing=True, checkpoints=[position])
     [computed] = await client.send(client.new_prompt(tokens), client.hints(scheduler_hints=scheduler_hints))
@@ -163,7 +164,7 @@ async def check_placement(client: SelfTestClient) -> None:
 async def check_order(client: SelfTestClient) -> None:
     """Of two prompts that wait together, the short one ends first although it came last."""
     by_priority = client.engine.vllm_config.scheduler_config.policy != "fcfs"
-    if by_priority or not client.info.layout or client.most_tokens < LONG_TOKENS:
+    if by_priority or not client.info.layout or client.max_prompt_tokens < LONG_TOKENS:
         return
     for pause_s in PAUSES_S:
         prompts = [client.new_prompt(LONG_TOKENS), client.new_prompt(SHORT_TOKENS)]
@@ -180,7 +181,8 @@ async def check_pool(client: SelfTestClient) -> None:
 
     A wrong restore is wrong for every prompt. Kernels that are not deterministic move the output far only now and then.
     """
-    layout, pool = client.info.layout, client.info.pool
+    layout = client.info.layout
+    pool = client.info.pool
     if not (layout and pool and pool.host_bytes and client.reads_cache):
         return
     fields = await client.logprobs_fields()
@@ -202,7 +204,9 @@ def _prompts_to_restore(client: SelfTestClient, layout: Layout, partial_hits: bo
     filled, or in a prompt that reads just the first. Mamba layers have no checkpoint from which that one could resume.
     """
     one_page_tokens = _tokens_to_hit(layout, layout.block_tokens)
-    tokens = min(one_page_tokens + (layout.match_tokens if partial_hits else layout.block_tokens), client.most_tokens)
+    tokens = min(
+        one_page_tokens + (layout.match_tokens if partial_hits else layout.block_tokens), client.max_prompt_tokens
+    )
     prompt: list[int] = []
     while len(prompt) < tokens:
         prompt += choices(client.new_prompt(WORDS_PER_PAGE), k=min(layout.block_tokens, tokens - len(prompt)))
@@ -252,7 +256,8 @@ async def check_handed_ids(client: SelfTestClient) -> None:
     # vLLM tokenizes a pooling request by another path, for which routers hand nothing over.
     if not client.info.tokenizer or client.task != "generate":
         return
-    text, ids = "a", client.new_prompt(SHORT_TOKENS)
+    text = "a"
+    ids = client.new_prompt(SHORT_TOKENS)
     hints = client.hints(prompt_tokens=len(ids), text_digest=text_digest(text, add_special_tokens=False))
     [computed] = await client.send(text, hints, ids, add_special_tokens=False)
     if computed.prompt != ids:
@@ -263,7 +268,8 @@ async def check_resume(client: SelfTestClient) -> None:
     """A stream begins with the token that another pod gave, and gets only the one more that it is owed."""
     if client.task != "generate":
         return
-    prompt, answered = client.new_prompt(SHORT_TOKENS), client.new_prompt(1)
+    prompt = client.new_prompt(SHORT_TOKENS)
+    answered = client.new_prompt(1)
     hints = client.hints(answered_tokens=len(answered))
     [computed] = await client.send(prompt, hints, answered, max_tokens=2, ignore_eos=True, stream=True)
     if computed.answer[:-1] != answered:
@@ -294,7 +300,9 @@ def _keys(client: SelfTestClient, layout: Layout, tokens: list[int]) -> list[int
 
 def _predict(client: SelfTestClient, layout: Layout, tokens: list[int]) -> tuple[int, int]:
     """As a router would: the hit on the device, and the hit with host memory behind it."""
-    pod, keys, holders = client.info.id, _keys(client, layout, tokens), Holders(layout)
+    pod = client.info.id
+    keys = _keys(client, layout, tokens)
+    holders = Holders(layout)
     holders.add_pod(pod)
     for tier in client.publisher.holdings:
         holders.apply(pod, tier.snapshot())

@@ -63,13 +63,18 @@ class SelfTestClient:
         self, engine: Any, app: FastAPI, front: Front, core: RankCore, spec: PodSpec, heartbeat: Heartbeat
     ) -> None:
         self.heartbeat = heartbeat
-        self.engine, self.info, self.has_hook = engine, spec.info, spec.has_hook
-        self.core, self._front, self._hook, self._secret = core, front, core.hook, spec.secret
+        self.engine = engine
+        self.info = spec.info
+        self.has_hook = spec.has_hook
+        self.core = core
+        self._front = front
+        self._hook = core.hook
+        self._secret = spec.secret
         # Of the pooling tasks that a model supports, vLLM serves only one.
         task = "generate" if "generate" in self.info.tasks else engine.model_config.get_pooling_task(self.info.tasks)
         self.task = task if task in TASKS else None
         self.reads_cache = engine.vllm_config.cache_config.enable_prefix_caching and self.task in READING_TASKS
-        self.most_tokens = max(self.info.context_tokens - ANSWER_TOKENS, 1)  # in a prompt
+        self.max_prompt_tokens = max(self.info.context_tokens - ANSWER_TOKENS, 1)
         self.tenant = f"self-test-{secrets.token_hex(8)}"  # an operator's connector may keep what it is given
         self.prefills: list[EndedPrefill] = []  # as the hook reported them
         self.stored: set[tuple[int, int]] = set()  # each engine group and key that the device ever held
@@ -105,8 +110,9 @@ class SelfTestClient:
 
     def new_prompt(self, tokens: int) -> list[int]:
         """As long as the context allows. Special tokens sit at either end of a vocabulary."""
-        quarter, rng = self.engine.model_config.get_vocab_size() // 4, Random()
-        return [rng.randint(quarter, 2 * quarter) for _ in range(min(tokens, self.most_tokens))]
+        quarter = self.engine.model_config.get_vocab_size() // 4
+        rng = Random()
+        return [rng.randint(quarter, 2 * quarter) for _ in range(min(tokens, self.max_prompt_tokens))]
 
     def hints(self, **changes: Any) -> Hints:
         usual = Hints("self-test", "", restore=False, scheduler_hints=SchedulerHints(tenant=self.tenant))
@@ -116,11 +122,14 @@ class SelfTestClient:
         """Returns once the engine is idle again. `ids` go before the body, as a router's do."""
         body: dict[str, object]
         if self.task == "generate":
-            path, body = "/v1/completions", {"prompt": prompt, "max_tokens": 1, "temperature": 0}
+            path = "/v1/completions"
+            body = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
         else:
-            path, body = "/pooling", {"input": prompt, "task": self.task}
+            path = "/pooling"
+            body = {"input": prompt, "task": self.task}
         raw = array("I", ids).tobytes() + json.encode(body | fields | {"model": self.info.names[0]})
-        self._computed, self.prefills = [], []
+        self._computed = []
+        self.prefills = []
         try:
             await self._post(path, raw, hints)
         except Exception as error:
@@ -196,7 +205,8 @@ class SelfTestClient:
 
     async def _observe(self, call: Callable[..., Any], *args: Any, **options: Any) -> AsyncIterator[Any]:
         """An answer's `usage` would not do: pooling gives no cached tokens there, and a flag can leave them out."""
-        computed, tracked = Computed(), current_request.get()
+        computed = Computed()
+        tracked = current_request.get()
         self._computed.append(computed)
         async for output in call(*args, **options):
             computed.prompt = list(output.prompt_token_ids or computed.prompt)

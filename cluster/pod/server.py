@@ -83,16 +83,20 @@ class PodMiddleware:
 
 class _Pod:
     def __init__(self, api: Any) -> None:
-        self._api, self._args, self._server = api, api.state.args, api.state.server
+        self._api = api
+        self._args = api.state.args
+        self._server = api.state.server
         self.engine = api.state.engine_client
         self._launch: Launch = self._args.warmpod
-        self._spec, self._heartbeat = self._launch.spec, self._launch.heartbeat
+        self._spec = self._launch.spec
+        self._heartbeat = self._launch.heartbeat
         self._names = Names(self._spec.cluster)
         self._redis = leases.connect(self._spec.redis_url)  # one for all, since only a refused write shows a failover
         self._background: list[asyncio.Task[None]] = []
 
     async def start(self, app: ASGIApp) -> Front:
-        engine, spec = self.engine, self._spec
+        engine = self.engine
+        spec = self._spec
         info = self._extend_api(replace(spec.info, tasks=tuple(await engine.get_supported_tasks())))
         flow = Flow(engine, 1, self._heartbeat, ranks_per_node(info))
         self._front = Front(engine, spec.secret, flow, resumes=spec.has_hook)

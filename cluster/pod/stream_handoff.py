@@ -47,7 +47,8 @@ class HeldStreams:
 class _HeldStream:
     def __init__(self, from_router: Receive, to_router: Send) -> None:
         self.ticket = secrets.token_hex(16)
-        self._from_router, self._to_router = from_router, to_router
+        self._from_router = from_router
+        self._to_router = to_router
         self._to_proxy: Send | None = None
         self._start: Message | None = None  # of an answer that is a stream
         self._first_events = b""
@@ -59,7 +60,8 @@ class _HeldStream:
         self._holding: asyncio.Task[None] | None = None
         self._following_router: asyncio.Task[None] | None = None
         self._decided = asyncio.Event()  # it is collected, or never will be
-        self._abandoned, self._closed = asyncio.Event(), asyncio.Event()
+        self._abandoned = asyncio.Event()
+        self._closed = asyncio.Event()
 
     @property
     def has_outlived_router(self) -> bool:
@@ -115,7 +117,8 @@ class _HeldStream:
             return
         last = as_event(self._summary) if self._summary else b""
         if not self._is_held:
-            start, self._start = self._start, None
+            start = self._start
+            self._start = None
             await self._to_router(start)
             last += self._first_events
         elif not self._is_whole:

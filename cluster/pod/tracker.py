@@ -49,7 +49,8 @@ class TrackedRequest:
     def forget_counts(self) -> None:
         """Whatever a background response does next is summarized apart."""
         self.prompt_tokens = self.cached_tokens = 0
-        self.counted, self.sequences = Counters(), {}
+        self.counted = Counters()
+        self.sequences = {}
 
 
 class RequestTracker:
@@ -86,7 +87,9 @@ class RequestTracker:
     def close(self, tracked: TrackedRequest) -> None:
         """It is no longer its router's load. Reports of its prompts count until `end`."""
         self._report_images(tracked)  # vLLM may have refused the prompt for their length
-        tracked.closed, tracked.prompt, tracked.answered = True, [], []
+        tracked.closed = True
+        tracked.prompt = []
+        tracked.answered = []
         if tracked.on_progress:
             self._legs = {name: follow for name, follow in self._legs.items() if follow is not tracked.on_progress}
         self._announce(tracked)
@@ -110,7 +113,9 @@ class RequestTracker:
             self.publisher.wake()
 
     def apply(self, report: Report) -> None:
-        self.publisher.engine, self._progress_at, self.has_hook = report.load, time.monotonic(), True
+        self.publisher.engine = report.load
+        self._progress_at = time.monotonic()
+        self.has_hook = True
         if self._contents:
             for event in report.events:
                 self._contents.apply(event)
@@ -132,7 +137,8 @@ class RequestTracker:
         self.publisher.wake()
 
     def gauges(self) -> dict[str, float]:
-        engine, shares = self.publisher.engine, self.publisher.shares.values()
+        engine = self.publisher.engine
+        shares = self.publisher.shares.values()
         queued_tokens = max(sum(share.queued_tokens for share in shares) - engine.prefilled_tokens, 0)
         busy = self._prefilling or engine.requests
         return {
@@ -143,8 +149,10 @@ class RequestTracker:
 
     def count(self, prefill: EndedPrefill) -> None:
         tracked, reads_cache = self._prefilling.pop(prefill.request_id)
-        hints, own = tracked.hints, _as_client_sees_it(prefill, tracked.hints)
-        hit_tokens, hit_before_split = own.local_tokens + own.external_tokens, hints.scheduler_hints.most_cached_tokens
+        hints = tracked.hints
+        own = _as_client_sees_it(prefill, tracked.hints)
+        hit_tokens = own.local_tokens + own.external_tokens
+        hit_before_split = hints.scheduler_hints.max_cached_tokens
         tracked.prompt_tokens += own.prompt_tokens
         tracked.cached_tokens += hit_tokens
         if hints.prefilled:
@@ -161,14 +169,16 @@ class RequestTracker:
             self._score(tracked)
 
     def _prompt_counters(self, prefill: EndedPrefill, hints: Hints, reads_cache: bool) -> Counters:
-        info, hit_tokens = self.publisher.info, prefill.local_tokens + prefill.external_tokens
+        info = self.publisher.info
+        hit_tokens = prefill.local_tokens + prefill.external_tokens
         bounds = _take_bounds(hints.miss_bounds, prefill.prompt_tokens)
         computed = split_computed(bounds, info.layout, hit_tokens, reads_cache)
         counted = Counters(computed=computed, saved_s=self._saved_s(hit_tokens))
         if bounds.habit:
             counted.habits = {bounds.habit: habit_tokens(bounds, computed)}
         if reads_cache:
-            counted.hbm_hit_tokens, counted.hbm_query_tokens = prefill.local_tokens, prefill.prompt_tokens
+            counted.hbm_hit_tokens = prefill.local_tokens
+            counted.hbm_query_tokens = prefill.prompt_tokens
         if reads_cache and info.pool:
             counted.external_hit_tokens = prefill.external_tokens
             counted.external_query_tokens = prefill.prompt_tokens - prefill.local_tokens
@@ -179,7 +189,8 @@ class RequestTracker:
         self._unpriced_tokens += hit_tokens
         if not (speed := self.publisher.engine.prefill_tokens_per_s):
             return 0
-        tokens, self._unpriced_tokens = self._unpriced_tokens, 0
+        tokens = self._unpriced_tokens
+        self._unpriced_tokens = 0
         return tokens / speed
 
     def _score(self, tracked: TrackedRequest) -> None:
@@ -188,7 +199,8 @@ class RequestTracker:
             return
         tracked.scored = True
         self._announce(tracked)
-        hints, hit_tokens = tracked.hints, tracked.cached_tokens
+        hints = tracked.hints
+        hit_tokens = tracked.cached_tokens
         if hints.decode_url:
             return
         ttft_s = hints.routing_s + time.monotonic() - tracked.opened_at
@@ -207,7 +219,8 @@ class RequestTracker:
 
     def _report_images(self, tracked: TrackedRequest) -> None:
         if tracked.images:
-            images, tracked.images = tracked.images, {}
+            images = tracked.images
+            tracked.images = {}
             self.publisher.add_images(images)
 
     def _announce(self, tracked: TrackedRequest) -> None:
@@ -219,11 +232,11 @@ class RequestTracker:
 
 def _as_client_sees_it(prefill: EndedPrefill, hints: Hints) -> EndedPrefill:
     """A resumed answer's tokens are no prompt, and what a prefill pod computed for this very request is no hit."""
-    prompt_tokens = most_tokens = prefill.prompt_tokens - hints.answered_tokens
-    if hints.scheduler_hints.most_cached_tokens is not None:
-        most_tokens = min(most_tokens, hints.scheduler_hints.most_cached_tokens)
-    local_tokens = min(prefill.local_tokens, most_tokens)
-    external_tokens = min(prefill.external_tokens, most_tokens - local_tokens)
+    prompt_tokens = max_tokens = prefill.prompt_tokens - hints.answered_tokens
+    if hints.scheduler_hints.max_cached_tokens is not None:
+        max_tokens = min(max_tokens, hints.scheduler_hints.max_cached_tokens)
+    local_tokens = min(prefill.local_tokens, max_tokens)
+    external_tokens = min(prefill.external_tokens, max_tokens - local_tokens)
     return EndedPrefill(prefill.request_id, prompt_tokens, local_tokens, external_tokens)
 
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 SHA256 = re.compile("[0-9a-f]{64}")
-SAMPLES, SAMPLE_BYTES = 16, 4096
+SAMPLES = 16
+SAMPLE_BYTES = 4096
 
 log = logging.getLogger(__name__)
 

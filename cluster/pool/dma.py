@@ -50,7 +50,8 @@ def open_dma(staging: torch.Tensor, slab: Slab, stream: Any) -> Dma:
 
 class TorchDma:
     def __init__(self, staging: torch.Tensor, slab: Slab) -> None:
-        self._staging, self._slab = staging, slab
+        self._staging = staging
+        self._slab = slab
 
     def to_slab(self, stretches: list[Stretch]) -> None:
         on_device, on_host = self._tensors(stretches)
@@ -73,7 +74,8 @@ class CudaDma:
     """
 
     def __init__(self, staging: torch.Tensor, slab: Slab, stream_handle: int) -> None:
-        self._staging_address, self._slab_address = staging.data_ptr(), slab.address
+        self._staging_address = staging.data_ptr()
+        self._slab_address = slab.address
         self._stream_handle = stream_handle
         self._memcpy = _driver_memcpy()
 

@@ -53,7 +53,8 @@ class HostMemory:
 
         An entry evicts the spare ones, and those last used before its `used_before_ns`.
         """
-        needed, fitting = 0, []
+        needed = 0
+        fitting = []
         with self._lock:
             for count, before_ns in zip(counts, used_before_ns or [math.inf] * len(counts), strict=True):
                 if not self._make_room(needed + count, before_ns):
@@ -140,7 +141,8 @@ class HostMemory:
 
     def find(self, names: Iterable[str]) -> dict[str, Slots]:
         """Those that are here. If one of them is next to leave in the coming moments, it counts as used instead."""
-        found, wanted_until = {}, time.monotonic() + WANTED_S
+        found = {}
+        wanted_until = time.monotonic() + WANTED_S
         for name in names:
             if entry := self.entries.get(name):
                 entry.wanted_until = wanted_until

@@ -34,14 +34,17 @@ class Loader:
     """`staging` has runs of slots, one batch long, for the entries that host memory has no room to keep."""
 
     def __init__(self, pages: SlotPages, peers: PeerReader | None, pieces: Pieces | None, staging: list[range]) -> None:
-        self._pages, self._peers, self._pieces = pages, peers, pieces
+        self._pages = pages
+        self._peers = peers
+        self._pieces = pieces
         self._batch_slots = len(staging[0]) if staging else 0
         self._staging: SimpleQueue[range] = SimpleQueue()
         for area in staging:
             self._staging.put(area)
 
     def run(self, attempt: LoadAttempt) -> Loaded:
-        load, started = attempt.load, time.monotonic()
+        load = attempt.load
+        started = time.monotonic()
         loaded = Loaded(load.number)
         if not load.possible:
             return loaded
@@ -60,7 +63,8 @@ class Loader:
         except Exception:
             log.exception("Cannot restore cache blocks")
         else:
-            loaded.succeeded, loaded.seconds = True, time.monotonic() - started
+            loaded.succeeded = True
+            loaded.seconds = time.monotonic() - started
             loaded.peer_bytes = sum(self._pages.size_bytes(copies) for _, copies in load.from_peers)
         for read in attempt.reads:
             read.cancel()
@@ -110,7 +114,8 @@ class Loader:
         for copy in copies:
             if batch and (slots + len(copy.groups) > self._batch_slots or bool(copy.slots) != bool(batch[0].slots)):
                 yield batch
-                batch, slots = [], 0
+                batch = []
+                slots = 0
             batch.append(copy)
             slots += len(copy.groups)
         if batch:

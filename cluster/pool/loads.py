@@ -34,7 +34,11 @@ class _RunningLoad:
 class Loads:
     def __init__(self, host: HostMemory, layout: Layout, ranks: int, has_store: bool, counts: Counter[str]) -> None:
         self.speeds: list[tuple[Tier, float]] = []  # of the restores that have ended, in tokens a second
-        self._host, self._layout, self._ranks, self._has_store, self._counts = host, layout, ranks, has_store, counts
+        self._host = host
+        self._layout = layout
+        self._ranks = ranks
+        self._has_store = has_store
+        self._counts = counts
         self._numbers = count()
         self._unsent: list[Load] = []
         self._flights: dict[int, _RunningLoad] = {}
@@ -45,7 +49,8 @@ class Loads:
         return self._taking_over > 0
 
     def take_unsent(self) -> list[Load]:
-        loads, self._unsent = self._unsent, []
+        loads = self._unsent
+        self._unsent = []
         return loads
 
     def restore(self, request_id: str, tokens: int, copies: list[Copy] | None, peers: list[Found]) -> None:
@@ -134,7 +139,8 @@ class Loads:
         self._unsent.append(flight.load)
 
     def _land(self, flight: _RunningLoad) -> None:
-        load, succeeded = flight.load, flight.succeeded
+        load = flight.load
+        succeeded = flight.succeeded
         for copy in reversed(load.kept):  # a prompt's end leaves before its start
             if succeeded:
                 self._host.add(copy.entry, copy.slots)
@@ -148,7 +154,8 @@ class Loads:
             flight.ended(succeeded)
 
     def _count(self, flight: _RunningLoad) -> None:
-        load, answers = flight.load, flight.answers
+        load = flight.load
+        answers = flight.answers
         peer_bytes = sum(answer.peer_bytes for answer in answers)
         if flight.counter:
             self._counts[flight.counter] += peer_bytes

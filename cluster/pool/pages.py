@@ -50,7 +50,8 @@ class Pages:
         *,
         always_stage: bool = False,
     ) -> None:
-        self._blocks, self._slab = blocks, slab
+        self._blocks = blocks
+        self._slab = slab
         self._groups = [GroupViews(kv_caches, layers, blocks) for layers in layers_by_group]
         self._device = next(view.device for group in self._groups for view in group.views)
         self._runtime = torch.get_device_module(self._device)  # torch.cuda, torch.npu, or torch.cpu's stand-ins
@@ -138,7 +139,8 @@ class Pages:
 
     def _arrays(self, batch: _Batch) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The parts of blocks in a CPU's cache, beside their places in the slab."""
-        slab, views = self._slab.tensor.numpy(), [view.numpy() for view in batch.group.views]
+        slab = self._slab.tensor.numpy()
+        views = [view.numpy() for view in batch.group.views]
         for block_id, offset in zip(batch.block_ids, batch.offsets, strict=True):
             for view in views:
                 part = view[block_id]
@@ -147,7 +149,8 @@ class Pages:
 
     def _pair(self, batch: _Batch) -> Pairs:
         """The parts of blocks that are not staged, beside their places in the slab."""
-        on_device, on_host = [], []
+        on_device = []
+        on_host = []
         for block_id, offset in zip(batch.block_ids, batch.offsets, strict=True):
             for view, view_bytes in zip(batch.group.views, batch.group.view_bytes, strict=True):
                 part = view[block_id]
@@ -166,7 +169,8 @@ class _Lane:
     """A stream with a staging buffer. The stream's order keeps one batch from overwriting the one before it."""
 
     def __init__(self, device: torch.device, staging_bytes: int, slab: Slab) -> None:
-        self._device, self._runtime = device, torch.get_device_module(device)
+        self._device = device
+        self._runtime = torch.get_device_module(device)
         self._stream = self._runtime.Stream()
         self._ended = _new_event(device)  # of its latest batch
         self._lock = threading.Lock()

@@ -24,7 +24,10 @@ class SlotReused(Exception):
 
 class PeerReader:
     def __init__(self, transport: Transport, client: PeerClient, pages: SlotPages, rank: int) -> None:
-        self._transport, self._client, self._pages, self._rank = transport, client, pages, rank
+        self._transport = transport
+        self._client = client
+        self._pages = pages
+        self._rank = rank
 
     def read(self, batches: list[Batch], begun: list[Read]) -> Iterator[list[Copy]]:
         """Yields each batch once its slots hold the right bytes, with the next ones on their way.

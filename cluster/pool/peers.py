@@ -112,7 +112,10 @@ class PeerServer:
     def __init__(
         self, node: str, key: bytes, space: str, groups: int, host: HostMemory, folder: str, rank_addresses: list[str]
     ) -> None:
-        self._space, self._groups, self._host, self._folder = space, groups, host, folder
+        self._space = space
+        self._groups = groups
+        self._host = host
+        self._folder = folder
         self._port = PeerPort(node, key, self._serve)
         self.address = self._port.address
         self._endpoints = [address or self.address for address in rank_addresses]

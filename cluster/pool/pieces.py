@@ -17,9 +17,11 @@ from cluster.pool.store.names import Piece
 from cluster.pool.store.room import StoreFull
 
 CHECKSUM_BYTES = 32  # they follow a piece's pages
-READ_AHEAD, PARALLEL_WRITES = 4, 4
+READ_AHEAD = 4
+PARALLEL_WRITES = 4
 # A restore is given up when it falls this far behind a speed that any recompute would beat.
-LOAD_GRACE_S, SLOWEST_BYTES_PER_S = 2.0, 20e6
+LOAD_GRACE_S = 2.0
+SLOWEST_BYTES_PER_S = 20e6
 WRITE_S = 10.0  # writes still waiting after this long are dropped
 ROOM_POLL_S = 0.02
 
@@ -28,14 +30,20 @@ log = logging.getLogger(__name__)
 
 class BadPiece(Exception):
     def __init__(self, name: str, counter: str) -> None:
-        self.name, self.counter = name, counter
+        self.name = name
+        self.counter = counter
 
 
 class Pieces:
     def __init__(self, backend: Backend, pages: SlotPages, held: Mapping[str, Copy], rank: int, ranks: int) -> None:
         """An entry leaves `held` before its slots are written to again."""
-        self._backend, self._pages, self._held, self._rank, self._ranks = backend, pages, held, rank, ranks
-        self._reads, self._writes = Guard(READ_AHEAD), Guard(PARALLEL_WRITES)
+        self._backend = backend
+        self._pages = pages
+        self._held = held
+        self._rank = rank
+        self._ranks = ranks
+        self._reads = Guard(READ_AHEAD)
+        self._writes = Guard(PARALLEL_WRITES)
         self._progress: deque[tuple[str, int]] = deque()
 
     def take_progress(self) -> list[tuple[str, int]]:

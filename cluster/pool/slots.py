@@ -18,7 +18,9 @@ class SlotPages:
     """`page_bytes` has a block's size for each engine group. vLLM pads them all to the largest, and so does a slot."""
 
     def __init__(self, slab: Slab, pages: Pages, page_bytes: list[int]) -> None:
-        self._slab, self._pages, self._page_bytes = slab, pages, page_bytes
+        self._slab = slab
+        self._pages = pages
+        self._page_bytes = page_bytes
         self._slot_bytes = max(page_bytes)
 
     def size_bytes(self, copies: Iterable[Copy]) -> int:
@@ -39,7 +41,9 @@ class SlotPages:
         spans: list[Span] = []
         for copy in copies:
             for group, peer_slot, slot in zip(copy.groups, copy.peer_slots, copy.slots, strict=True):
-                theirs, ours, size_bytes = peer_slot * self._slot_bytes, slot * self._slot_bytes, 0
+                theirs = peer_slot * self._slot_bytes
+                ours = slot * self._slot_bytes
+                size_bytes = 0
                 if spans and (spans[-1][0] + spans[-1][2], spans[-1][1] + spans[-1][2]) == (theirs, ours):
                     theirs, ours, size_bytes = spans.pop()
                 spans.append((theirs, ours, size_bytes + self._page_bytes[group]))

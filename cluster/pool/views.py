@@ -118,7 +118,8 @@ def bytes_at(address: int, size_bytes: int, device: torch.device) -> torch.Tenso
 
 def _merge_axes(view: torch.Tensor) -> torch.Tensor:
     """The same bytes in the same order. A block that is contiguous ends up with a single axis."""
-    shape, strides = [1], [1]
+    shape = [1]
+    strides = [1]
     for length, stride in zip(reversed(view.shape[1:]), reversed(view.stride()[1:]), strict=True):
         if length == 1 or stride == shape[0] * strides[0]:
             shape[0] *= length

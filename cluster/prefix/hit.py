@@ -35,7 +35,8 @@ def longest_hits(
     # The last token is always computed, since its logits are needed.
     cap = min(prompt_tokens - 1, len(keys) * layout.scheme.unit_tokens)
     hits = []
-    first_round, only_round = True, _one_round_settles(layout.groups)
+    first_round = True
+    only_round = _one_round_settles(layout.groups)
     open_branches: list[tuple[int, int, frozenset[int]]] = [(cap, pods, frozenset())]
     while open_branches:
         lowered = []
@@ -46,7 +47,8 @@ def longest_hits(
                 else:
                     hit = min(hit, bound)
                     hits.append((hit if hit > layout.replay_tokens else 0, reached))
-        open_branches, first_round = lowered, False
+        open_branches = lowered
+        first_round = False
     return hits
 
 
@@ -63,7 +65,8 @@ def _round(
     for index, lookup in enumerate(lookups):
         if lookup.group.kind == "full" and not first_round:
             continue  # any prefix of an unbroken run is one too
-        asked, branches = branches, []
+        asked = branches
+        branches = []
         for bound, pods, dropped in asked:
             drop = lookup.group.draft and index not in dropped
             for hit, reached in lookup.longest(bound, pods, drop):
@@ -88,7 +91,9 @@ class _GroupWalk:
     start: int
 
     def longest(self, bound: int, pods: int, drop: bool) -> Splits:
-        block, match, span = self.group.block_tokens, self.layout.match_tokens, self.group.span_tokens
+        block = self.group.block_tokens
+        match = self.layout.match_tokens
+        span = self.group.span_tokens
         if drop:
             bound = min(bound + self.group.draft_margin_tokens, len(self.keys) * self.layout.scheme.unit_tokens)
             bound = min(bound, self.prompt_tokens - self.layout.margin_spares_last_token)
@@ -115,7 +120,9 @@ class _GroupWalk:
 
     def _run(self, end: int, bound: int, pods: int) -> Splits:
         """Where each pod's unbroken run of blocks from `end` stops."""
-        block, unit, holding = self.group.block_tokens, self.layout.scheme.unit_tokens, self.holders.get
+        block = self.group.block_tokens
+        unit = self.layout.scheme.unit_tokens
+        holding = self.holders.get
         end = max(end, floor_to(min(self.start, bound), block))
         for key in self.keys[(end + block) // unit - 1 : bound // unit : block // unit]:
             if (going_on := pods & holding(key, 0)) != pods:
@@ -127,7 +134,9 @@ class _GroupWalk:
 
     def _last_entry(self, low: int, high: int, pods: int) -> Splits:
         """Each pod's highest entry above `low` and not above `high`, or else `low`."""
-        match, unit, holding = self.layout.match_tokens, self.layout.scheme.unit_tokens, self.holders.get
+        match = self.layout.match_tokens
+        unit = self.layout.scheme.unit_tokens
+        holding = self.holders.get
         for position in range(floor_to(high, match), max(low, self.start), -match):
             if found := pods & holding(self.keys[position // unit - 1], 0):
                 yield position, found

@@ -196,7 +196,8 @@ class Holders:
         del self._logs[bit]
 
     def _changes_to(self, pod: str, snapshot: list[Change]) -> Steps[list[Change]]:
-        logs, changes = self._logs[self.members[pod]], []
+        logs = self._logs[self.members[pod]]
+        changes = []
         wanted = {place: KeyLog() for place in logs}
         while snapshot:
             change = snapshot.pop()

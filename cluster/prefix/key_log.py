@@ -13,7 +13,8 @@ Keys: TypeAlias = "array[int]"
 STEP_KEYS = 8192  # a few milliseconds of work
 BUCKET_STEPS = 6  # a bucket may have this many times a step's keys, since its work stays in the CPU's cache
 MAX_GROWTH = 4  # of a log, between two compactions
-ADDED, REMOVED = b"\1", b"\0"
+ADDED = b"\1"
+REMOVED = b"\0"
 
 
 class _Bucket(NamedTuple):
@@ -35,7 +36,8 @@ class KeyLog:
     """
 
     def __init__(self) -> None:
-        self._keys, self._added = array("Q"), bytearray()
+        self._keys = array("Q")
+        self._added = bytearray()
         self._compacted_keys = 0
 
     def add(self, keys: list[int]) -> None:
@@ -77,7 +79,8 @@ class KeyLog:
         wanted_buckets = yield from wanted._spread(buckets)
         parts: list[tuple[list[int], list[int]]] = []
         for logged_bucket, wanted_bucket in zip(logged_buckets, wanted_buckets, strict=True):
-            old, new = logged_bucket.held(), wanted_bucket.held()
+            old = logged_bucket.held()
+            new = wanted_bucket.held()
             parts += [([], removed) for removed in in_steps(list(old - new))]
             parts += [(added, []) for added in in_steps(list(new - old))]
             yield
@@ -87,7 +90,10 @@ class KeyLog:
         """Equal keys land in the same bucket, so small sets can stand in for one that is slow to grow and to free."""
         if count == 1:
             return [_Bucket(self._keys[:], self._added[:])]
-        keys, added, end = self._keys, self._added, len(self._keys)  # a compaction leaves these as they are
+        # A compaction leaves these as they are.
+        keys = self._keys
+        added = self._added
+        end = len(keys)
         buckets = [_Bucket(array("Q"), bytearray()) for _ in range(count)]
         for start in range(0, end, STEP_KEYS):
             part = slice(start, min(start + STEP_KEYS, end))

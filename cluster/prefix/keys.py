@@ -63,10 +63,13 @@ def prompt_keys(prompt: Prompt, scheme: Scheme, digest: Callable[[object], bytes
 
 
 def chain_hashes(prompt: Prompt, scheme: Scheme, digest: Callable[[object], bytes], parent: bytes) -> list[bytes]:
-    tokens, unit, lookahead = prompt.tokens, scheme.unit_tokens, scheme.lookahead_tokens
+    tokens = prompt.tokens
+    unit = scheme.unit_tokens
+    lookahead = scheme.lookahead_tokens
     lora = prompt.lora and (("lora", *prompt.lora) if scheme.tagged else prompt.lora[0])
     salt = prompt.salt and (("cache_salt", prompt.salt) if scheme.tagged else prompt.salt)
-    every_unit, first_unit = tuple(filter(None, [lora])), tuple(filter(None, [lora, salt]))
+    every_unit = tuple(filter(None, [lora]))
+    first_unit = tuple(filter(None, [lora, salt]))
     tag = ("mm",) if scheme.tagged else ()
     hashes = []
     for end in range(unit, len(tokens) - lookahead + 1, unit):

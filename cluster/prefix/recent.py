@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 
 class Recent:
-    """Holds the last `most_keys / 2` keys that were added, and up to as many before them."""
+    """Holds the last `max_keys / 2` keys that were added, and up to as many before them."""
 
-    def __init__(self, most_keys: int) -> None:
-        self._generation_keys = most_keys // 2
+    def __init__(self, max_keys: int) -> None:
+        self._generation_keys = max_keys // 2
         self._new: set[int] = set()
         self._old: set[int] = set()
 
@@ -24,4 +24,5 @@ class Recent:
     def add(self, keys: Iterable[int]) -> None:
         self._new.update(keys)
         if len(self._new) >= self._generation_keys:
-            self._old, self._new = self._new, set()
+            self._old = self._new
+            self._new = set()

@@ -65,7 +65,8 @@ class SplittingTable:
     """A whole table on its way to shards, a few keys at a time. Each key is in one of the two."""
 
     def __init__(self, whole: WholeTable) -> None:
-        self._whole, self._sharded = whole, ShardedTable()
+        self._whole = whole
+        self._sharded = ShardedTable()
 
     def __len__(self) -> int:
         return len(self._whole) + len(self._sharded)

@@ -25,7 +25,7 @@ class MissBounds(Struct, omit_defaults=True):
 
 class PinHint(Struct):
     name: str
-    most_share: float  # of the device's blocks, for all pins together
+    max_share: float  # of the device's blocks, for all pins together
     version: str = ""  # the digest of its adapter
 
 
@@ -44,7 +44,7 @@ class SchedulerHints(Struct):
     hot_tokens: int = 0  # many prompts begin this way, so up to here no copy is spare
     # For the two legs of a split request.
     for_decode_pod: bool = False  # report the prompt's pages as they are saved
-    most_cached_tokens: int | None = None  # what was cached before the prefill pod began
+    max_cached_tokens: int | None = None  # what was cached before the prefill pod began
     pin: PinHint | None = None  # keep the prompt's blocks
 
 

@@ -13,7 +13,8 @@ POOL_VARIABLE = "WARMPOD_POOL"  # not in vLLM's config, which is logged: a store
 HOOK_ADDRESS_VARIABLE = "WARMPOD_HOOK_ADDRESS"  # a line for each data-parallel rank
 NO_HOOK_VARIABLE = "WARMPOD_NO_HOOK"
 # Workers leave these for the scheduler in the pod's folder. The pod's actors copy them over from its further nodes.
-RANK_FILE, PIN_PROBLEM_FILE = "rank-{}", "pin-problem"
+RANK_FILE = "rank-{}"
+PIN_PROBLEM_FILE = "pin-problem"
 PARTIAL_SUFFIX = ".partial"  # of a file that is being written, or whose writer was killed
 
 

@@ -8,7 +8,8 @@ the pod stays open and silent until the stream ends, so the router still knows i
 from starlette.types import Receive
 
 CARRIED_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-PROXY_HEADER, PROXY_VERSION = "x-warmpod-proxy", "1"  # on a request whose proxy can collect
+PROXY_HEADER = "x-warmpod-proxy"  # on a request whose proxy can collect
+PROXY_VERSION = "1"
 HELD_HEADER = "x-warmpod-held"  # from the pod: the length of the first events, and the ticket
 REST_HEADER = "x-warmpod-rest"  # from the router: that length, and the host, port and path of the rest
 IF_BROKEN_HEADER = "x-warmpod-if-broken"  # from the router: the event that ends a broken stream, with \n for line ends

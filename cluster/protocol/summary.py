@@ -16,7 +16,8 @@ from msgspec import Struct, field, json
 END_WAIT_S = 5  # for an abandoned request to stop, before its summary is left to any router
 SUMMARY_HEADER = "x-warmpod-summary"  # on an answer that was whole before its first byte
 # In a stream it is a comment. JSON escapes its line ends, so no text can pass for one.
-SUMMARY_START, EVENT_END = b": warmpod-summary\n: ", b"\n\n"
+SUMMARY_START = b": warmpod-summary\n: "
+EVENT_END = b"\n\n"
 
 
 class Summary(Struct):
@@ -62,5 +63,6 @@ def take_summary(events: bytes) -> tuple[bytes, Summary | None]:
     while SUMMARY_START in events:
         before, _, rest = events.partition(SUMMARY_START)
         record, _, after = rest.partition(EVENT_END)
-        events, summary = before + after, json.decode(record, type=Summary)
+        events = before + after
+        summary = json.decode(record, type=Summary)
     return events, summary

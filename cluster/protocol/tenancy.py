@@ -8,7 +8,8 @@ import hashlib
 from collections.abc import Mapping
 
 DEFAULT_TENANT = "(default)"  # of requests with the API key, the admin key or no key; no tenant can have this name
-NAME_BYTES, TIME_BYTES = 8, 6
+NAME_BYTES = 8
+TIME_BYTES = 6
 TAG_BYTES = NAME_BYTES + TIME_BYTES
 
 

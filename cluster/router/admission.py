@@ -34,7 +34,8 @@ class _QueuedRequest:
 class AdmissionQueue:
     def __init__(self, config: Config, slots: Callable[[], float]) -> None:
         """`slots` gives this router's share of them."""
-        self._config, self._slots = config, slots
+        self._config = config
+        self._slots = slots
         self.has_tenants = bool(config.tenants)
         self._inside: Counter[str | None] = Counter()  # places, by tenant
         self._heavy_places = 0  # of the requests that take several

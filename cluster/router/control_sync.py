@@ -65,7 +65,8 @@ class ControlSync:
 
     def _bring_launched_keys(self, control: ControlState) -> None:
         """A launch with other keys rotates them as a reload does. Its pods' flags name their adapters."""
-        launched, shared = self.access.launched, control.keyring
+        launched = self.access.launched
+        shared = control.keyring
         if shared is None:
             control.keyring = replace(launched)
         elif shared.read_at < launched.read_at:

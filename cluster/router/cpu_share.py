@@ -13,7 +13,8 @@ class CpuShare:
 
     def sample(self, is_loading: bool) -> None:
         """Loading a tokenizer takes a whole core too, but more routers would not help with it."""
-        now, used_s = time.monotonic(), time.process_time()
+        now = time.monotonic()
+        used_s = time.process_time()
         if is_loading:
             self._samples.clear()
         self._samples.append((now, used_s))

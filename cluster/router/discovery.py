@@ -18,7 +18,10 @@ MAX_INFO_BYTES = 16 << 20
 
 class Discovery:
     def __init__(self, mirror: Mirror, http: aiohttp.ClientSession, secret: str, find_pods: FindPods) -> None:
-        self._mirror, self._http, self._secret, self._find_pods = mirror, http, secret, find_pods
+        self._mirror = mirror
+        self._http = http
+        self._secret = secret
+        self._find_pods = find_pods
         self._in_ray: list[str] = []
         self._asking: dict[str, asyncio.Task[None]] = {}  # by address, so that a silent one holds no other up
 

@@ -103,7 +103,9 @@ class Handler:
     async def _prefill(self, scope: Scope, request: RoutedRequest, plan: Plan, failures: Failures) -> Prefilled:
         """If the prefill pod fails, the pod that answers computes the prompt."""
         assert plan.prefill
-        pod, hints, receipt = plan.prefill.pod, plan.prefill.hints, PrefillReceipt()
+        pod = plan.prefill.pod
+        hints = plan.prefill.hints
+        receipt = PrefillReceipt()
         began_at = time.monotonic()
         with self.sender.reserving(plan):
             outcome = await self.sender.send(scope, request, plan.prefill, receipt)

@@ -23,7 +23,9 @@ READY_PODS_KEPT_S = 0.25
 FULL_SHARE = 0.9  # of a device's blocks in use: from here on, a checkpoint displaces something
 # Until they have been measured:
 USUAL_STEP_S = 0.02
-HOST_SPEEDUP, PEER_SPEEDUP, STORE_SPEEDUP = 20, 12, 10  # of a restore, over prefill
+HOST_SPEEDUP = 20  # of a restore, over prefill
+PEER_SPEEDUP = 12
+STORE_SPEEDUP = 10
 
 
 class LiveFleet:
@@ -39,18 +41,24 @@ class LiveFleet:
         predicts: Callable[[PodInfo], bool],
         count_routers: Callable[[], int],
     ) -> None:
-        self.mirror, self.unannounced, self._predicts = mirror, inflight.prompts, predicts
-        self._store_mirror, self._inflight, self._watch = store_mirror, inflight, watch
+        self.mirror = mirror
+        self.unannounced = inflight.prompts
+        self._predicts = predicts
+        self._store_mirror = store_mirror
+        self._inflight = inflight
+        self._watch = watch
         self.models = list(dict.fromkeys(group.model for group in config.groups))
         self._count_routers = count_routers
         self._ready: dict[str | None, ReadyPods] = {}  # by a request's `model`
         self._peers: dict[tuple[Holders, int, str], int] = {}  # by the holders, their version and the peer space
-        self._kept_version, self._kept_at = mirror.version, 0.0
+        self._kept_version = mirror.version
+        self._kept_at = 0.0
         self.cordoned: Container[str] = ()
 
     def cordon(self, pods: Container[str]) -> None:
         """These get no new requests, unless their model has no other pod."""
-        self.cordoned, self._ready = pods, {}
+        self.cordoned = pods
+        self._ready = {}
 
     def ready_for(self, model: str | None) -> ReadyPods:
         self._forget_stale()
@@ -77,7 +85,8 @@ class LiveFleet:
         return infos[0].model if infos and infos[0].model in self.models else self.models[0]
 
     def count_healthy(self, model: str | None, failed: Container[str]) -> int:
-        avoided, infos = self.avoided, self.ready_for(model).infos
+        avoided = self.avoided
+        infos = self.ready_for(model).infos
         return len({whole_id(info) for info in infos if info.id not in avoided and info.id not in failed})
 
     @property
@@ -145,8 +154,10 @@ class LiveFleet:
 
     def _forget_stale(self) -> None:
         if self.mirror.version != self._kept_version or time.monotonic() - self._kept_at > READY_PODS_KEPT_S:
-            self._ready, self._peers = {}, {}
-            self._kept_version, self._kept_at = self.mirror.version, time.monotonic()
+            self._ready = {}
+            self._peers = {}
+            self._kept_version = self.mirror.version
+            self._kept_at = time.monotonic()
 
     def _pods_of(self, model: str | None) -> list[MirroredPod]:
         """The ready pods for a request's `model`, or else the first model's, whose engine refuses a wrong name."""

@@ -13,12 +13,14 @@ ASK_EVERY_S = 2.0  # a later launch may set the number back
 
 class PodCounts:
     def __init__(self, groups: list[Group], control: ControlCopy, runtime: Runtime) -> None:
-        self._names, self._control, self._runtime = {group.name for group in groups}, control, runtime
+        self._names = {group.name for group in groups}
+        self._control = control
+        self._runtime = runtime
         self._targets: dict[str, GroupTarget] = {}
 
     def wanted(self, group: Group) -> int:
         target = self._targets.get(group.name)
-        return target.pods if target and not target.autoscales else group.least_pods
+        return target.pods if target and not target.autoscales else group.min_pods
 
     def remark(self, group: Group) -> str:
         return self._targets[group.name].message if group.name in self._targets else ""

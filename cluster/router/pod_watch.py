@@ -41,7 +41,10 @@ class _Watched:
 
 class PodWatch:
     def __init__(self, mirror: Mirror, http: aiohttp.ClientSession, redis: leases.Client, names: Names) -> None:
-        self._mirror, self._http, self._redis, self._names = mirror, http, redis, names
+        self._mirror = mirror
+        self._http = http
+        self._redis = redis
+        self._names = names
         self._watched: dict[str, _Watched] = {}
         self._avoided_until: defaultdict[str, float] = defaultdict(float)
         self._errors: Counter[str] = Counter()

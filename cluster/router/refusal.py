@@ -20,7 +20,8 @@ _TYPES = {
 class Refusal(Exception):
     def __init__(self, status: int, message: str, retry: bool = True) -> None:
         super().__init__(message)
-        self.status, self._retry = status, retry
+        self.status = status
+        self._retry = retry
 
     def response(self, path: str) -> Response:
         headers = {"retry-after": str(RETRY_AFTER_S)} if self.status in (429, 503) else None

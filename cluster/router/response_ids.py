@@ -12,7 +12,8 @@ _ID = re.compile(r"(resp_([\w-]+)_[0-9a-f]{16})([0-9a-f]{32})", re.ASCII)
 
 class ResponseIds:
     def __init__(self, secret: str, enabled: bool) -> None:
-        self.enabled, self._secret = enabled, secret.encode()
+        self.enabled = enabled
+        self._secret = secret.encode()
 
     def new(self, pod: str, tenant: str | None) -> str:
         start = f"resp_{pod}_{secrets.token_hex(8)}"

@@ -17,10 +17,13 @@ CountHealthy = Callable[[str | None, Container[str]], int]  # a model's pods, bu
 
 ATTEMPTS = 3  # pods that take a request and fail
 # Each request earns a part of a retry, so that a sick fleet does not get a multiple of its load.
-RETRY_PER_REQUEST, MAX_RETRIES = 0.2, 1000
-HEAVY_WEIGHT, HEAVY_BYTES = 8, 4 << 20
+RETRY_PER_REQUEST = 0.2
+MAX_RETRIES = 1000
+HEAVY_WEIGHT = 8
+HEAVY_BYTES = 4 << 20
 SPARED_PODS = 2  # a suspect gets a pod only if this many would be left without it
-MAX_SUSPECTS, SUSPECTED_S = 1000, 600
+MAX_SUSPECTS = 1000
+SUSPECTED_S = 600
 
 
 @dataclass

@@ -14,7 +14,10 @@ SILENT_S = 3 * RENEW_S  # a dead router's lease lasts longer, and its successor 
 
 class RouterCount:
     def __init__(self, redis: leases.Client, names: Names, own_id: str, least: int) -> None:
-        self._redis, self._names, self._own_id, self._least = redis, names, own_id, least
+        self._redis = redis
+        self._names = names
+        self._own_id = own_id
+        self._least = least
         self.ready_others = 0
 
     def __call__(self) -> int:

@@ -80,7 +80,9 @@ class RouterLease:
         )
 
     async def keep(self, redis: leases.Client, names: Names) -> None:
-        written, written_at, sampled_at = None, 0.0, 0.0
+        written = None
+        written_at = 0.0
+        sampled_at = 0.0
         while leases.not_cancelled():
             if self.tokenizers.phase or time.monotonic() - sampled_at > RENEW_S:
                 self.cpu.sample(is_loading=bool(self.tokenizers.phase))
@@ -91,7 +93,8 @@ class RouterLease:
             if (state != written and not still_busy) or time.monotonic() - written_at > RENEW_S:
                 try:
                     await leases.renew(redis.pipeline(), names, "routers", self.router_id, state).execute()
-                    written, written_at = state, time.monotonic()
+                    written = state
+                    written_at = time.monotonic()
                 except (ResponseError, ReplicaError) as error:
                     self.mirror.note_refused_write(error)
                     await asyncio.sleep(RETRY_S)

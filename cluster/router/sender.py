@@ -32,7 +32,10 @@ class Sender:
     def __init__(
         self, http: aiohttp.ClientSession, inflight: InflightRequests, watch: PodWatch, response_ids: ResponseIds
     ) -> None:
-        self._http, self._inflight, self._watch, self._response_ids = http, inflight, watch, response_ids
+        self._http = http
+        self._inflight = inflight
+        self._watch = watch
+        self._response_ids = response_ids
 
     async def send(self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt) -> Outcome:
         """The pod's answer goes to the relay."""
@@ -94,7 +97,9 @@ class Sender:
 
     def _body(self, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt) -> bytes:
         """The client's bytes, after any token ids. It notes in the hints what those are."""
-        body, hints, resumer = request.raw, plan.hints, relay.resumer
+        body = request.raw
+        hints = plan.hints
+        resumer = relay.resumer
         our_fields: dict[str, object] = {}
         if resumer:
             our_fields["return_token_ids"] = True

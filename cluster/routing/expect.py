@@ -56,7 +56,8 @@ def _landmarks(prompt: HashedPrompt) -> list[int]:
 def expected_hit(layout: Layout, prompt: Keyed, earlier: Iterable[Keyed], placing: bool = False) -> int:
     """When `placing`, the pod has an earlier prompt leave a checkpoint at the branch, unless it is past it already."""
     keys, prompt_tokens = prompt
-    hits, branches = [0], []
+    hits = [0]
+    branches = []
     for earlier_keys, earlier_tokens in earlier:
         shared = min(shared_units(keys, earlier_keys) * layout.scheme.unit_tokens, prompt_tokens - 1)
         branch = checkpoint_for(layout, shared + layout.scheme.lookahead_tokens)
@@ -64,7 +65,9 @@ def expected_hit(layout: Layout, prompt: Keyed, earlier: Iterable[Keyed], placin
         hits += [min(branch, own[1])] if placing else [position for position in own if position <= branch]
         branches.append(floor_to(branch, layout.block_tokens))
     # The second prompt through a branch leaves a state there (`shared_prefix_boundary` in vLLM's scheduler).
-    return max(hits + sorted(branches, reverse=True)[0 if resumes_anywhere(layout) else 1 :])
+    if branches and not resumes_anywhere(layout):
+        branches.remove(max(branches))
+    return max(hits + branches)
 
 
 def shared_units(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> int:

@@ -73,7 +73,9 @@ class ReadyPods:
     """One model's ready pods, with what a request needs to know of them all. Requests share it for a moment."""
 
     def __init__(self, infos: list[PodInfo], speeds: Mapping[str, Speed], load: Callable[[str], PodLoad]) -> None:
-        self.infos, self.speeds, self._load = infos, speeds, load
+        self.infos = infos
+        self.speeds = speeds
+        self._load = load
         self.by_id = {info.id: info for info in infos}
         self._prefilling: dict[tuple[str | None, str | None], ReadyPods] = {}  # by the other pod's role and space
         self._masks: dict[tuple[Holders, int], int] = {}

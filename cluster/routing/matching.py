@@ -60,11 +60,14 @@ def match_restores(
     gaining = {pod: local for pod, local in local_hits.items() if pod not in matches}
     own = hits(gaining, (), 0) if tiers.namespaces or tiers.peers else with_all
     if tiers.namespaces and tiers.peers:
-        with_store, with_peers = hits(gaining, tiers.namespaces, 0), hits(gaining, (), tiers.peers)
+        with_store = hits(gaining, tiers.namespaces, 0)
+        with_peers = hits(gaining, (), tiers.peers)
     elif tiers.namespaces:
-        with_store, with_peers = with_all, own
+        with_store = with_all
+        with_peers = own
     else:
-        with_store, with_peers = own, with_all
+        with_store = own
+        with_peers = with_all
 
     for pod, local in gaining.items():
         start = floor_to(local, view.holders.layout.block_tokens)

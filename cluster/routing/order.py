@@ -12,7 +12,8 @@ from cluster.routing.placement import checkpoint_for, dropped_tokens, own_checkp
 
 Id = TypeVar("Id")
 # A prefill is due this many times its own length after it arrived. None that comes after the bound goes before it.
-PATIENCE, LONGEST_OVERTAKEN_S = 10, 10.0
+PATIENCE = 10
+MAX_OVERTAKEN_S = 10.0
 MIN_AWAITED_TOKENS = 128  # a shorter prefix is computed sooner than waited for
 MAX_ARRANGED = 256  # later arrivals wait in their order
 
@@ -51,7 +52,8 @@ class Order(Generic[Id]):
         spared = [(self._spared(prefill, leader), leader) for leader in leaders]
         position, leader = max(spared, key=lambda pair: pair[0], default=(0, None))
         if leader and position and position >= prefill.hit_tokens:
-            prefill.leader, prefill.hit_tokens = leader, position
+            prefill.leader = leader
+            prefill.hit_tokens = position
             prefill.awaited_tokens = min(position + dropped_tokens(self._layout), leader.tokens)
             if not (resumes_anywhere(self._layout) or position in own_checkpoints(self._layout, leader.tokens)):
                 leader.checkpoints[:] = sorted({*leader.checkpoints, position})
@@ -80,7 +82,7 @@ class Order(Generic[Id]):
                 prefill.leader = None
             first = prefill.leader or prefill  # a leader takes on the urgency of its followers
             own_s = (prefill.tokens - first.start_tokens) / tokens_per_s
-            due_s = prefill.arrived_s + min(PATIENCE * own_s, LONGEST_OVERTAKEN_S) * prefill.short_first
+            due_s = prefill.arrived_s + min(PATIENCE * own_s, MAX_OVERTAKEN_S) * prefill.short_first
             due[first] = min(due.get(first, due_s), due_s)
         free = (pair for pair in earliest if not pair[1].leader)
         ordered = sorted(free, key=lambda pair: due[pair[1]])
@@ -96,7 +98,8 @@ class Order(Generic[Id]):
 
     def _by_tenant(self, ordered: list[tuple[Id, Prefill]]) -> list[tuple[Id, Prefill]]:
         """Each tenant gets an equal share of the tokens, however many it has queued."""
-        served, place = dict(self._served), {}
+        served = dict(self._served)
+        place = {}
         for _, prefill in ordered:
             served[prefill.tenant] = place[prefill] = served[prefill.tenant] + prefill.tokens - prefill.hit_tokens
         return sorted(ordered, key=lambda pair: place[pair[1]])

@@ -10,17 +10,23 @@ from cluster.prefix.layout import CacheGroup, Layout, floor_to
 from cluster.prefix.recent import Recent
 
 # The chance that a later prompt leaves this one at each kind of place.
-BRANCH, SYSTEM_END, CERTAIN, EDITED_END = 0.5, 0.5, 1.0, 0.25
+BRANCH = 0.5
+SYSTEM_END = 0.5
+CERTAIN = 1.0
+EDITED_END = 0.25
 EDITED_TOKENS = 64  # how much of its end a prompt that is sent again may have changed
 DISPLACED_REUSE = 0.1  # the chance that what a checkpoint pushes out of a full cache would have been used
 MAX_STEP_TOKENS = 128  # a busy engine takes the extra step anyway
 MAX_PLACED = 4
 # Just under the 8,192 tokens of a GPU's usual step, so that these checkpoints move its chunks' ends and add few.
-STRIDE_TOKENS, MAX_STRIDES = 7168, 16
+STRIDE_TOKENS = 7168
+MAX_STRIDES = 16
 LARGEST_STRIDE_SHARE = 0.25  # a checkpoint's size, over that of a stride's attention
-QUESTION_TOKENS, LONG_TEXT_TOKENS = 192, 2048  # a question that may change, and the least text before it worth keeping
+QUESTION_TOKENS = 192  # a question that may change
+LONG_TEXT_TOKENS = 2048  # the least text before a question that is worth keeping
 MAX_KEYS = 100_000
-MAX_SUPERSEDED, SEARCHED_UNITS = 3, 1024
+MAX_SUPERSEDED = 3
+SEARCHED_UNITS = 1024
 HeldAmong = Callable[[Sequence[int]], set[int]]  # from some keys to those that the fleet holds
 
 
@@ -124,13 +130,15 @@ class SupersededCheckpoints:
     """A checkpoint is shared if it was placed, or if two prompts have resumed from it. Any other serves one turn."""
 
     def __init__(self) -> None:
-        self._resumed, self._shared = Recent(MAX_KEYS), Recent(MAX_KEYS)
+        self._resumed = Recent(MAX_KEYS)
+        self._shared = Recent(MAX_KEYS)
 
     def find(
         self, layout: Layout, keys: Sequence[int], hit_tokens: int, kept: Collection[int], held_among: HeldAmong
     ) -> list[int]:
         """The last few below the hit. The hit's own stays, for a prompt whose last message is edited."""
-        unit, match = layout.scheme.unit_tokens, layout.match_tokens
+        unit = layout.scheme.unit_tokens
+        match = layout.match_tokens
         if not 0 < hit_tokens <= len(keys) * unit or keys[hit_tokens // unit - 1] in self._shared:
             return []
         below = range(hit_tokens - match, 0, -match)[:SEARCHED_UNITS]

@@ -50,8 +50,12 @@ class Planner:
         split_tokens: int = SPLIT_TOKENS,
     ) -> None:
         self._split_tokens = split_tokens
-        self._fleet, self._placing, self._short_first, self._rng = fleet, placing, short_first, rng
-        self._seen, self._superseded = SeenPrompts(mark_tokens), SupersededCheckpoints()
+        self._fleet = fleet
+        self._placing = placing
+        self._short_first = short_first
+        self._rng = rng
+        self._seen = SeenPrompts(mark_tokens)
+        self._superseded = SupersededCheckpoints()
         self._turns = count(1)
         self._last_chosen: dict[str, int] = {}  # each pod's last turn, from the oldest
 
@@ -142,7 +146,8 @@ class Planner:
     def remember(self, request: RoutedRequest, plan: Plan) -> None:
         if plan.prefill:
             self.remember(request, plan.prefill)
-        pod, scheduler_hints = plan.pod, plan.hints.scheduler_hints
+        pod = plan.pod
+        scheduler_hints = plan.hints.scheduler_hints
         self._last_chosen.pop(pod.id, None)
         self._last_chosen[pod.id] = next(self._turns)
         if len(self._last_chosen) > MAX_REMEMBERED_PODS:
@@ -169,7 +174,9 @@ class Planner:
             return [self._bounds_from_history(prompt, pod, 0) for prompt in prompts[:MAX_EXPLAINED_PROMPTS]]
         rendering = request.renderings[pod.render_settings]
         bounds = self._bounds_from_history(prompts[0], pod, hit_tokens)
-        bounds.local, bounds.restored, bounds.elsewhere = local_tokens, hit_tokens, best_tokens
+        bounds.local = local_tokens
+        bounds.restored = hit_tokens
+        bounds.elsewhere = best_tokens
         if self._seen.changed_its_start(rendering.system):
             bounds.habit = CHANGING_SYSTEM
         elif rendering.merges_reminders:
@@ -181,7 +188,8 @@ class Planner:
         fleet = self._fleet
         bounds = MissBounds(prompt.tokens, seen=self._seen.tokens(prompt.marks, prompt.tokens))
         if pod.layout and pod.layout in fleet.holders:
-            holders, keys = fleet.holders[pod.layout], prompt.keys.get(pod.layout.scheme, [])
+            holders = fleet.holders[pod.layout]
+            keys = prompt.keys.get(pod.layout.scheme, [])
             namespaces = fleet.namespaces(pod)
             bounds.attention, bounds.once = holders.reach_with_no_eviction(
                 keys, prompt.tokens, hit_tokens, fleet.stored_keys, namespaces
@@ -192,7 +200,9 @@ class Planner:
         self, request: RoutedRequest, pod: PodInfo, speed: Speed, hit_tokens: int, miss_bounds: list[MissBounds]
     ) -> SchedulerHints:
         """The checkpoints that the pod should make, keep and let go."""
-        fleet, layout, prompts = self._fleet, pod.layout, request.prompts(pod.render_settings)
+        fleet = self._fleet
+        layout = pod.layout
+        prompts = request.prompts(pod.render_settings)
         scheduler_hints = SchedulerHints(
             placing=self._placing, short_first=self._short_first, tenant=request.cache_tenant, pin=request.pin
         )

@@ -98,7 +98,9 @@ class RoutedRequest:
 
     def drop_body(self) -> None:
         """Frees all that grows with the prompt. The request cannot be sent again afterwards."""
-        self.raw, self.body, self.renderings = b"", None, {}
+        self.raw = b""
+        self.body = None
+        self.renderings = {}
 
     @property
     def cache_tenant(self) -> str | None:

@@ -19,7 +19,10 @@ class RequestHits:
     def __init__(
         self, request: RoutedRequest, infos: list[PodInfo], fleet: FleetView, no_sources: set[str], placing: bool
     ) -> None:
-        self._request, self._fleet, self._no_sources, self._placing = request, fleet, no_sources, placing
+        self._request = request
+        self._fleet = fleet
+        self._no_sources = no_sources
+        self._placing = placing
         self._views: dict[str, LayoutView] = {}  # by pod
         self._matches: defaultdict[str, list[tuple[Keyed, Matches]]] = defaultdict(list)  # by pod, for each prompt
         for render_settings in request.renderings:
@@ -51,7 +54,8 @@ class RequestHits:
 
     def name_sources(self, pod: str, rng: Random) -> tuple[list[str], Match]:
         """The peers that the pod should read, and its match with those alone."""
-        view, prompts = self._views[pod], self._matches[pod]
+        view = self._views[pod]
+        prompts = self._matches[pod]
         sources = choose_sources(view, pod, [(prompt, matches.with_peers) for prompt, matches in prompts], rng)
         tiers = view.tiers[pod]._replace(peers=view.holders.mask_of(sources))
         match = Match()
@@ -61,7 +65,8 @@ class RequestHits:
 
     def copies(self, info: PodInfo, hit_tokens: int) -> Copies:
         """A request has one hot part, so one with several prompts names none."""
-        view, prompts = self._views.get(info.id), self._request.prompts(info.render_settings)
+        view = self._views.get(info.id)
+        prompts = self._request.prompts(info.render_settings)
         tiers = view.tiers.get(info.id) if view else None
         if not (view and tiers and tiers.peers and len(prompts) == 1):
             return Copies(0, [])
@@ -69,7 +74,8 @@ class RequestHits:
         return find_copies(view.holders, keys, hit_tokens, info.id, tiers.peers)
 
     def _view(self, holders: Holders, infos: list[PodInfo]) -> LayoutView:
-        fleet, scheme = self._fleet, holders.layout.scheme
+        fleet = self._fleet
+        scheme = holders.layout.scheme
         no_sources = holders.mask_of(self._no_sources)
         view = LayoutView(holders, [info.id for info in infos], fleet.stored_keys, self._placing)
         for info in infos:

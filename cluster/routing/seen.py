@@ -9,7 +9,8 @@ from typing import NamedTuple
 from cluster.prefix.recent import Recent
 
 STEP_TOKENS = 16
-MAX_MARKS, MAX_PHRASES = 500_000, 200_000
+MAX_MARKS = 500_000
+MAX_PHRASES = 200_000
 COMPARED_PHRASES = 8
 SEARCHED_CHARACTERS = 4000  # of a system prompt's start
 _PHRASE = re.compile(r"[^.,;:!?\n\d\u3002\uff0c]+")  # it stops at a digit too, since a time needs no full stop
@@ -38,7 +39,8 @@ def system_phrases(text: str, seed: Hashable) -> tuple[Phrase, ...]:
 class SeenPrompts:
     def __init__(self, step_tokens: int = STEP_TOKENS) -> None:
         self._step_tokens = step_tokens
-        self._marks, self._phrases = Recent(MAX_MARKS * STEP_TOKENS // step_tokens), Recent(MAX_PHRASES)
+        self._marks = Recent(MAX_MARKS * STEP_TOKENS // step_tokens)
+        self._phrases = Recent(MAX_PHRASES)
 
     def tokens(self, marks: Sequence[int], prompt_tokens: int) -> int:
         # A prompt is always added whole, so the marks that are known come first.

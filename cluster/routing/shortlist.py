@@ -11,7 +11,9 @@ from cluster.routing.fleet_view import FleetView, ReadyPods
 from cluster.routing.request import HashedPrompt, RoutedRequest
 
 WHOLE_FLEET_PODS = 16  # up to this many, all are costed
-LONGEST_HITS, PODS_FOR_A_HIT, IDLE_PODS = 2, 2, 3
+LONGEST_HITS = 2
+PODS_FOR_A_HIT = 2
+IDLE_PODS = 3
 
 
 def shortlist(request: RoutedRequest, ready: ReadyPods, fleet: FleetView, rng: Random) -> list[PodInfo]:

@@ -61,9 +61,12 @@ def _peers_by_entry(view: LayoutView, pod: str, prompt: Keyed, match: Match) -> 
 
     The hit rule says which entries those are, by asking for them.
     """
-    holders, tiers, (keys, tokens) = view.holders, view.tiers[pod], prompt
+    holders = view.holders
+    tiers = view.tiers[pod]
+    keys, tokens = prompt
     layout = holders.layout if tiers.partial_hits else whole_blocks_only(holders.layout)
-    bit, unit = holders.bit_of[pod], layout.scheme.unit_tokens
+    bit = holders.bit_of[pod]
+    unit = layout.scheme.unit_tokens
     groups = zip(holders.masks[HOST], holders.behind(view.store, tiers.namespaces), strict=True)
     asked = [_Asked(keys, host, own_and_store, bit, tiers.peers) for host, own_and_store in groups]
     places = range(min(_last_needed(layout, match.hit_tokens) // unit, len(keys)))  # they stand in for keys
@@ -122,7 +125,8 @@ def _holding(holders: Holders, tier: int, keys: Sequence[int], hit_tokens: int) 
     unit = holders.layout.scheme.unit_tokens
     found: list[tuple[int, int]] = []
     for group, masks in zip(holders.layout.groups, holders.masks[tier], strict=True):
-        block, step = group.block_tokens, group.block_tokens // unit
+        block = group.block_tokens
+        step = group.block_tokens // unit
         # A long prompt has thousands of blocks and few sets of holders, so this loop is left to C.
         last_ends = dict(zip(map(masks.get, keys[step - 1 :: step], repeat(0)), count(block, block), strict=False))
         found += zip(last_ends.values(), last_ends, strict=True)

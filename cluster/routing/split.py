@@ -30,24 +30,29 @@ def is_worth_splitting(prompt_tokens: int, decode: Candidate, prefill: Candidate
 
 def tell_prefill_pod(hints: Hints, decode_pod: PodInfo) -> None:
     hints.decode_url = decode_pod.url
-    hints.answer_tokens, hints.weight = 1, 1
+    hints.answer_tokens = 1
+    hints.weight = 1
     hints.scheduler_hints.for_decode_pod = True
 
 
 def tell_decode_pod(hints: Hints, pod: PodInfo, prefilled: Prefilled, prompt_tokens: int) -> None:
     """What the prefill pod computed for this request is no hit, even if that pod then failed."""
-    scheduler_hints, source = hints.scheduler_hints, prefilled.pod.pool
+    scheduler_hints = hints.scheduler_hints
+    source = prefilled.pod.pool
     assert source
     other_sources = [address for address in scheduler_hints.sources if address != source.peer_address]
-    scheduler_hints.most_cached_tokens = prefilled.cached_tokens
+    scheduler_hints.max_cached_tokens = prefilled.cached_tokens
     scheduler_hints.sources = other_sources
     hints.predicted_tokens = min(hints.predicted_tokens, prefilled.cached_tokens)
     if not (prefilled.saved and pod.layout and pod.peer_space == source.peer_space):
         return
 
     restored_tokens = floor_to(prompt_tokens - 1, pod.layout.match_tokens)
-    hints.reason, hints.prefilled, hints.restore = "split", True, True
-    hints.predicted_tokens, hints.exact = prefilled.hints.predicted_tokens, prefilled.hints.exact
+    hints.reason = "split"
+    hints.prefilled = True
+    hints.restore = True
+    hints.predicted_tokens = prefilled.hints.predicted_tokens
+    hints.exact = prefilled.hints.exact
     hints.miss_bounds = [replace(bounds) for bounds in prefilled.hints.miss_bounds]
     hints.compute_tokens = prompt_tokens - restored_tokens
     scheduler_hints.hit_tokens = restored_tokens

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 from cluster.sim.traces import Request, Trace
 
-LONGEST_PAUSE_S = 300  # in a conversation; a longer one would only stretch the replay
+MAX_PAUSE_S = 300  # in a conversation; a longer one would only stretch the replay
 ARRIVING_S = 600  # conversations start for this long
 
 
@@ -20,17 +20,23 @@ def own_rate(trace: Trace) -> float | None:
 def arrivals(trace: Trace, rate: float, seed: int) -> list[Request]:
     """A timed trace is sped up or slowed down. Conversations start at random, in as many copies as the rate needs."""
     if trace.timed:
-        start_s, stretch = trace.sessions[0][0].at_s, (own_rate(trace) or rate) / rate
+        start_s = trace.sessions[0][0].at_s
+        stretch = (own_rate(trace) or rate) / rate
         return [replace(each, at_s=(each.at_s - start_s) * stretch) for each in trace.sessions[0]]
-    rng, sessions = random.Random(seed), trace.sessions
+    rng = random.Random(seed)
+    sessions = trace.sessions
     starts_per_s = rate * len(sessions) / sum(map(len, sessions))
     copies = max(round(starts_per_s * ARRIVING_S), len(sessions))
-    stream, start_s = [], 0.0
+    stream = []
+    start_s = 0.0
     for session in islice(cycle(rng.sample(sessions, len(sessions))), copies):
         start_s += rng.expovariate(starts_per_s)
-        at_s, before_s, own = start_s, session[0].at_s, rng.getrandbits(62)  # no two share a key
+        at_s = start_s
+        before_s = session[0].at_s
+        own = rng.getrandbits(62)  # no two share a key
         for request in session:
-            at_s, before_s = at_s + min(request.at_s - before_s, LONGEST_PAUSE_S), request.at_s
+            at_s = at_s + min(request.at_s - before_s, MAX_PAUSE_S)
+            before_s = request.at_s
             stream.append(
                 Request(
                     at_s, request.tokens, request.answer_tokens, [key ^ own for key in request.keys], request.anchors

@@ -11,7 +11,12 @@ CHARTS = {
     "tbt_p99_s": ("P99 TBT", "{:.3g} s"),
     "capacity_per_s": ("Capacity", "{:.3g}/s"),
 }
-ROW, TOP, NAMES, BAR, GAP = 22, 64, 170, 170, 70  # in pixels
+# In pixels.
+ROW = 22
+TOP = 64
+NAMES = 170
+BAR = 170
+GAP = 70
 
 
 def draw(rows: Sequence[Mapping[str, Any]], title: str) -> str:
@@ -19,11 +24,13 @@ def draw(rows: Sequence[Mapping[str, Any]], title: str) -> str:
     parts = ['<rect width="100%" height="100%" fill="white"/>', _text(10, 22, title)]
     parts += [_text(10, TOP + ROW * place, row["policy"]) for place, row in enumerate(rows)]
     for column, (name, (heading, form)) in enumerate(charts.items()):
-        left, values = NAMES + column * (BAR + GAP), sorted(row[name] for row in rows)
+        left = NAMES + column * (BAR + GAP)
+        values = sorted(row[name] for row in rows)
         longest = min(values[-1], 4 * values[len(values) // 2]) or 1  # an overloaded policy would flatten the others
         parts.append(_text(left, TOP - ROW, heading))
         for place, row in enumerate(rows):
-            width, y = BAR * min(row[name] / longest, 1), TOP + ROW * place
+            width = BAR * min(row[name] / longest, 1)
+            y = TOP + ROW * place
             colour = (
                 "#d9480f" if row["policy"].startswith("warmpod") else "#333" if row["policy"] == "ceiling" else "#aaa"
             )

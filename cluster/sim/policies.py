@@ -58,7 +58,9 @@ NAMED = {policy.name: policy for policy in POLICIES}
 
 class SimulatedRouter:
     def __init__(self, policy: RoutingPolicy, fleet: SimulatedFleet) -> None:
-        self._policy, self._fleet, self._layout = policy, fleet, fleet.holders.layout
+        self._policy = policy
+        self._fleet = fleet
+        self._layout = fleet.holders.layout
         self._view = SimulatedView(fleet, policy.peers)
         rng = Random(fleet.setup.seed)
         self._planner = Planner(
@@ -71,7 +73,8 @@ class SimulatedRouter:
         )
         self.splits = SplitRequests(fleet, self._view)
         # What the baselines remember.
-        self._turns, self._last_chosen = count(1), dict.fromkeys(fleet.engines, 0)
+        self._turns = count(1)
+        self._last_chosen = dict.fromkeys(fleet.engines, 0)
         self._homes: dict[int, str] = {}  # from the last key of a prompt to its pod
         self._trees = {pod: Recent(2 * fleet.pod_tokens // self._layout.match_tokens) for pod in fleet.engines}
         self._ever: set[int] = set()
@@ -113,7 +116,8 @@ class SimulatedRouter:
         tell_decode_pod(plan.hints, plan.pod, prefilled, request.tokens)
         prefill_leg = self._leg(request, first, first.hints.answer_tokens)
         decode_leg = self._leg(request, plan, request.answer_tokens)
-        prefill_leg.decode_leg, decode_leg.ticket = decode_leg, str(next(self._turns))
+        prefill_leg.decode_leg = decode_leg
+        decode_leg.ticket = str(next(self._turns))
         self.splits.add(SplitRequest(prompt, first.pod.id, prefill_leg, plan.pod.id, decode_leg))
         return first.pod.id, prefill_leg
 
@@ -176,12 +180,14 @@ class SimulatedRouter:
         return choose(candidates, request.tokens).pod
 
     def _attention_matches(self, request: Request) -> dict[str, Match]:
-        local, behind = self._attention(request, DEVICE), self._attention(request, HOST)
+        local = self._attention(request, DEVICE)
+        behind = self._attention(request, HOST)
         hits = {pod: max(local[pod], behind[pod]) for pod in self._fleet.engines}
         return {pod: Match(local[pod], hit, host_tokens=hit - local[pod]) for pod, hit in hits.items()}
 
     def _attention(self, request: Request, tier: int) -> dict[str, int]:
-        holders, whole = self._fleet.holders, self._layout
+        holders = self._fleet.holders
+        whole = self._layout
         layout = Layout(whole.scheme, whole.groups[:1], whole.block_tokens, whole.match_tokens)
         splits = longest_hits(layout, [holders.masks[tier][ATTENTION]], request.keys, request.tokens, holders.everyone)
         return {pod: hit for hit, pods in splits for pod in holders.pods_in(pods)}
@@ -194,10 +200,11 @@ class SimulatedRouter:
 
     def _tree(self, request: Request, least: str) -> str:
         """It knows what it sent to each pod, and keeps as much of that as a pod can hold, but no engine's events."""
-        (least_share, gap), engines = self._policy.tree, self._fleet.engines
+        min_share, gap = self._policy.tree
+        engines = self._fleet.engines
         matched = {pod: _known(request.keys, tree) for pod, tree in self._trees.items()}
         pod = max(matched, key=lambda pod: (matched[pod], -engines[pod].requests))
-        if matched[pod] <= least_share * len(request.keys) or engines[pod].requests - engines[least].requests > gap:
+        if matched[pod] <= min_share * len(request.keys) or engines[pod].requests - engines[least].requests > gap:
             pod = least
         self._trees[pod].add(request.keys)
         return pod

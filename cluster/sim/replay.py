@@ -85,7 +85,8 @@ def play(
         requests = [replace(request, keys=request.keys[units - 1 :: units]) for request in requests]
         unit_tokens = setup.page_tokens
     fleet = SimulatedFleet(setup, setup.layout(unit_tokens), policy.memory, policy.store_share)
-    router, runs = SimulatedRouter(policy, fleet), []
+    router = SimulatedRouter(policy, fleet)
+    runs = []
     all_gaps = sum(request.answer_tokens - 1 for request in requests)
     for request in requests:
         router.splits.run_until(request.at_s)
@@ -112,7 +113,8 @@ def replay(
     """A split request's hit is its prefill leg's, since the rest was computed after the request came."""
     runs, gaps = play(policy, requests, setup, unit_tokens, give_up, tbt_goal_s)
     waits = sorted(_ttft_s(run, inf) for run in runs)
-    hit_tokens, tokens = sum(run.hit_tokens or 0 for run in runs), sum(request.tokens for request in requests)
+    hit_tokens = sum(run.hit_tokens or 0 for run in runs)
+    tokens = sum(request.tokens for request in requests)
     p90, p99 = (waits[ceil(share * len(waits)) - 1] for share in (0.9, 0.99))
     return Result(
         policy=policy.name,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from cluster.sim.policies import NAMED
 from cluster.sim.replay import Result
 from cluster.sim.setup import Setup
-from cluster.sim.study import Study, least_enough
+from cluster.sim.study import Study, smallest_enough
 
 POLICY = NAMED["warmpod"]
 
@@ -18,23 +18,24 @@ class SizedFleet:
 
 class FleetSearch:
     def __init__(self, study: Study, rate: float) -> None:
-        self._study, self._rate = study, rate
+        self._study = study
+        self._rate = rate
         self._tried: dict[tuple[int, int], SizedFleet | None] = {}  # by the pods that only prefill, and that answer
 
     def smallest(self, roles: bool) -> SizedFleet | None:
         if roles:
             return self._smallest_with_roles()
-        pods = least_enough(lambda pods: self._meets_goals(0, pods))
+        pods = smallest_enough(lambda pods: self._meets_goals(0, pods))
         return self._tried[0, pods] if pods else None
 
     def _smallest_with_roles(self) -> SizedFleet | None:
         """It grows both roles together, shrinks each, and then trades two pods of one role for one of the other."""
-        each = least_enough(lambda pods: self._meets_goals(pods, pods))
+        each = smallest_enough(lambda pods: self._meets_goals(pods, pods))
         if each is None:
             return None
-        decode = least_enough(lambda pods: self._meets_goals(each, pods), known=each)
+        decode = smallest_enough(lambda pods: self._meets_goals(each, pods), known=each)
         assert decode
-        prefill = least_enough(lambda pods: self._meets_goals(pods, decode), known=each)
+        prefill = smallest_enough(lambda pods: self._meets_goals(pods, decode), known=each)
         assert prefill
         best = prefill, decode
         while smaller := self._one_pod_fewer(*best):
@@ -85,7 +86,8 @@ def advise(plain: SizedFleet | None, split: SizedFleet | None) -> str:
     best = better_fleet(plain, split)
     if best is None:
         return "No fleet meets both goals, with roles or without."
-    setup, other = best.setup, plain if best is split else split
+    setup = best.setup
+    other = plain if best is split else split
     others_need = f"needs {other.setup.pods}" if other else "cannot meet the goals"
     step = f"--max-num-batched-tokens {setup.step_tokens}"
     if best is plain:

@@ -32,7 +32,8 @@ class SplitRequest:
 
 class SplitRequests:
     def __init__(self, fleet: SimulatedFleet, view: SimulatedView) -> None:
-        self._fleet, self._view = fleet, view
+        self._fleet = fleet
+        self._view = view
         self._prefilling: dict[str, list[SplitRequest]] = {}  # by prefill pod, for those that have any
         self._reads: list[tuple[float, int, SplitRequest]] = []  # a heap, by the time at which each ends
         self._numbers = count()
@@ -67,7 +68,8 @@ class SplitRequests:
                 self._go_on(request, now_s)
 
     def _offer_new_pages(self, request: SplitRequest) -> None:
-        leg, layout = request.prefill_leg, self._fleet.holders.layout
+        leg = request.prefill_leg
+        layout = self._fleet.holders.layout
         if leg.listed_pages > request.offered_pages:
             units = layout.block_tokens // layout.match_tokens
             pages = range(request.offered_pages, leg.listed_pages)
@@ -89,7 +91,8 @@ class SplitRequests:
             heappush(self._reads, (end_s, next(self._numbers), request))
 
     def _send_to_decode_pod(self, request: SplitRequest, now_s: float) -> None:
-        pod, leg = request.decode_pod, request.decode_leg
+        pod = request.decode_pod
+        leg = request.decode_leg
         leg.prefill.arrived_s = now_s
         self._view.reserved[pod] -= 1
         self._view.unannounced.add(pod, leg.ticket, [request.prompt])

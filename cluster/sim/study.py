@@ -12,7 +12,9 @@ from cluster.sim.setup import Setup
 from cluster.sim.traces import Trace
 
 CONVERSATION_RATE = 0.5  # requests a second for each pod, for a trace with no clock
-PRECISION, RATE_RANGE, MAX_PODS = 1.05, 64, 512
+PRECISION = 1.05
+RATE_RANGE = 64
+MAX_PODS = 512
 
 
 @dataclass
@@ -44,9 +46,11 @@ class Study:
 
     def capacity(self, policy: RoutingPolicy, guess: float) -> float:
         """The highest rate that it carries, to within 5%. It is 0 below, and stops above, the range searched."""
-        low, high = 0.0, guess
+        low = 0.0
+        high = guess
         while high <= guess * RATE_RANGE and self.carries(policy, high):
-            low, high = high, high * 1.5
+            low = high
+            high = high * 1.5
         while not low and high > guess / RATE_RANGE:
             low, high = (high / 1.5, high) if self.carries(policy, high / 1.5) else (0, high / 1.5)
         while low and high / low > PRECISION:
@@ -57,7 +61,7 @@ class Study:
     def pods_needed(self, host_ratio: float, rate: float) -> int | None:
         """The fewest with which warmpod carries the rate, if any number does."""
         policy = NAMED["warmpod" if host_ratio else "warmpod-device"]
-        return least_enough(
+        return smallest_enough(
             lambda pods: Study(self.trace, replace(self.setup, pods=pods, host_ratio=host_ratio)).carries(policy, rate)
         )
 
@@ -82,13 +86,15 @@ def _tunings(policy: RoutingPolicy) -> list[RoutingPolicy]:
     return [policy]
 
 
-def least_enough(enough: Callable[[int], bool], known: int = 1) -> int | None:
+def smallest_enough(enough: Callable[[int], bool], known: int = 1) -> int | None:
     """The least number of pods that is enough. The search starts from one that is `known` to be, if there is any."""
-    low, high = 0, known
+    low = 0
+    high = known
     while not enough(high):
         if high >= MAX_PODS:
             return None
-        low, high = high, high * 2
+        low = high
+        high = high * 2
     while high - low > 1:
         low, high = (low, middle) if enough(middle := (low + high) // 2) else (middle, high)
     return high

@@ -109,10 +109,14 @@ def _records(file: Path) -> Iterator[tuple[str, Any]]:
         text = data.decode(json.detect_encoding(data))
     except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise WarmpodError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
-    text, decoder, at, line = text.replace("\r\n", "\n").replace("\r", "\n"), json.JSONDecoder(), 0, 1
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    decoder = json.JSONDecoder()
+    at = 0
+    line = 1
     while at < len(text):
         if text[at].isspace() or text[at] == "\ufeff":  # files that were joined have a mark each
-            at, line = at + 1, line + (text[at] == "\n")
+            line += text.count("\n", at, at + 1)
+            at += 1
             continue
         try:
             value, end = decoder.raw_decode(text, at)
@@ -122,7 +126,8 @@ def _records(file: Path) -> Iterator[tuple[str, Any]]:
             yield from ((f"{file}, item {number}", item) for number, item in enumerate(value, 1))
         else:
             yield f"{file}, line {line}", value
-        at, line = end, line + text.count("\n", at, end)
+        line += text.count("\n", at, end)
+        at = end
 
 
 def _check(where: str, record: Any, kind: type[T]) -> T:

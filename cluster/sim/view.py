@@ -22,7 +22,8 @@ class SimulatedView:
         self.unannounced = UnannouncedPrompts()
         self.reserved = dict.fromkeys(fleet.engines, 0)  # answers to come, whose prompts prefill pods have
         self.speed = _speed(fleet.setup)
-        self._fleet, self._peers = fleet, fleet.holders.everyone if peers else 0
+        self._fleet = fleet
+        self._peers = fleet.holders.everyone if peers else 0
         self._infos = [self._info(pod) for pod in fleet.engines]
         self._prefill_pods = {info.id for info in self._infos if info.role == "prefill"}
 
@@ -48,7 +49,8 @@ class SimulatedView:
         return pod
 
     def _info(self, pod: str) -> PodInfo:
-        fleet, setup = self._fleet, self._fleet.setup
+        fleet = self._fleet
+        setup = self._fleet.setup
         host_bytes = int(setup.host_ratio * setup.pages * setup.page_mib * 2**20)
         peer_space = "fleet" if self._peers else None
         pool = PoolInfo(space=None, partial_hits=True, host_bytes=host_bytes, peer_space=peer_space, peer_address=pod)

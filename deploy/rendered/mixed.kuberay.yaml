@@ -62,7 +62,7 @@ spec:
           num_cpus: 0
           resources:
             warmpod.routers: 1
-      - name: keeper
+      - name: evictor
         ray_actor_options:
           num_cpus: 0
           resources:

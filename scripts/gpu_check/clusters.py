@@ -84,8 +84,10 @@ class Cluster(Client):
     """A pod reads from the store whatever is there. So only the second pod has the store, and little host memory."""
 
     def __init__(self, kind, scale, model, folder, logs):
-        self.kind, self.scale = kind, scale
-        self.first, self.second = f"{kind}-first", f"{kind}-second"
+        self.kind = kind
+        self.scale = scale
+        self.first = f"{kind}-first"
+        self.second = f"{kind}-second"
         self._log = logs / f"{kind}-router.log"
         folder.mkdir()
         self._cache_bytes = scale.cache_bytes * 3 // 2 if kind == "draft" else scale.cache_bytes

@@ -133,7 +133,8 @@ def store_restore(cluster):
 
 
 def mixed_requests(cluster):
-    pods, gaps = (cluster.first, cluster.second, None), []
+    pods = (cluster.first, cluster.second, None)
+    gaps = []
     prompts = mixed_prompts("gpu", cluster.scale.mixed_requests, _block_tokens(cluster), longest_blocks=4)
     for turn, (prompt, salt) in enumerate(prompts):
         answer = cluster.greedy(prompt, cache_salt=salt, pod=pods[turn % 3], **_options(cluster))

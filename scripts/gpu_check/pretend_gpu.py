@@ -173,7 +173,8 @@ def index_with_a_new_numpy(interpreter):
 @after_import("triton.runtime.interpreter")
 def launch_as_on_a_gpu(interpreter):
     """There a grid's function gets PyTorch's tensors, and no argument is copied to the host and back."""
-    executor, launch = interpreter.GridExecutor, interpreter.GridExecutor.__call__
+    executor = interpreter.GridExecutor
+    launch = interpreter.GridExecutor.__call__
 
     def launch_with_grid(self, *args, **kwargs):
         if callable(self.grid):

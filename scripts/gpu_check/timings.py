@@ -28,8 +28,9 @@ def _restored_tokens(cluster):
 
 def restore_time(cluster):
     """The time to the first token of a long prompt: computed, on the device, and restored from host memory."""
-    scale, runs = cluster.scale, []
-    least_tokens = scale.long_tokens - cluster.pods()[0]["block_tokens"] - MAX_RECOMPUTED_TOKENS
+    scale = cluster.scale
+    runs = []
+    min_tokens = scale.long_tokens - cluster.pods()[0]["block_tokens"] - MAX_RECOMPUTED_TOKENS
     for seed in range(scale.repeats + 1):
         prompt = tokens(scale.long_tokens, f"timed {seed}")
         computed_s, _ = _first_token(cluster, prompt)
@@ -37,7 +38,7 @@ def restore_time(cluster):
         time.sleep(SAVE_S)
         cluster.reset()
         restored_s, restored_tokens = _first_token(cluster, prompt)
-        assert restored_tokens >= least_tokens, f"only {restored_tokens} of {len(prompt)} tokens were restored"
+        assert restored_tokens >= min_tokens, f"only {restored_tokens} of {len(prompt)} tokens were restored"
         runs.append((computed_s, device_s, restored_s))
     # The first run may compile kernels.
     computed_s, device_s, restored_s = map(statistics.median, zip(*runs[1:], strict=True))

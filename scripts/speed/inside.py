@@ -38,7 +38,8 @@ from tests.support.fake import NAMES, eventually, info, running
 from tests.support.prompts import tokens
 from tests.support.scheduler import Engine
 
-LAYOUT, PATH = Setup().layout(16), "/v1/chat/completions"
+LAYOUT = Setup().layout(16)
+PATH = "/v1/chat/completions"
 ENTRIES_A_POD = 4_000_000 // 256
 
 
@@ -48,19 +49,22 @@ def keys(count):
 
 async def render(folder):
     os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
-    renderer, render_settings = Renderer(), RenderSettings(str(folder / "model"))
+    renderer = Renderer()
+    render_settings = RenderSettings(str(folder / "model"))
     await renderer.preload()
     await renderer.load(render_settings, ("generate",), 200_000)
     with patch.object(dry_run, "plain_backend", lambda renderer: None):
         stock = await dry_run.DryRun.load(render_settings.model, [], ("generate",), 200_000)
 
     async def ours_s(messages):
-        raw, started = json.dumps({"messages": messages, "max_tokens": 1}).encode(), time.perf_counter()
+        raw = json.dumps({"messages": messages, "max_tokens": 1}).encode()
+        started = time.perf_counter()
         assert (await renderer.render(render_settings, PATH, raw, json.loads(raw), [LAYOUT.scheme])).prompts
         return time.perf_counter() - started
 
     async def stock_s(messages):
-        raw, started = json.dumps({"messages": messages, "max_tokens": 1}).encode(), time.perf_counter()
+        raw = json.dumps({"messages": messages, "max_tokens": 1}).encode()
+        started = time.perf_counter()
         prompt_keys((await stock.calls(PATH, raw))[0].prompt, LAYOUT.scheme, sha256_cbor)
         return time.perf_counter() - started
 
@@ -71,7 +75,8 @@ async def render(folder):
         *(1000 * median(each) for each in zip(*turns, strict=True)),
         "ms",
     )
-    times, peaks = [], []
+    times = []
+    peaks = []
     for words in (128_000, 12_800):
         times.append(1000 * median([await ours_s(next_turn(chat(words))) for _ in range(5)]))
         tracemalloc.start()
@@ -89,7 +94,8 @@ def _filled_fleet(pods):
     fleet = LiveFleet(
         Config(model="fake"), mirror, store_mirror, inflight, PodWatch(mirror, None), lambda pod: True, lambda: 1
     )
-    system, chats = keys(128), []
+    system = keys(128)
+    chats = []
     holders = fleet.mirror.holders[LAYOUT] = Holders(LAYOUT)
     snapshots = []
     for _ in range(pods):
@@ -100,7 +106,8 @@ def _filled_fleet(pods):
         held += [Change(group, keys(int(share * ENTRIES_A_POD)), [], tier) for (group, tier), share in shares.items()]
         snapshots.append(msgpack.encode(held))
     gc.collect()
-    before_bytes, started = psutil.Process().memory_info().rss, time.perf_counter()
+    before_bytes = psutil.Process().memory_info().rss
+    started = time.perf_counter()
     for number, snapshot in enumerate(snapshots):
         pool = PoolInfo(None, True, 1, "peers", f"pod{number}")
         fleet.mirror.adopt(info(str(number), layout=LAYOUT, pool=pool, context_tokens=1 << 20))
@@ -111,7 +118,8 @@ def _filled_fleet(pods):
 
 def _deciding(pods):
     fleet, inflight, chats, load_s, grown_bytes = _filled_fleet(pods)
-    planner, sent = Planner(fleet, placing=True, short_first=True, rng=rng), []
+    planner = Planner(fleet, placing=True, short_first=True, rng=rng)
+    sent = []
     gc.freeze()
 
     def decision_s():
@@ -138,7 +146,8 @@ async def decide(folder):
         process = await asyncio.create_subprocess_exec(sys.executable, "-c", script, stdout=asyncio.subprocess.PIPE)
         return list(map(float, (await process.communicate())[0].split()[-2:]))
 
-    (large_s, large_bytes), (small_s, small_bytes) = await alone(256), await alone(26)
+    large_s, large_bytes = await alone(256)
+    small_s, small_bytes = await alone(26)
     print(f"Mirror memory at 4 million entries: {large_bytes / 256 / ENTRIES_A_POD:.0f} bytes each")
     show("10x the entries: time to load", large_s, small_s, "s")
     show("10x the entries: memory", large_bytes / 1e6, small_bytes / 1e6, "MB")
@@ -157,14 +166,19 @@ async def events(folder):
     redis = leases.connect(url)
     for name, entries, seconds in (("a hybrid's pages of 512", 5, 10), ("attention blocks of 16", 125, 1)):
         await redis.flushall()
-        mirror, pods, updates = Mirror(redis, NAMES, lambda ticket: None), list(map(str, range(256))), 10 * seconds
+        mirror = Mirror(redis, NAMES, lambda ticket: None)
+        pods = list(map(str, range(256)))
+        updates = 10 * seconds
         mirror.holders[LAYOUT] = Holders(LAYOUT)
         for pod in pods:
-            mirror.pods[pod], pipe, old = MirroredPod(info(pod, layout=LAYOUT), synced=True), redis.pipeline(), []
+            mirror.pods[pod] = MirroredPod(info(pod, layout=LAYOUT), synced=True)
+            pipe = redis.pipeline()
+            old = []
             mirror.holders[LAYOUT].add_pod(pod)
             for number in range(1, updates + 1):
                 new = keys(entries)
-                changes, old = [Change(0, new, old, tier) for tier in (*TIERS, 1)], new
+                changes = [Change(0, new, old, tier) for tier in (*TIERS, 1)]
+                old = new
                 pipe.xadd(NAMES.updates(pod), {"update": msgpack.encode(Update(number, changes))}, id=f"{number}-0")
             await leases.renew(pipe, NAMES, "pods", pod, mirror.pods[pod].info, 600).execute()
         started = time.perf_counter()
@@ -183,7 +197,8 @@ async def events(folder):
 
 async def hook(folder):
     """vLLM's real scheduler with no model: 32 requests decode, and a prompt of 2,000 tokens comes every 20 steps."""
-    groups, seeds = [("mamba", 512)] * 3 + [("full", 512)], count()
+    groups = [("mamba", 512)] * 3 + [("full", 512)]
+    seeds = count()
     engines = [Engine(groups, unit=16, blocks=2048, hook=hooked, step_tokens=8192) for hooked in (True, False)]
     engines[0].scheduler.warmpod._send = msgpack.encode
     engines[1].scheduler.kv_cache_manager.block_pool.enable_kv_cache_events = False

@@ -15,7 +15,8 @@ from cluster.sim.setup import Setup
 from scripts.speed.common import show
 from tests.support.fake import NAMES, FakeCluster, eventually, info
 
-LAYOUT, ENTRIES = Setup().layout(16), 4_000_000
+LAYOUT = Setup().layout(16)
+ENTRIES = 4_000_000
 SHARES = {(0, 0): 0.16, (1, 0): 0.04, (0, 1): 0.64, (1, 1): 0.16}  # of a pod's entries, by group and tier
 SHARED_KEYS = 128  # a system prompt that all pods hold
 # For each line of its input, it prints the slowest answer since the last.
@@ -61,11 +62,13 @@ def _snapshot(pod, entries, number, new_share):
 
 
 async def _measure(url, pod_count):
-    redis, pods = leases.connect(url), [f"pod{number}" for number in range(pod_count)]
+    redis = leases.connect(url)
+    pods = [f"pod{number}" for number in range(pod_count)]
     await redis.flushall()
     async with FakeCluster(url) as cluster:
         port = (await cluster.add_router()).base_url.port
-        mirror, pipes = cluster.routers[0].fleet.mirror, dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
+        mirror = cluster.routers[0].fleet.mirror
+        pipes = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
         asker = await asyncio.create_subprocess_exec(sys.executable, "-c", ASK_HEALTH, str(port), **pipes)
         gc.freeze()
 
@@ -75,7 +78,8 @@ async def _measure(url, pod_count):
 
         async def timed(pipe, done):
             await slowest_health_ms()
-            started, used_s = time.perf_counter(), time.process_time()
+            started = time.perf_counter()
+            used_s = time.process_time()
             await pipe.execute()
             await eventually(done, 120)
             return Timing(time.perf_counter() - started, time.process_time() - used_s, await slowest_health_ms())
@@ -95,7 +99,8 @@ async def _measure(url, pod_count):
         print(f"    CPU time {first.cpu_s:.2f} s, slowest health {first.slowest_health_ms:.0f} ms")
         _show("Reload with a tenth of the keys replaced", await load(4, 0.1), first)
         _show("Reload with all keys replaced", await load(6, 1), first)
-        masks, pipe = mirror.holders[LAYOUT].masks, redis.pipeline()
+        masks = mirror.holders[LAYOUT].masks
+        pipe = redis.pipeline()
         for pod in pods:
             leases.renew(pipe, NAMES, "pods", pod, info(pod, state="gone"))
         _show("Removal", await timed(pipe, lambda: not any(map(any, masks))), first)

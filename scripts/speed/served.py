@@ -29,25 +29,31 @@ from tests.support.passing import cmdline_of, name_of
 from tests.support.real import real_cluster
 
 SECRET = "benchmark"
-RIVALS, ROUNDS = ("vllm-router", "smg"), 3
+RIVALS = ("vllm-router", "smg")
+ROUNDS = 3
 
 
 class Bench:
     def __init__(self, cluster, redis, real_info, http):
-        self.cluster, self.redis, self.real_info, self.http = cluster, redis, real_info, http
+        self.cluster = cluster
+        self.redis = redis
+        self.real_info = real_info
+        self.http = http
         ours = (
             each
             for each in cluster.command.processes()
             if name_of(each) == "haproxy" or ":router" in cmdline_of(each)[0]
         )
-        self.ours, self.routing_s = list(ours), 0  # of the last request through a router
+        self.ours = list(ours)
+        self.routing_s = 0  # of the last request through a router
         real_pod = family(psutil.Process(real_info.pid).parent())  # it is idle while a fake engine streams
         self.all = [each for each in cluster.command.processes() if each not in real_pod]
 
     async def ask(self, url, messages, model="fake", chunks=1, **headers):
         """Returns the status, and the seconds until the first chunk."""
         body = json.dumps({"model": model, "messages": messages, "max_tokens": chunks, "stream": True}).encode()
-        headers, started = headers | {"content-type": "application/json"}, time.perf_counter()
+        headers = headers | {"content-type": "application/json"}
+        started = time.perf_counter()
         async with self.http.post(f"{url}/v1/chat/completions", data=body, headers=headers) as reply:
             first = await reply.content.readany()
             first_s = time.perf_counter() - started
@@ -94,7 +100,8 @@ def memory_mb(processes):
 
 
 async def turn(bench):
-    messages, times = chat(13_400), []
+    messages = chat(13_400)
+    times = []
     ways = [(bench.cluster.url, {}), (bench.real_info.url, {TOKEN_HEADER: token_for(SECRET, bench.real_info.url)})]
     for _ in range(24):
         times.append([])
@@ -120,7 +127,9 @@ async def beside_rivals(bench):
 
 async def path(bench):
     async with beside_rivals(bench) as (urls, _):
-        times, routing, serving = {name: [] for name in urls}, [], []
+        times = {name: [] for name in urls}
+        routing = []
+        serving = []
         for _ in range(12):
             messages = chat(6400)
             for number in range(14):
@@ -164,7 +173,9 @@ async def overload(bench, slots=16, chunks=26, seconds=20):
     """Requests come at a steady rate, however many are answered. Each takes a slot for half a second."""
 
     async def completed_per_s(rate):
-        outcomes, asking, memory = Counter(), [], []
+        outcomes = Counter()
+        asking = []
+        memory = []
 
         async def ask():
             status, _ = await bench.ask(bench.cluster.url, [message("user", 2000)], chunks=chunks)
@@ -226,7 +237,8 @@ MEASURES = {each.__name__: each for each in (turn, path, streams, overload, memo
 
 async def measure(folder, parts):
     url, server = start_redis(ensure_redis(print), folder)
-    redis, settings = leases.connect(url), {"redis": url, "tier": None, "environment": {"WARMPOD_SECRET": SECRET}}
+    redis = leases.connect(url)
+    settings = {"redis": url, "tier": None, "environment": {"WARMPOD_SECRET": SECRET}}
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
         with real_cluster(folder, str(folder / "model"), **settings) as cluster:
             info = msgpack.decode(await redis.get(NAMES.key("pods", cluster.pods()[0]["id"])), type=PodInfo)

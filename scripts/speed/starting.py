@@ -1,25 +1,30 @@
-"""The demo's start and a killed router's return, against the first release."""
+"""The demo's start and a killed router's return, against the time that importing vLLM takes."""
 
 import compileall
+import os
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
 import httpx
 
 from cluster.launch.processes import free_port
+from cluster.launch.ray_cluster import NO_REPORTS
 from scripts.speed.common import show
 from tests.support.client import wait_for
 from tests.support.passing import cmdline_of
-from tests.support.real import ROOT, START_S, Command, install_first_release
+from tests.support.real import ROOT, START_S, Command
 
 CHAT = {"model": "demo", "messages": [{"role": "user", "content": "cache prefix " * 100}], "max_tokens": 1}
 
 
-def time_demo(folder, environment):
+def time_demo(folder):
     """Returns the seconds to its first answer, and from a router's death to the next answer and the next prediction."""
-    port, started = free_port(), time.perf_counter()
-    demo = Command(folder, "demo", "--keep", "--port", port, environment=environment)
+    port = free_port()
+    started = time.perf_counter()
+    demo = Command(folder, "demo", "--keep", "--port", port)
 
     def ask():
         with suppress(httpx.HTTPError):
@@ -46,7 +51,7 @@ def time_demo(folder, environment):
 
 
 def cpu_by_part(used_s):
-    words = {"the command": " demo ", "pods' servers": " -m cluster.", "engines": "VLLM::", "the router": ":router"}
+    words = {"the command": " demo ", "pods' servers": " serve ", "engines": "VLLM::", "the router": ":router"}
     parts = dict.fromkeys([*words, "Ray and Redis"], 0)
     for process, seconds in used_s.items():
         command = " ".join(cmdline_of(process)) if process.is_running() else ""
@@ -54,12 +59,16 @@ def cpu_by_part(used_s):
     return ", ".join(f"{part} {seconds:.0f}" for part, seconds in parts.items())
 
 
+def time_import():
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "import vllm.entrypoints.cli.serve"], env=os.environ | NO_REPORTS, check=True)
+    return time.perf_counter() - started
+
+
 async def start(folder):
-    release = install_first_release(folder / "release")
-    for source in (release, ROOT / "cluster", ROOT / "actors"):
+    for source in (ROOT / "cluster", ROOT / "actors"):
         compileall.compile_dir(source, quiet=1)  # as an install does
-    theirs = time_demo(folder, {"PYTHONPATH": release})
-    ours = time_demo(folder, {})
+    import_s = min(time_import(), time_import())
     names = ("The demo's first answer", "A killed router's next answer", "A killed router's next prediction")
-    for name, *seconds in zip(names, ours, theirs, strict=True):
-        show(f"{name}, against the first release", *seconds, "s")
+    for name, seconds in zip(names, time_demo(folder), strict=True):
+        show(f"{name}, against one import of vLLM", seconds, import_s, "s")

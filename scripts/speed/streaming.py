@@ -10,12 +10,14 @@ import httpx
 from scripts.speed.common import message
 from tests.support.fake import eventually
 
-WINDOW_S, STARTS_PER_S = 5, 200
+WINDOW_S = 5
+STARTS_PER_S = 200
 HEAD = "POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\ncontent-length: "
 
 
 class CountingStream(asyncio.Protocol):
-    status, chunks = None, 0
+    status = None
+    chunks = 0
 
     def data_received(self, data):
         self.status = self.status or data.split()[1]
@@ -30,7 +32,8 @@ def cpu_s(processes):
 
 async def stream_for_a_while(url, count, *process_sets):
     """Once all have begun, it returns the chunks a second that arrive, and each set's CPU for one, in microseconds."""
-    address, loop = httpx.URL(url), asyncio.get_running_loop()
+    address = httpx.URL(url)
+    loop = asyncio.get_running_loop()
     streams = dict([await loop.create_connection(CountingStream, address.host, address.port) for _ in range(count)])
     for number, transport in enumerate(streams):
         body = json.dumps({"model": "fake", "messages": [message("user", 5)], "max_tokens": 4000, "stream": True})

@@ -119,7 +119,7 @@ def test_stopping_during_start_up_leaves_no_process(tmp_path, tiny_model, moment
 @pytest.mark.engine
 def test_an_unforeseen_error_during_start_up_is_printed_and_leaves_no_file(tmp_path, tiny_model):
     script = "from cluster.cli import main; from cluster.launch import ray_cluster as r; r.deploy = lambda *_: 1 / 0"
-    script += "; from cluster.launch import local; local.LONGEST_TEMP_DIR = 24"  # no HAProxy starts here
+    script += "; from cluster.launch import local; local.MAX_TEMP_DIR_LENGTH = 24"  # no HAProxy starts here
     arguments = ["-c", f"{script}; main.main()", "serve", tiny_model("gdn"), "--port", free_port()]
     with tempfile.TemporaryDirectory(dir="/tmp") as short_folder:
         environment = {"XDG_STATE_HOME": str(tmp_path), "TMPDIR": short_folder}

@@ -60,7 +60,7 @@ async def test_a_hybrid_starts_with_the_hook_and_passes_the_self_test(pod):
     assert engine.hello.problems == []
     assert [group.kind for group in engine.hello.layout.groups] == ["full", "mamba"]
     assert (bool(engine.hello.pool), bool(engine.note)) == (CHIP == "910b", CHIP == "310p")
-    client = SchedulerTrial(engine, most_tokens=4000)
+    client = SchedulerTrial(engine, max_tokens=4000)
     for check in CHECKS:
         await check(client)
 

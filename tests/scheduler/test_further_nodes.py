@@ -23,7 +23,7 @@ def test_a_rank_waits_for_a_server_that_reads_nothing_only_on_the_servers_node(t
 
     clock = count(1e9, 0.6)  # long after any output; each step that waits then sleeps once
     monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=sleeps.append))
-    monkeypatch.setattr(pace, "LONGEST_WAIT_S", 1.5)
+    monkeypatch.setattr(pace, "MAX_WAIT_S", 1.5)
     monkeypatch.setattr(configure, "_configure_engine", lambda args, spec: None)
     monkeypatch.setenv(HEARTBEAT_VARIABLE, str(tmp_path / "pulse"))
     answer_and_count_waits()

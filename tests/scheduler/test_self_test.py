@@ -26,8 +26,8 @@ WITHOUT_POOL = ("draft window", "hybrid, inside the pass")
 class SchedulerTrial(SelfTestClient):
     """It gives requests straight to a scheduler, as a pod's front would have them arrive."""
 
-    def __init__(self, engine, most_tokens=10_000):
-        self.rig, self.most_tokens, self.tenant, self.reads_cache = engine, most_tokens, "tenant", True
+    def __init__(self, engine, max_tokens=10_000):
+        self.rig, self.max_tokens, self.tenant, self.reads_cache = engine, max_tokens, "tenant", True
         self.info = info("pod", layout=engine.hello.layout, pool=engine.hello.pool)
         self.publisher, self.stored = SimpleNamespace(holdings=engine.holdings), set()
         self.engine = SimpleNamespace(
@@ -56,14 +56,14 @@ class SchedulerTrial(SelfTestClient):
         assert self.rig.scheduler.reset_prefix_cache()
 
 
-@pytest.mark.parametrize("most_tokens", [10_000, 70], ids=["roomy", "tiny context"])
+@pytest.mark.parametrize("max_tokens", [10_000, 70], ids=["roomy", "tiny context"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-async def test_a_sound_engine_passes_and_is_left_as_it_began(layout, most_tokens):
+async def test_a_sound_engine_passes_and_is_left_as_it_began(layout, max_tokens):
     pool = None if layout in WITHOUT_POOL else PoolSettings(host_bytes=60_000)
     engine = Engine(**LAYOUTS[layout], blocks=60, overlap=True, pool=pool)
     reporter, [_, first_report] = engine.scheduler.warmpod, engine.messages
     reporter.begin_self_test()
-    client = SchedulerTrial(engine, most_tokens)
+    client = SchedulerTrial(engine, max_tokens)
     for check in CHECKS:
         await check(client)
     await client.reset_device_cache()

@@ -37,7 +37,7 @@ def prefill_for(prefill, decode):
 
 
 def from_prefill(prefill, cached_tokens):
-    return SchedulerHints(sources=[prefill.hello.pool.peer_address], most_cached_tokens=cached_tokens)
+    return SchedulerHints(sources=[prefill.hello.pool.peer_address], max_cached_tokens=cached_tokens)
 
 
 @pytest.mark.parametrize("layout", ["attention", "hybrid, fine unit, inside the pass, two ranks", "window and full"])
@@ -75,12 +75,12 @@ def test_cached_tokens_are_what_was_cached_before_and_never_more_than_was_restor
     prefill_for(prefill, decode)
     assert decode.run(LONG, scheduler_hints=from_prefill(prefill, 640)) == 640
     assert decode.run(LONG) == 1488
-    assert cut_off.run(LONG, scheduler_hints=SchedulerHints(most_cached_tokens=640)) == 0
+    assert cut_off.run(LONG, scheduler_hints=SchedulerHints(max_cached_tokens=640)) == 0
 
 
 def test_an_abandoned_leg_leaves_nothing_behind(pod):
     engine = pod(step_tokens=2 * B)
-    hints = SchedulerHints(for_decode_pod=True, most_cached_tokens=0)
+    hints = SchedulerHints(for_decode_pod=True, max_cached_tokens=0)
     request_id = engine.add(LONG, scheduler_hints=hints)
     for _ in range(5):
         engine.step()

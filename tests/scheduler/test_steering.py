@@ -132,7 +132,7 @@ def test_followers_go_on_when_their_leader_is_abandoned():
 
 @pytest.mark.parametrize(("short_first", "bound_s", "first"), [(True, 10, 1), (False, 10, 0), (True, 0, 0)])
 def test_a_short_prefill_overtakes_a_long_one_that_is_not_yet_due(monkeypatch, short_first, bound_s, first):
-    monkeypatch.setattr(order, "LONGEST_OVERTAKEN_S", bound_s)
+    monkeypatch.setattr(order, "MAX_OVERTAKEN_S", bound_s)
     monkeypatch.setattr(order, "PATIENCE", 1000)
     engine, scheduler_hints = Engine(HYBRID, unit=16), SchedulerHints(short_first=short_first)
     requests = [engine.add(Prompt(tokens(5000, 0)), scheduler_hints=scheduler_hints)]

@@ -97,7 +97,7 @@ class Counting:
 
 async def test_only_new_pieces_are_tokenized_for_each_tenant_within_a_bound(tiny_model):
     backend = Counting(AutoTokenizer.from_pretrained(tiny_model("attention")).backend_tokenizer)
-    pieces, start = TextPieces(backend, most_bytes=10_000), "<|im_start|>one<|im_end|>"
+    pieces, start = TextPieces(backend, max_bytes=10_000), "<|im_start|>one<|im_end|>"
     for tenant, end in (("a", "x"), ("a", "y"), ("b", "y")):
         backend.texts.clear()
         await pieces.tokenize(start + end, False, tenant)
@@ -127,7 +127,7 @@ def test_a_text_is_cut_only_where_nothing_before_can_matter(added, cuts):
 @pytest.mark.parametrize("scheme", [Scheme(16, b"r"), Scheme(48, b"r", 3), Scheme(784, b"r", tagged=False)])
 def test_remembered_hashes_equal_fresh_ones_and_are_bounded(scheme):
     digested = []
-    hashes = Hashes(lambda value: digested.append(1) or sha256_cbor(value), most_stretches=50)
+    hashes = Hashes(lambda value: digested.append(1) or sha256_cbor(value), max_stretches=50)
     for turn, (tokens, salt) in enumerate(mixed_prompts(0, 150, 512)):
         prompt = Prompt(array("I", tokens), salt, ("name", "path") if turn % 7 == 0 else None)
         assert hashes.keys(prompt, scheme) == prompt_keys(prompt, scheme, sha256_cbor)

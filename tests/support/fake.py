@@ -92,7 +92,7 @@ class FakeRuntime:
 
     def __init__(self, config):
         self.config, self.launched_at, self.kept = config, time.time(), {}
-        self.targets = {each.name: GroupTarget(each.least_pods, bool(each.max_pods), "") for each in config.groups}
+        self.targets = {each.name: GroupTarget(each.min_pods, bool(each.max_pods), "") for each in config.groups}
 
     async def target(self, group):
         return self.targets[group]

@@ -59,7 +59,7 @@ def stream(cluster, **body):
 @dataclass
 class Bystanders:
     outcomes: Counter = field(default_factory=Counter)
-    longest_wait_s: float = 0
+    max_wait_s: float = 0
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def bystanders(cluster):
         for turn in count():
             outcome, wait_s = stream(cluster, prompt=f"{client} {turn} An ordinary client", max_tokens=answer_tokens)
             seen.outcomes[outcome] += 1
-            seen.longest_wait_s = max(seen.longest_wait_s, wait_s)
+            seen.max_wait_s = max(seen.max_wait_s, wait_s)
             if ended.wait(pause_s):
                 return
 
@@ -94,7 +94,7 @@ def members(cluster):
 class Burst:
     statuses: Counter = field(default_factory=Counter)
     slowest_s: Counter = field(default_factory=Counter)  # by the route or status
-    most_waiting: int = 0
+    max_waiting: int = 0
     problems: set = field(default_factory=set)
     drain_s: float = 0
 
@@ -129,7 +129,7 @@ async def burst(cluster, connections, answer_tokens):
             async with http.get(path, raise_for_status=True) as reply:
                 answer = json.loads(await reply.read())
             seen.slowest_s[path] = max(seen.slowest_s[path], time.monotonic() - asked_at)
-            seen.most_waiting = max(seen.most_waiting, sum(each["waiting"] for each in answer.get("routers", ())))
+            seen.max_waiting = max(seen.max_waiting, sum(each["waiting"] for each in answer.get("routers", ())))
             seen.problems.update(answer.get("problems", ()))
             await asyncio.sleep(0.2)
 

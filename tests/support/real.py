@@ -1,12 +1,10 @@
 """Real clusters, started with the `warmpod` command."""
 
-import io
 import os
 import secrets
 import signal
 import subprocess
 import sys
-import tarfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 

@@ -15,7 +15,8 @@ from cluster.pool.store.names import Piece, entry_name
 from cluster.prefix.hit import longest_hits
 from cluster.prefix.layout import Layout, floor_to
 
-DEADLINE_S, DEADLINE_S_PER_KEY = 0.5, 1e-4  # for the store's part, from when the look-up begins
+DEADLINE_S = 0.5  # for the store's part, from when the look-up begins
+DEADLINE_S_PER_KEY = 1e-4
 # Keys asked for at once. It also bounds how long this thread keeps the interpreter from the scheduler's.
 BATCH = 256
 REST_S = 0.002  # after each batch: a step takes the interpreter back many times, and must mostly find it free
@@ -34,11 +35,16 @@ class RestorePlan:
 
 class Lookup:
     def __init__(self, layout: Layout, space: str, host: HostMemory, backend: Backend | None, ranks: int) -> None:
-        self.layout, self.space, self.host, self.backend, self.ranks = layout, space, host, backend, ranks
+        self.layout = layout
+        self.space = space
+        self.host = host
+        self.backend = backend
+        self.ranks = ranks
         self.guard = Guard(2)
 
     def plan(self, hashes: Sequence[bytes], prompt_tokens: int, start_tokens: int, peers: list[Found]) -> RestorePlan:
-        layout, plan = self.layout, RestorePlan(start_tokens, peers=peers)
+        layout = self.layout
+        plan = RestorePlan(start_tokens, peers=peers)
         unit = layout.scheme.unit_tokens
         deadline = time.monotonic() + DEADLINE_S + DEADLINE_S_PER_KEY * len(hashes)
         groups = [_GroupEntries(self, plan, group, hashes, deadline) for group in range(len(layout.groups))]
@@ -57,7 +63,11 @@ class _GroupEntries:
     """One group's entries along one prompt, asked for a batch at a time as the hit rule reaches them."""
 
     def __init__(self, lookup: Lookup, plan: RestorePlan, group: int, hashes: Sequence[bytes], deadline: float) -> None:
-        self._lookup, self._plan, self._group, self._hashes, self._deadline = lookup, plan, group, hashes, deadline
+        self._lookup = lookup
+        self._plan = plan
+        self._group = group
+        self._hashes = hashes
+        self._deadline = deadline
         self.found: dict[int, str | None] = {}
         self._asked = 0
 
@@ -77,17 +87,21 @@ class _GroupEntries:
         layout = self._lookup.layout
         group = layout.groups[self._group]
         if group.kind == "mamba":
-            stride, span = layout.match_tokens, layout.match_tokens * BATCH
+            stride = layout.match_tokens
+            span = layout.match_tokens * BATCH
         elif position % group.block_tokens:
-            stride, span = layout.match_tokens, group.block_tokens
+            stride = layout.match_tokens
+            span = group.block_tokens
         else:
-            stride, span = group.block_tokens, group.block_tokens * BATCH
+            stride = group.block_tokens
+            span = group.block_tokens * BATCH
         low = floor_to(position - 1, span)
         high = min(low + span, len(self._hashes) * layout.scheme.unit_tokens)
         return range(max(low, self._plan.start_tokens) + stride, high + 1, stride)
 
     def _ask(self, positions: range) -> None:
-        lookup, unit = self._lookup, self._lookup.layout.scheme.unit_tokens
+        lookup = self._lookup
+        unit = self._lookup.layout.scheme.unit_tokens
         entries = {at: entry_name(lookup.space, self._group, self._hashes[at // unit - 1]) for at in positions}
         unknown = {at: entry for at, entry in entries.items() if entry not in lookup.host.entries}
         for peer in self._plan.peers:
@@ -96,7 +110,8 @@ class _GroupEntries:
         self.found |= entries | {at: None for at, there in zip(unknown, stored, strict=True) if not there}
 
     def _stored(self, entries: list[str]) -> list[bool]:
-        lookup, ranks = self._lookup, self._lookup.ranks
+        lookup = self._lookup
+        ranks = self._lookup.ranks
         if entries and lookup.backend and not self._plan.store_failed:
             pieces = [str(Piece(entry, rank, ranks)) for entry in entries for rank in range(ranks)]
             try:

@@ -56,7 +56,8 @@ class Mover:
 
         pages = [describe_pages(kv_caches, names, config.num_blocks) for names in layers]
         pages_digest = hashlib.sha256(repr((pages, sorted(backends.items()))).encode()).hexdigest()
-        memory, reader = RankMemory(slots, slot_bytes, pages_digest), None
+        memory = RankMemory(slots, slot_bytes, pages_digest)
+        reader = None
         self._transport: Transport | None = None
         if settings.peer_host:
             try:
@@ -74,7 +75,8 @@ class Mover:
         self._pieces = pieces.Pieces(backend, self._pages, self._held, rank, ranks) if backend else None
         self._loader = Loader(self._pages, reader, self._pieces, staging)
         # Apart, so that a slow store never holds device blocks, and a queue of writes never delays a restore.
-        self._saving, self._writing = ThreadPoolExecutor(1, "warmpod-save"), ThreadPoolExecutor(1, "warmpod-write")
+        self._saving = ThreadPoolExecutor(1, "warmpod-save")
+        self._writing = ThreadPoolExecutor(1, "warmpod-write")
         self._loading = {tier: ThreadPoolExecutor(n, f"warmpod-load-{tier}") for tier, n in LOAD_THREADS.items()}
         self._lock = threading.Lock()
         self._outcome = Outcome()
@@ -103,15 +105,18 @@ class Mover:
     def take_restored(self) -> dict[str, bool]:
         """The requests whose loads have ended, with whether each succeeded."""
         with self._lock:
-            restored, self._restored = self._restored, {}
+            restored = self._restored
+            self._restored = {}
         return restored
 
     def take_outcome(self) -> Outcome | None:
         with self._lock:
-            waiting, self._unreleased = self._unreleased, []
+            waiting = self._unreleased
+            self._unreleased = []
             for attempt in waiting:
                 self._release(attempt)
-            outcome, self._outcome = self._outcome, Outcome()
+            outcome = self._outcome
+            self._outcome = Outcome()
         if self._pieces and (outcome.written or time.monotonic() - self._progress_taken_at >= PROGRESS_EVERY_S):
             outcome.stored = self._pieces.take_progress()
             self._progress_taken_at = time.monotonic()
@@ -142,7 +147,8 @@ class Mover:
             self._outcome.written.append(written)
 
     def _load(self, attempt: LoadAttempt) -> None:
-        load, loaded = attempt.load, self._loader.run(attempt)
+        load = attempt.load
+        loaded = self._loader.run(attempt)
         if loaded.succeeded:
             self._held.update((copy.entry, copy) for copy in load.kept)
         with self._lock:

@@ -24,7 +24,11 @@ WAIT_PER_STEP_S = 0.001
 
 class Restorer:
     def __init__(self, lookup: Lookup, loads: Loads, peers: PeerClient | None, counts: Counter[str]) -> None:
-        self._lookup, self._layout, self._loads, self._peers, self._counts = lookup, lookup.layout, loads, peers, counts
+        self._lookup = lookup
+        self._layout = lookup.layout
+        self._loads = loads
+        self._peers = peers
+        self._counts = counts
         self._thread = ThreadPoolExecutor(1, "warmpod-lookup")
         self._plans: dict[str, Future[RestorePlan]] = {}
         self._failed: set[str] = set()
@@ -32,8 +36,8 @@ class Restorer:
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens past `local_tokens` can be restored, or None while that is being looked up."""
-        most_tokens = floor_to(request.num_tokens - 1, self._layout.match_tokens)
-        if most_tokens <= local_tokens or request.request_id in self._failed or not _may_restore(request):
+        max_tokens = floor_to(request.num_tokens - 1, self._layout.match_tokens)
+        if max_tokens <= local_tokens or request.request_id in self._failed or not _may_restore(request):
             return 0
         future = self._plans.get(request.request_id)
         if future is None or (future.done() and future.result().start_tokens > local_tokens):
@@ -54,7 +58,8 @@ class Restorer:
 
     def _look_up(self, request: Any, local_tokens: int) -> Future[RestorePlan]:
         hashes = map(partial(with_owner, request.warmpod_owner), list(request.block_hashes))  # run on another thread
-        prompt_tokens, sources = request.num_tokens, request.warmpod_scheduler_hints.sources
+        prompt_tokens = request.num_tokens
+        sources = request.warmpod_scheduler_hints.sources
         if self._peers and sources:
             return in_background(self._look_up_with_peers(sources, hashes, prompt_tokens, local_tokens))
         return self._thread.submit(lambda: self._lookup.plan(list(hashes), prompt_tokens, local_tokens, []))
@@ -82,7 +87,8 @@ class Restorer:
 
     def _copies(self, plan: RestorePlan, tables: list[list[Any]], external_tokens: int) -> list[Copy] | None:
         """A copy for each block that vLLM allocated for the hit. It gives a null block where none is needed."""
-        copies, hit = [], plan.hit_tokens
+        copies = []
+        hit = plan.hit_tokens
         for group, found in zip(self._layout.groups, plan.found, strict=True):
             block = group.block_tokens
             for index in range((hit - external_tokens) // block, ceil(hit / block)):

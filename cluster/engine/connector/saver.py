@@ -59,8 +59,13 @@ class Saver:
         self.superseded: list[str] = []  # for the store's evictor
         self.saved_legs: list[str] = []  # requests for a decode pod, whose prompts it can now restore
         self._ahead: dict[str, deque[str]] = {}  # of those still running: the attention pages not yet offered
-        self._layout, self._space, self._manager, self._host, self._peers = layout, space, manager, host, peers
-        self._ranks, self._has_store = ranks, has_store
+        self._layout = layout
+        self._space = space
+        self._manager = manager
+        self._host = host
+        self._peers = peers
+        self._ranks = ranks
+        self._has_store = has_store
         self._paths: dict[str, _Path] = {}
         self._next = _RunningSave()
         self._flights: dict[int, _RunningSave] = {}
@@ -78,7 +83,8 @@ class Saver:
 
     def send(self, work: Work) -> None:
         """Adds what was noted up to the step before. By now that step's forward pass, and its drafter's, are queued."""
-        flight, self._next = self._next, _RunningSave()
+        flight = self._next
+        self._next = _RunningSave()
         room = self._host.allocate([len(copy.groups) for copy in flight.copies])
         self._host.arriving.difference_update(copy.entry for copy in flight.copies[len(room) :])
         work.saves = flight.copies = flight.copies[: len(room)]
@@ -176,7 +182,8 @@ class Saver:
                 continue
             members = [tables[each] for each in group.engine_groups]
             for place in range(path.seen_blocks[index], min(computed_tokens // group.block_tokens, len(members[0]))):
-                position, blocks = (place + 1) * group.block_tokens, [table[place] for table in members]
+                position = (place + 1) * group.block_tokens
+                blocks = [table[place] for table in members]
                 # Only what vLLM itself has cached: it leaves out unverified tokens, and windows that no hit can use.
                 if all(block.block_hash_num_tokens == position for block in blocks):
                     self._note(request, path, index, position, blocks)
@@ -186,7 +193,8 @@ class Saver:
 
     def _note_partial_pages(self, request: Any, path: _Path) -> None:
         """The attention page that the prompt ends in, and that of each checkpoint, under vLLM's keys for them."""
-        layout, tables = self._layout, self._manager.get_blocks(request.request_id).blocks
+        layout = self._layout
+        tables = self._manager.get_blocks(request.request_id).blocks
         for index, group in enumerate(layout.groups):
             held_back = 0 if group.draft else max(layout.scheme.lookahead_tokens, 1)
             placed = (at + group.draft * layout.match_tokens for at in request.warmpod_checkpoints)

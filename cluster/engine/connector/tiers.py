@@ -51,7 +51,8 @@ class Tiers:
         self._slot_bytes = sum(memory.slot_bytes for memory in memories)
 
         shared_space = self._identify(settings, vllm_config, groups, layout, memories)
-        space, store = shared_space or secrets.token_hex(16), settings.store if shared_space else None
+        space = shared_space or secrets.token_hex(16)
+        store = settings.store if shared_space else None
         self._server = self._listen(settings, space, layout, memories) if shared_space and settings.peer_host else None
         peers = PeerClient(settings.peer_key) if self._server else None
         partial_hits = partial_hits_by_default(layout) if settings.partial_hits is None else settings.partial_hits
@@ -118,8 +119,8 @@ class Tiers:
         request.warmpod_scheduler_hints = json.decode(text, type=SchedulerHints) if text else SchedulerHints()
         request.warmpod_owner = owner_tag(request.warmpod_scheduler_hints.tenant)
         self._requests[request.request_id] = request
-        if (most_tokens := request.warmpod_scheduler_hints.most_cached_tokens) is not None:
-            self._cached_limits.by_request[request.request_id] = most_tokens
+        if (max_tokens := request.warmpod_scheduler_hints.max_cached_tokens) is not None:
+            self._cached_limits.by_request[request.request_id] = max_tokens
 
     def limit_cached_tokens(self, stats_by_request: dict[str, Any]) -> None:
         self._cached_limits.apply(stats_by_request, unfinished=self._requests)
@@ -128,7 +129,8 @@ class Tiers:
         work = Work(next(self._numbers), loads=self._loads.take_unsent())
         self.restorer.end_step()
         self.saver.send(work)
-        work.drops, self._host.drops = self._host.drops, []
+        work.drops = self._host.drops
+        self._host.drops = []
         for new in step.scheduled_new_reqs:
             self.saver.note_hit(self._requests[new.req_id], new.num_computed_tokens)
         states = step.kv_connector_block_state.boundary_state_offloads
@@ -166,7 +168,8 @@ class Tiers:
 
     def _offer(self, names: list[str]) -> Offer:
         assert self._server
-        source, entries = self._server.source(), self._host.entries
+        source = self._server.source()
+        entries = self._host.entries
         return Offer(source, [Offered(name, entries[name].slots, entries[name].used_ns) for name in names])
 
     def take_over(self, offer: Offer) -> Future[int]:
@@ -200,10 +203,13 @@ class Tiers:
         if problem := self._pin_problem.read():
             report.problems.append(f"could not pin its host memory. {problem}")
         self._news.superseded = self.saver.superseded if self.info.space else []
-        report.store_news, self._news, self.saver.superseded = self._news, StoreNews(), []
+        report.store_news = self._news
+        self._news = StoreNews()
+        self.saver.superseded = []
         report.legs = self._take_legs()
         load = report.load
-        load.storing, load.host_bytes = self.busy, self._host.used_slots * self._slot_bytes
+        load.storing = self.busy
+        load.host_bytes = self._host.used_slots * self._slot_bytes
         load.host_tokens_per_s = self._speeds["host"].read()
         load.peer_tokens_per_s = self._speeds["peer"].read()
         load.store_tokens_per_s = self._speeds["store"].read()

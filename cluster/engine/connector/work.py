@@ -58,7 +58,8 @@ class RankMemory(Struct):
 
     @classmethod
     def read(cls, folder: str, rank: int, wait_s: float = 0) -> Self:
-        path, deadline = Path(folder, RANK_FILE.format(rank)), time.monotonic() + wait_s
+        path = Path(folder, RANK_FILE.format(rank))
+        deadline = time.monotonic() + wait_s
         while not path.exists() and time.monotonic() < deadline:
             time.sleep(0.05)
         return msgpack.decode(path.read_bytes(), type=cls)

@@ -10,14 +10,14 @@ from cluster.launch.aws.instances import InstanceType
 MAX_GPUS = 8  # of an instance whose family we do not know
 
 
-def least_instances(config: Config) -> int:
+def min_instances(config: Config) -> int:
     """With the head."""
-    return 1 + sum(_least_workers(group, config.pods_per_gpu) for group in config.groups)
+    return 1 + sum(_min_workers(group, config.pods_per_gpu) for group in config.groups)
 
 
-def _least_workers(group: Group, pods_per_gpu: int) -> int:
+def _min_workers(group: Group, pods_per_gpu: int) -> int:
     pods_per_worker = pods_per_gpu
     if group.device != "cpu":
         gpus = InstanceType.parse(group.instance_type).gpus if group.instance_type else None
         pods_per_worker *= max((gpus or MAX_GPUS) // devices_per_node(group.flags), 1)
-    return ceil(group.least_pods * nodes_per_pod(group.flags) / pods_per_worker)
+    return ceil(group.min_pods * nodes_per_pod(group.flags) / pods_per_worker)

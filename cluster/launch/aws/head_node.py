@@ -101,7 +101,8 @@ def _check_resources(config: Config, node_types: dict[str, Any]) -> None:
                 f"`ray up` could not look up {', '.join(names)}. Check that the region has each, and that you may "
                 "call ec2:DescribeInstanceTypes. Then run it again with --no-config-cache."
             )
-        needed, found = devices_per_node(group.flags), resources.get("GPU", 0)
+        needed = devices_per_node(group.flags)
+        found = resources.get("GPU", 0)
         if group.device == "cuda" and found < needed:
             raise WarmpodError(
                 f"The pods `{group.name}` need {needed} GPU(s) each, and {group.instance_type} has {found}"

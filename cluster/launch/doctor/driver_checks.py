@@ -113,7 +113,8 @@ def _ascend_driver(node: Examined) -> Finding:
 
 
 def _device(node: Examined, steps: Steps) -> Finding:
-    torch, trial = steps["torch"].facts, steps["device"]
+    torch = steps["torch"].facts
+    trial = steps["device"]
     if node.device in ("cuda", "rocm") and not torch[node.device]:
         detail = f"torch {torch['version']} is not built for {node.device}."
         return failure("device", detail, f"Install the torch that comes with vLLM's {node.device} build.")

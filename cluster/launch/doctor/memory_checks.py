@@ -38,8 +38,10 @@ def _host_tier_bytes(node: Examined) -> int:
 
 
 def _amount(node: Examined) -> Finding:
-    machine, limit_bytes = psutil.virtual_memory(), node_memory_bytes(node.root / "sys/fs/cgroup")
-    free_bytes, tier_bytes = min(machine.available, limit_bytes), _host_tier_bytes(node)
+    machine = psutil.virtual_memory()
+    limit_bytes = node_memory_bytes(node.root / "sys/fs/cgroup")
+    free_bytes = min(machine.available, limit_bytes)
+    tier_bytes = _host_tier_bytes(node)
     free = f"{free_bytes / GIB:.1f} GiB are free"
     fix = "Stop other programs, or use a larger machine."
     if limit_bytes < machine.total:

@@ -69,7 +69,8 @@ def _is_own_address(host: str) -> bool:
 
 
 def _port(host: str, port: int, user: str, fix_if_busy: str) -> Finding:
-    name, error = f"port {port}", _bind(host, port)
+    name = f"port {port}"
+    error = _bind(host, port)
     if error is None:
         return ok(name, f"It is free on {host}, for {user}.")
     if error.errno == errno.EADDRINUSE:

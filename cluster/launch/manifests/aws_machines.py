@@ -46,11 +46,11 @@ def machines(config: Config, aws: Aws) -> tuple[Config, dict[str, Any]]:
         group, declared = common.on_own_nodes(config, given)
         groups.append(group)
         # Ray's autoscaler starts as many as the waiting pods need, which depends on the type's devices.
-        most_pods = ceil(group.most_pods / config.pods_per_gpu) + bool(group.spare_pod)
+        pod_limit = ceil(group.pod_limit / config.pods_per_gpu) + bool(group.spare_pod)
         types[group.name] = {
             "node_config": node_config(given.instance_type, with_driver=group.device == "cuda"),
             "resources": _custom_resources(given, max(declared.values()) * config.pods_per_gpu) | declared,
-            "max_workers": most_pods * nodes_per_pod(group.flags),
+            "max_workers": pod_limit * nodes_per_pod(group.flags),
         }
     # It is named even with no rule of ours, since Ray replaces every node whose group changes.
     security_group = {

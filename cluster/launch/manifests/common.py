@@ -13,7 +13,8 @@ from cluster.config.settings import MAX_ROUTERS, Config, Group, is_loopback
 from cluster.config.store_urls import REDIS_SCHEMES
 from cluster.errors import WarmpodError
 
-REDIS_PASSWORD, STORE_PASSWORD = "WARMPOD_REDIS_PASSWORD", "WARMPOD_STORE_PASSWORD"
+REDIS_PASSWORD = "WARMPOD_REDIS_PASSWORD"
+STORE_PASSWORD = "WARMPOD_STORE_PASSWORD"
 SECRET_WORDS = ("TOKEN", "SECRET", "PASSWORD", "KEY")
 
 
@@ -41,7 +42,8 @@ def for_a_fleet(config: Config, nodes: int) -> tuple[Config, dict[str, str]]:
     for number, (keys, place) in enumerate(places, 1):
         if not credentials.REFERENCE.fullmatch(keys[place]):
             name = f"WARMPOD_TENANT_KEY_{number}"
-            secrets[name], keys[place] = keys[place], f"${{{name}}}"
+            secrets[name] = keys[place]
+            keys[place] = f"${{{name}}}"
     defaults = {"host": "0.0.0.0", "log_dir": "~/.local/state/warmpod/logs"}
     changes |= {key: value for key, value in defaults.items() if key not in config.model_fields_set}
     # Each node gets at most one router, so that no loss of a node takes them all.
@@ -70,7 +72,8 @@ def with_device(group: Group) -> Group:
 
 def on_own_nodes(config: Config, group: Group) -> tuple[Group, dict[str, int]]:
     """Ties a group to the nodes that are started for it. Also returns the resources that those declare."""
-    name, share = f"warmpod-{group.name}", 1 / config.pods_per_gpu
+    name = f"warmpod-{group.name}"
+    share = 1 / config.pods_per_gpu
     declared = {name: 1 if group.device == "cpu" else 64} | ({CPU_RESOURCE: 1} if group.device == "cpu" else {})
     spare_pod = group.spare_pod is not False  # Ray's autoscaler adds a node for it
     return group.model_copy(update={"resources": group.resources | {name: share}, "spare_pod": spare_pod}), declared

@@ -71,7 +71,8 @@ def write_secrets(folder: Path, config: Config, given: dict[str, str]) -> str:
     made = (credentials.CLUSTER_SECRET, credentials.API_KEY, credentials.ADMIN_KEY, credentials.VIEW_KEY)
     needed = needed_secrets(config) + ([] if config.allow_no_key else [credentials.VIEW_KEY])
     for name in dict.fromkeys([*needed, *given, credentials.HF_TOKEN]):
-        file, value = folder / name, given.get(name) or credentials.find(name)
+        file = folder / name
+        value = given.get(name) or credentials.find(name)
         if not (value or file.exists()) and name in needed:
             value = secrets.token_hex(24) if name in made else credentials.require(name)
         if value:

@@ -9,7 +9,7 @@ from cluster.config import credentials
 from cluster.config.nodes import nodes_per_pod
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
-from cluster.launch.aws.fleet_size import least_instances
+from cluster.launch.aws.fleet_size import min_instances
 from cluster.launch.manifests import aws_machines, common, node_files
 from cluster.launch.serve_file import FLEET_FOLDER
 
@@ -17,7 +17,8 @@ INDEX_URL = "WARMPOD_INDEX_URL"  # kept among the secrets, since it may hold a p
 
 
 def render(config: Config) -> str:
-    fleet, home = config.fleet, FLEET_FOLDER.format(config.name)
+    fleet = config.fleet
+    home = FLEET_FOLDER.format(config.name)
     if bool(fleet.hosts) == bool(fleet.aws):
         raise WarmpodError("For ray-up, the config's `fleet` needs either `hosts` (the head first) or `aws`")
     if len(set(fleet.hosts)) < len(fleet.hosts):
@@ -31,7 +32,7 @@ def render(config: Config) -> str:
             )
     if fleet.bundle and not Path(fleet.bundle, "wheels").expanduser().is_dir():
         raise WarmpodError(f"fleet.bundle: {fleet.bundle} has no folder `wheels`")
-    config, secrets = common.for_a_fleet(config, nodes=len(fleet.hosts) or least_instances(config))
+    config, secrets = common.for_a_fleet(config, nodes=len(fleet.hosts) or min_instances(config))
     secrets |= {INDEX_URL: fleet.index_url} if fleet.index_url else {}
     if fleet.aws:
         config, machines = aws_machines.machines(config, fleet.aws)

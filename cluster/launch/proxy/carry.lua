@@ -7,7 +7,7 @@
 local ROUTERS = ... -- the socket behind which Serve's rules choose a router
 local CONNECT_S, SILENCE_S = 5, 24 * 3600 -- the routers decide when a pod has been silent for too long
 local PIECE_BYTES = 65521 -- a prime, so that pieces seldom just fill a buffer
-local MOST_KIB = 256 * 1024 -- for all that the script holds on one thread
+local MAX_KIB = 256 * 1024 -- for all that the script holds on one thread
 
 local REST, IF_BROKEN = "x-warmpod-rest", "x-warmpod-if-broken"
 local NOT_PASSED_ON = { ["connection"] = true, ["expect"] = true, [REST] = true, [IF_BROKEN] = true }
@@ -62,14 +62,14 @@ local function read_chunk(socket)
 end
 
 -- Stops before the last chunk, or after so many bytes. Returns whether it got that far.
-local function pass_chunks(socket, client, most_bytes)
-    while most_bytes > 0 do
+local function pass_chunks(socket, client, max_bytes)
+    while max_bytes > 0 do
         local length, chunk = read_chunk(socket)
         if not length or length == 0 then
             return length == 0
         end
         client:send(chunk)
-        most_bytes = most_bytes - length
+        max_bytes = max_bytes - length
     end
     return true
 end
@@ -95,7 +95,7 @@ local function upload(client, router, count)
             return false
         end
         pieces[#pieces + 1], count = piece, count - #piece
-        if count > 0 and collectgarbage("count") > MOST_KIB then
+        if count > 0 and collectgarbage("count") > MAX_KIB then
             if router:send(table.concat(pieces)) < 0 then
                 return true -- the router has refused it already
             end

@@ -105,11 +105,11 @@ CHOICE = f"""\
 """
 
 
-def with_our_rules(config: str, cores: int, most_files: int, most_clients: int = MAX_CLIENTS) -> str:
+def with_our_rules(config: str, cores: int, max_files: int, max_clients: int = MAX_CLIENTS) -> str:
     folder = Path(_find(config, r"stats socket (\S+) .*")[1]).parent
     threads = _find(config, r"nbthread (\d+)")
     config = _replace(threads, f"    nbthread {min(int(threads[1]), max(cores // CORES_PER_THREAD, 1))}")
-    clients, carried = share_files(most_files, most_clients)
+    clients, carried = share_files(max_files, max_clients)
     connections = (clients * FILES_PER_CLIENT + carried * FILES_PER_CARRIED) // 2  # HAProxy counts two files for each
     limits = LIMITS.format(connections=connections, carry=CARRY_SCRIPT, refuse=REFUSE_SCRIPT, folder=folder)
     config = _replace(_find(config, r"maxconn \d+"), limits)
@@ -126,10 +126,10 @@ def with_our_rules(config: str, cores: int, most_files: int, most_clients: int =
     return before + CARRIER.format(folder=folder) + title + frontend
 
 
-def share_files(most_files: int, most_clients: int) -> tuple[int, int]:
+def share_files(max_files: int, max_clients: int) -> tuple[int, int]:
     """Returns how many clients fit, and for how many of them a stream can be carried. Clients get half at most."""
-    files = most_files - OTHER_FILES
-    clients = min(most_clients, files // 2 // FILES_PER_CLIENT)
+    files = max_files - OTHER_FILES
+    clients = min(max_clients, files // 2 // FILES_PER_CLIENT)
     carried = min(clients, (files - clients * FILES_PER_CLIENT) // FILES_PER_CARRIED)
     return clients, carried
 
@@ -146,6 +146,6 @@ def _replace(found: re.Match[str], lines: str) -> str:
 
 if __name__ == "__main__":
     file = Path(sys.argv[sys.argv.index("-f") + 1])  # Serve knows its processes by this path, so the file keeps it
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most_clients = int(os.environ.get(CLIENTS_VARIABLE, MAX_CLIENTS))
-    file.write_text(with_our_rules(file.read_text(), len(os.sched_getaffinity(0)), most_files, most_clients))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    max_clients = int(os.environ.get(CLIENTS_VARIABLE, MAX_CLIENTS))
+    file.write_text(with_our_rules(file.read_text(), len(os.sched_getaffinity(0)), max_files, max_clients))

@@ -49,7 +49,8 @@ def attach_restarters(config: Config) -> None:
                 for node, proxy in proxies.items():
                     if proxy != known.get(node):
                         proxy.__ray_call__.remote(restarter.attach, config.name, config.redis, node in known)
-                known, known_ids = proxies, ids
+                known = proxies
+                known_ids = ids
         time.sleep(POLL_S)
 
 

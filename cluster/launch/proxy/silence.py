@@ -25,7 +25,8 @@ class Silence:
     """It lasts while a router runs, and this node's endpoint gives no answer of a router's."""
 
     def __init__(self, log_dir: str, say: Callable[[str], None]) -> None:
-        self._log_dir, self._say = log_dir, say
+        self._log_dir = log_dir
+        self._say = say
         self.end()
 
     def end(self) -> None:

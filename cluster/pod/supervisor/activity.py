@@ -24,7 +24,8 @@ MIN_CPU_SHARE = 0.03  # of one core; the idle threads of a server that is stuck 
 
 class Activity:
     def __init__(self, pid: int, heartbeat: Heartbeat) -> None:
-        self._server, self._heartbeat = psutil.Process(pid), heartbeat
+        self._server = psutil.Process(pid)
+        self._heartbeat = heartbeat
         self._samples: deque[tuple[float, float]] = deque(maxlen=KEPT_SAMPLES)  # the time, and the server's CPU time
 
     @property

@@ -50,7 +50,9 @@ class Followers:
     """A pod on one node has none."""
 
     def __init__(self, links: Sequence[FollowerLink], log: PodLog, folder: Path) -> None:
-        self._links, self._log, self._folder = links, log, folder
+        self._links = links
+        self._log = log
+        self._folder = folder
         self._followed: list[_Followed] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._ports = ExitStack()
@@ -86,7 +88,8 @@ class Followers:
         return {followed.node: followed.log_problem for followed in self._followed}
 
     async def stop(self) -> None:
-        tasks, self._tasks = self._tasks, []
+        tasks = self._tasks
+        self._tasks = []
         if not tasks:
             return
         for task in tasks:

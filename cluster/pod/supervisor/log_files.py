@@ -30,7 +30,8 @@ class LogPart(NamedTuple):
 class LogWriter:
     def __init__(self, path: Path, aliases: Sequence[str] = ()) -> None:
         """`aliases` name links to it in the same folder."""
-        self.path, self._aliases = path, aliases
+        self.path = path
+        self._aliases = aliases
         self._written_bytes = 0
         self._max_file_bytes = MAX_FOLDER_BYTES // FILES_PER_FOLDER
 
@@ -96,7 +97,8 @@ def _read_part(file: BinaryIO, offset: int) -> LogPart:
 
 
 def _delete_oldest(folder: Path, max_bytes: int) -> None:
-    kept_bytes, deleted = 0, set()
+    kept_bytes = 0
+    deleted = set()
     for count, (_, size_bytes, path) in enumerate(sorted(_our_files(folder), reverse=True), 1):
         kept_bytes += size_bytes
         if kept_bytes > max_bytes or count >= MAX_FILES:

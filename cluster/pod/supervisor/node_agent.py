@@ -30,7 +30,8 @@ class FollowerNews(Struct, kw_only=True):
 
 class Follower:
     def __init__(self, environment: dict[str, str], log_dir: Path) -> None:
-        self._environment, self._log_dir = environment, log_dir
+        self._environment = environment
+        self._log_dir = log_dir
         self._process: subprocess.Popen[bytes] | None = None
         self._log: PodLog | None = None
         self.leaving = False

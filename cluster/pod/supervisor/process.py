@@ -52,7 +52,8 @@ class PodProcess:
         heartbeat_path = f"{self._folder.name}/heartbeat"
         self._heartbeat = open_heartbeat(heartbeat_path)
         self._environment = environment | {"VLLM_RPC_BASE_PATH": self._folder.name, HEARTBEAT_VARIABLE: heartbeat_path}
-        self._redis, self._names = leases.connect(spec.redis_url), Names(spec.cluster)
+        self._redis = leases.connect(spec.redis_url)
+        self._names = Names(spec.cluster)
         self.log_path = log_dir / f"{info.id}.log"
         # Routers look for a log under the id that they know.
         self._log = PodLog(self.log_path, [f"{rank_id}.log" for rank_id in rank_ids(info) if rank_id != info.id])
@@ -202,7 +203,8 @@ class PodProcess:
 
     async def _report_log_problem(self, node: str, problem: str) -> None:
         message = f"Pods on {node} keep no logs, since `log_dir` cannot be written: {problem}. Free it, or set another."
-        member, pipe = f"log_dir:{node}", self._redis.pipeline()
+        member = f"log_dir:{node}"
+        pipe = self._redis.pipeline()
         leases.renew(pipe, self._names, "failures", member, Failure("", message), FAILURE_KEPT_S)  # as the list is kept
         with suppress(RedisError, OSError):
             await pipe.expire(self._names.key("failures", member), LEASE_S).execute()

@@ -19,7 +19,8 @@ class Catalog:
 
     def __init__(self, holdings: Holdings, server_of: Callable[[str], str]) -> None:
         self.used_bytes: Counter[str] = Counter()  # by server
-        self._holdings, self._server_of = holdings, server_of
+        self._holdings = holdings
+        self._server_of = server_of
         self._servers: dict[str, str] = {}  # by entry
         self._entries: OrderedDict[str, dict[Piece, int]] = OrderedDict()  # a lost one has no pieces
         self._lost_at: dict[str, float] = {}

@@ -43,7 +43,9 @@ class StoreEvictor:
         self, redis: leases.Client, names: Names, backend: Backend, budget_bytes: int | None, secret: str = ""
     ) -> None:
         """The budget is for each of the store's servers."""
-        self._redis, self._names, self._backend = redis, names, backend
+        self._redis = redis
+        self._names = names
+        self._backend = backend
         self._budget_bytes = budget_bytes and int(budget_bytes)  # the settings' own type cannot be encoded
         self._budgets_bytes: dict[str, int] = {}  # of each server that answers
         self._allowed_bytes: dict[str, int] = {}  # the same, or less where the server's own limit leaves less
@@ -142,7 +144,8 @@ class StoreEvictor:
         return allowed_bytes
 
     async def _check_store(self) -> None:
-        now, backend = time.monotonic(), self._backend
+        now = time.monotonic()
+        backend = self._backend
         if now - self._checked_at < RENEW_S:
             return
         self._checked_at = now

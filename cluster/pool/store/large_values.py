@@ -66,7 +66,8 @@ def _read_value(reply: Any) -> memoryview | None:
         raise redis_errors.ConnectionError("Connection closed by server.")
     if line in NO_VALUE:
         return None
-    kind, text = line[:1], line[1:].removesuffix(END)
+    kind = line[:1]
+    text = line[1:].removesuffix(END)
     if kind == b"-":
         raise DefaultParser.parse_error(text.decode(errors="replace"))
     if kind != b"$" or not text.isdigit():

@@ -26,7 +26,9 @@ PODS_POLL_S = 1
 class Purger:
     def __init__(self, redis: leases.Client, names: Names, backend: Backend, secret: str) -> None:
         self.purged_ms = 0  # every server has been swept for the purges up to this time
-        self._redis, self._names, self._backend = redis, names, backend
+        self._redis = redis
+        self._names = names
+        self._backend = backend
         self._control = ControlCopy(redis, names, secret)
         self._purges = Purges({})
         # Each server holds the time of the last purge that it was swept for, so a new evictor does not sweep again.
@@ -40,7 +42,8 @@ class Purger:
 
     async def follow(self) -> bool:
         """Returns whether a sweep has become due."""
-        latest_ms, number = self._purges.latest_ms, self._control.current.number
+        latest_ms = self._purges.latest_ms
+        number = self._control.current.number
         try:
             await self._control.read()
             if self._control.current.number != number:
@@ -76,7 +79,8 @@ class Purger:
 
     def sweep(self) -> None:
         """It blocks. A server that is down is swept by the first call after it is back."""
-        times_ms, late = self._control.current.purges, list(self._late)
+        times_ms = self._control.current.purges
+        late = list(self._late)
         if not times_ms:
             return
         servers = self._backend.servers().values()

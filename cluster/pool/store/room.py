@@ -8,7 +8,8 @@ REDIS_FILL = 0.8  # of `maxmemory`
 WRITE_CEILING = 0.9  # the rest is for the replies to readers, which Redis counts too
 KEY_BYTES = 256  # a piece's name, its object and its place in the table of keys
 STRING_HEADER_BYTES = 18  # the longest in Redis's sds.h, with the final zero
-PAGE_BYTES, LIBC_MAPS_FROM_BYTES = 4096, 128 << 10
+PAGE_BYTES = 4096
+LIBC_MAPS_FROM_BYTES = 128 << 10
 QUERY_SLACK_BYTES = 1 << 20  # before 7.0, Redis grows a query buffer by up to this much more than it needs (sds.c)
 CLIENT_BYTES = 64 << 10
 

@@ -24,7 +24,8 @@ from cluster.pool.store.servers import Backend, RedisBackend, Server
 
 BUCKETS = 16384
 # Of silence from one server. Each is less than callers give the whole store, so one server cannot trip their breakers.
-LOOK_UP_S, READ_S = 0.3, 1.5
+LOOK_UP_S = 0.3
+READ_S = 1.5
 PING_EVERY_S = 0.5
 UNUSABLE = (redis_errors.ConnectionError, redis_errors.TimeoutError, OSError)
 
@@ -34,7 +35,8 @@ log = logging.getLogger(__name__)
 class _Shard:
     def __init__(self, url: str) -> None:
         self.name = server_name(url)
-        self.for_look_ups, self.for_reads = RedisBackend(url, LOOK_UP_S), RedisBackend(url, READ_S)
+        self.for_look_ups = RedisBackend(url, LOOK_UP_S)
+        self.for_reads = RedisBackend(url, READ_S)
         self.for_the_rest = RedisBackend(url)
         self._down = threading.Lock()  # held for as long as it is down
         self.is_replica = False  # which counts as down

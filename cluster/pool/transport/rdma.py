@@ -46,7 +46,8 @@ class Rdma:
             ctypes.CDLL("libnl-route-3.so.200")
         from nixl import _bindings as nixl
 
-        self._nixl, self._slab = nixl, slab
+        self._nixl = nixl
+        self._slab = slab
         self._agent = _new_agent(nixl, ports)
         self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(slab.address, slab.size_bytes, 0, "")]), [])
         self.contact = bytes(self._agent.getLocalMD())

@@ -69,7 +69,11 @@ class _ThreadedRead(Read):
         keep: Callable[[_Connection], None],
     ) -> None:
         super().__init__()
-        self._slab, self._rdma, self._connection, self._spans, self._keep = slab, rdma, connection, spans, keep
+        self._slab = slab
+        self._rdma = rdma
+        self._connection = connection
+        self._spans = spans
+        self._keep = keep
         self._lock = threading.Lock()  # a cancel must not reach a connection that the next read has
         self._cancelled = False
         self._over_rdma = False
@@ -100,7 +104,8 @@ class _ThreadedRead(Read):
             self._ended.set()
 
     def _fetch(self) -> None:
-        connection, link = self._connection, self._connection.link
+        connection = self._connection
+        link = self._connection.link
         connection.welcome = connection.welcome or link.receive(Welcome)
         by_rdma = self._read_over_rdma(connection.welcome)
         link.send(Fetch([(theirs, size_bytes) for theirs, _, size_bytes in self._spans], with_bytes=not by_rdma))
@@ -127,7 +132,10 @@ class SlabReader:
     """Each read under way has a connection and a thread. A connection then waits for the next read from its source."""
 
     def __init__(self, slab: Slab, rdma: Rdma | None, key: bytes, rank: int) -> None:
-        self._slab, self._rdma, self._key, self._rank = slab, rdma, key, rank
+        self._slab = slab
+        self._rdma = rdma
+        self._key = key
+        self._rank = rank
         self._idle: IdleConnections[_Connection] = IdleConnections()
 
     def read(self, address: str, spans: list[Span]) -> Read:

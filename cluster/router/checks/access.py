@@ -16,7 +16,8 @@ class Access:
     """Keys are looked up by their digests, so the time taken tells nothing of a key."""
 
     def __init__(self, config: Config, secret: str, launched_at: float, control: ControlCopy) -> None:
-        self._secret, self._control = secret.encode(), control
+        self._secret = secret.encode()
+        self._control = control
         self.launched = self.keyring_of(config, launched_at)
 
     @property
@@ -26,7 +27,7 @@ class Access:
 
     @property
     def usual_tenant(self) -> str | None:
-        """Beside tenants, the other keys are one more."""
+        """The tenant of the API key and the admin key. It is None in a cluster with no tenants."""
         return "" if self.keyring.tenants else None
 
     def purged_at_ms(self, tenant: str | None) -> int:
@@ -45,7 +46,8 @@ class Access:
 
     def require_client(self, headers: Headers) -> str | None:
         """Returns the caller's tenant."""
-        keyring, offered = self.keyring, self._offered(headers)
+        keyring = self.keyring
+        offered = self._offered(headers)
         for grant in offered:
             if grant.role != "view":
                 return grant.tenant

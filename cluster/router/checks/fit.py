@@ -59,14 +59,14 @@ def _overflows(prompt: Any, context_tokens: int, count_tokens: CountTokens) -> b
     return is_long and _has_more_tokens(texts, context_tokens, count_tokens)
 
 
-def _has_more_tokens(texts: list[str], most_tokens: int, count_tokens: CountTokens) -> bool:
-    if sum(map(len, texts)) <= most_tokens:
+def _has_more_tokens(texts: list[str], max_tokens: int, count_tokens: CountTokens) -> bool:
+    if sum(map(len, texts)) <= max_tokens:
         return False
     tokens = 0
     for text in texts:
         for start in range(0, len(text), SLICE_CHARACTERS):
             tokens += count_tokens(text[start : start + SLICE_CHARACTERS])
-            if tokens > MARGIN * most_tokens:
+            if tokens > MARGIN * max_tokens:
                 return True
     return False
 

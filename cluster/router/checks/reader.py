@@ -22,7 +22,7 @@ from cluster.routing.request import RoutedRequest
 
 BYTES_PER_TOKEN = 4  # to cost a request that was not rendered
 UNLIMITED_TOKENS = 1 << 62
-LONGEST_REFUSAL = 500
+MAX_REFUSAL_LENGTH = 500
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,8 @@ class RequestReader:
         request = await self._read_body(client, path, tenant)
         if path not in RENDERED_ROUTES or client.method != "POST":
             # These answers depend on the pod's context, so they go to a pod with the largest.
-            request.prompt_tokens, request.answer_limit = 0, UNLIMITED_TOKENS
+            request.prompt_tokens = 0
+            request.answer_limit = UNLIMITED_TOKENS
         self._check_logprobs(request, prompt_tokens=0)
         return request
 
@@ -120,7 +121,7 @@ class RequestReader:
         refusal = await self.renderer.refusal(ready.infos[0].render_settings, request.path, request.body or {})
         if not refusal:
             raise Refusal(400, f"The router finds no prompt in this body at {request.path}.")
-        raise Refusal(400, f"The engine would refuse this body at {request.path}. {refusal[:LONGEST_REFUSAL]}")
+        raise Refusal(400, f"The engine would refuse this body at {request.path}. {refusal[:MAX_REFUSAL_LENGTH]}")
 
     async def _read_object(self, client: Request, path: str, tenant: str | None) -> RoutedRequest:
         async with self.uploads.body_of(client) as raw:

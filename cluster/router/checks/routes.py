@@ -13,7 +13,9 @@ POOLING_ROUTES = {
     *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
 }
 RENDERED_ROUTES = {*ANSWERING_ROUTES, BATCH_ROUTE, *POOLING_ROUTES}
-INPUT_TOKENS_ROUTE, MODEL_PREFIX = "/v1/responses/input_tokens", "/v1/models/"  # vLLM has neither
+# vLLM has neither of these.
+INPUT_TOKENS_ROUTE = "/v1/responses/input_tokens"
+MODEL_PREFIX = "/v1/models/"
 OTHER_ROUTES = {
     INPUT_TOKENS_ROUTE,
     *("/v1/models", "/v1/messages/count_tokens", "/tokenize", "/detokenize", "/tokenizer_info"),

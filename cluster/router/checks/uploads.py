@@ -17,7 +17,8 @@ from cluster.router.tokenize.renderer import LARGE_BODY_BYTES
 
 READING_BYTES = 512 << 20
 UNPACKED_AT_ONCE = 2  # a small upload can grow to the limit before it is counted
-TRIM_AFTER_BYTES, TRIM_AFTER_S = 4 << 20, 3.0
+TRIM_AFTER_BYTES = 4 << 20
+TRIM_AFTER_S = 3.0
 
 
 class Uploads:
@@ -32,7 +33,8 @@ class Uploads:
         """The body counts towards the bound until the block ends."""
         declared = request.headers.get("content-length", "")
         self._check_size(int(declared[:20]) if declared.isdecimal() else 0)
-        size_bytes, chunks = 0, []
+        size_bytes = 0
+        chunks = []
         try:
             async for chunk in request.stream():
                 chunks.append(chunk)
@@ -71,7 +73,8 @@ class Uploads:
 
     async def _trim(self) -> None:
         await asyncio.sleep(TRIM_AFTER_S)
-        self._trimming, self._untrimmed_bytes = None, 0
+        self._trimming = None
+        self._untrimmed_bytes = 0
         gc.collect(generation=1)  # an error holds its request in a cycle; older objects would take long to walk
         await asyncio.to_thread(ctypes.CDLL(None).malloc_trim, 0)  # glibc keeps freed memory unless it is asked
 
@@ -83,8 +86,8 @@ def _is_gzipped(request: Request) -> bool:
     return encoding.endswith("gzip")
 
 
-def _unpack(packed: bytes, most_bytes: int) -> bytes:
+def _unpack(packed: bytes, max_bytes: int) -> bytes:
     try:
-        return gzip.GzipFile(fileobj=io.BytesIO(packed)).read(most_bytes)
+        return gzip.GzipFile(fileobj=io.BytesIO(packed)).read(max_bytes)
     except (OSError, EOFError, zlib.error) as error:
         raise Refusal(400, f"The body is not valid gzip, as its Content-Encoding says: {error}") from None

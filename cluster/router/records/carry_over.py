@@ -19,7 +19,8 @@ POLL_S = 5  # pods of that release add to it until they are replaced
 
 async def carry_over(redis: leases.Client, cluster: str, usage: Usage) -> None:
     """Ends once Redis has answered that it holds none."""
-    prefix, carried = f"warmpod:v1:{cluster}:usage", Counters()
+    prefix = f"warmpod:v1:{cluster}:usage"
+    carried = Counters()
     while leases.not_cancelled():
         with suppress(RedisError, OSError):  # the mirror reports it
             pods = await redis.hkeys(f"{prefix}:progress")

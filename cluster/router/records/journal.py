@@ -22,7 +22,7 @@ from cluster.router.records.usage import Usage
 from cluster.routing.request import Attempt, Prefilled, RoutedRequest
 
 CLIENT_LEFT = 499  # as nginx has it
-LONGEST_TEXT = 200
+MAX_TEXT_CHARS = 200
 
 
 @dataclass
@@ -44,7 +44,10 @@ class Journal:
     def __init__(
         self, access_log: str | None, spans: Spans, usage: Usage, shared: SharedRecords, late: LateSummaries
     ) -> None:
-        self.spans, self.usage, self.shared, self._late = spans, usage, shared, late
+        self.spans = spans
+        self.usage = usage
+        self.shared = shared
+        self._late = late
         self._file = LineFile(access_log) if access_log else None
         self._asking: set[asyncio.Task[None]] = set()
 
@@ -71,13 +74,15 @@ class Journal:
 
     def begin(self, scope: Scope) -> JournalEntry:
         """Ray Serve has given the request an id unless the client did, and puts it on the answer too."""
-        headers, route = MutableHeaders(scope=scope), scope["path"][:LONGEST_TEXT]
-        request_id = headers.get(REQUEST_ID_HEADER, "")[:LONGEST_TEXT]
+        headers = MutableHeaders(scope=scope)
+        route = scope["path"][:MAX_TEXT_CHARS]
+        request_id = headers.get(REQUEST_ID_HEADER, "")[:MAX_TEXT_CHARS]
         return JournalEntry(request_id, route, self.spans.begin(f"{scope['method']} {route}", headers))
 
     def end(self, entry: JournalEntry) -> None:
         request = entry.request or RoutedRequest()
-        record, attempt = _record(entry, request), request.attempt
+        record = _record(entry, request)
+        attempt = request.attempt
         if attempt and not (entry.whole or entry.error or request.broken_by):
             task = asyncio.create_task(self._add_abandoned(record, entry.span, attempt, request.prefilled))
             self._asking.add(task)
@@ -96,9 +101,9 @@ class Journal:
     def _add_claimed(self, pod: PodInfo, late: LateSummary) -> None:
         record = RequestRecord(
             at=time.time(),
-            request_id=late.request_id[:LONGEST_TEXT],
+            request_id=late.request_id[:MAX_TEXT_CHARS],
             tenant=late.tenant,
-            route=late.route[:LONGEST_TEXT],
+            route=late.route[:MAX_TEXT_CHARS],
             status=200,
             pod=pod.id,
             total_s=round(late.total_s, 6),
@@ -122,7 +127,7 @@ def _record(entry: JournalEntry, request: RoutedRequest) -> RequestRecord:
         at=time.time(),
         request_id=entry.request_id,
         tenant=entry.tenant,
-        model=request.model and request.model[:LONGEST_TEXT],
+        model=request.model and request.model[:MAX_TEXT_CHARS],
         route=entry.route,
         status=entry.status,
         error=_error(entry, request),
@@ -133,7 +138,8 @@ def _record(entry: JournalEntry, request: RoutedRequest) -> RequestRecord:
     if not (attempt := request.attempt):
         return record
     record.model = record.model or next(iter(attempt.pod.names), attempt.pod.model)
-    record.pod, record.reason = attempt.pod.id, attempt.hints.reason
+    record.pod = attempt.pod.id
+    record.reason = attempt.hints.reason
     record.predicted_tokens = attempt.hints.predicted_tokens
     return record
 
@@ -146,14 +152,17 @@ def _fill_in(record: RequestRecord, attempt: Attempt | None, prefilled: Prefille
     if summary.queue_s is not None and summary.prefill_s is not None and summary.decode_s is not None:
         elsewhere_s = prefilled.took_s if prefilled else 0
         record.queue_s = round(attempt.hints.routing_s - elsewhere_s + summary.queue_s, 6)
-        record.prefill_s, record.decode_s = round(elsewhere_s + summary.prefill_s, 6), round(summary.decode_s, 6)
+        record.prefill_s = round(elsewhere_s + summary.prefill_s, 6)
+        record.decode_s = round(summary.decode_s, 6)
     return _take_counts(record, summary, prefilled.summary if prefilled else None)
 
 
 def _take_counts(record: RequestRecord, summary: Summary, of_prefill_pod: Summary | None) -> Counters:
     record.model = summary.model or record.model
-    record.prompt_tokens, record.cached_tokens = summary.prompt_tokens, summary.cached_tokens
-    record.output_tokens, record.miss = summary.output_tokens, summary.miss
+    record.prompt_tokens = summary.prompt_tokens
+    record.cached_tokens = summary.cached_tokens
+    record.output_tokens = summary.output_tokens
+    record.miss = summary.miss
     counters = convert(summary.counts, Counters)
     if summary.is_counted_by_prefill_pod and of_prefill_pod:
         record.miss = of_prefill_pod.miss
@@ -164,7 +173,7 @@ def _take_counts(record: RequestRecord, summary: Summary, of_prefill_pod: Summar
 def _error(entry: JournalEntry, request: RoutedRequest) -> str | None:
     """An engine's own message is left out, since it can quote the prompt."""
     if error := entry.error or request.broken_by:
-        return error[:LONGEST_TEXT]
+        return error[:MAX_TEXT_CHARS]
     if not (entry.whole or (request.attempt and request.attempt.summary)):
         return "The client left."
     return "The engine refused the request." if entry.status >= 400 else None

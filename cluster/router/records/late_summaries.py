@@ -16,7 +16,8 @@ TIMEOUT_S = END_WAIT_S + 55  # a busy pod answers late
 
 class LateSummaries:
     def __init__(self, http: aiohttp.ClientSession, mirror: Mirror) -> None:
-        self._http, self._mirror = http, mirror
+        self._http = http
+        self._mirror = mirror
         self._claiming: dict[str, asyncio.Task[None]] = {}  # by pod
 
     @property

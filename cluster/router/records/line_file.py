@@ -13,7 +13,8 @@ STANDARD_OUTPUT = "-"
 class LineFile:
     def __init__(self, path: str) -> None:
         self.problem: str | None = None
-        self._path, self._thread = Path(path).expanduser(), ThreadPoolExecutor(1, "warmpod-lines")
+        self._path = Path(path).expanduser()
+        self._thread = ThreadPoolExecutor(1, "warmpod-lines")
         self._handed = self._written = 0
 
     @property

@@ -12,7 +12,8 @@ class Recorder:
         self.file = LineFile(path)
 
     def add(self, request: RoutedRequest, plan: Plan) -> None:
-        rendering, answer_tokens = request.renderings.get(plan.pod.render_settings), plan.hints.answer_tokens
+        rendering = request.renderings.get(plan.pod.render_settings)
+        answer_tokens = plan.hints.answer_tokens
         if rendering is None or not rendering.whole:
             return
         for prompt in (prompt for prompt in rendering.prompts if prompt.keys):

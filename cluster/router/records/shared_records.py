@@ -18,7 +18,9 @@ WRITE_EVERY_S = 0.05
 class SharedRecords:
     def __init__(self, redis: leases.Client, names: Names, router_id: str) -> None:
         self.progress = Progress(0, Counters())  # its number counts the requests
-        self._redis, self._names, self._router_id = redis, names, router_id
+        self._redis = redis
+        self._names = names
+        self._router_id = router_id
         self._unsent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
         self._added = asyncio.Event()
 
@@ -40,7 +42,8 @@ class SharedRecords:
         self._added.clear()
         if not self.progress.number:
             return
-        names, pipe = self._names, self._redis.pipeline()
+        names = self._names
+        pipe = self._redis.pipeline()
         self.progress.at = time.time()
         pipe.hset(names.progress, self._router_id, msgpack.encode(self.progress)).expire(names.progress, RECORDS_KEPT_S)
         if self._unsent:

@@ -70,7 +70,8 @@ class Spans:
             self.problem = f"A router cannot send its spans to {export.endpoint}: {error}."
         else:
             await asyncio.to_thread(self.close)
-            self._provider, self.problem = provider, None
+            self._provider = provider
+            self.problem = None
         self._export = export
 
 

@@ -54,7 +54,8 @@ class Relay:
         self.succeeded = False  # and that status is no error
         self.resumer = resumer
         self.proxy_collects = proxy_collects
-        self._send, self._request = send, request
+        self._send = send
+        self._request = request
         self._has_events = False
         self._on_committed = on_committed
 
@@ -85,7 +86,8 @@ class Relay:
         unfinished = b""
         async for chunk in reply.content.iter_any():
             if has_events:  # a client must never be left with half an event
-                chunk, unfinished = unfinished + chunk, b""
+                chunk = unfinished + chunk
+                unfinished = b""
                 if not chunk.endswith(b"\n\n"):
                     chunk, ending, unfinished = chunk.rpartition(b"\n\n")
                     chunk += ending

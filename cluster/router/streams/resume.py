@@ -46,7 +46,8 @@ class Resumer:
         self._resumed = False
 
     def restart(self) -> None:
-        self._repeated, self._resumed = self._sent + Counter(token_ids=len(self.tokens)), bool(self._first)
+        self._repeated = self._sent + Counter(token_ids=len(self.tokens))
+        self._resumed = bool(self._first)
 
     def follow(self, events: bytes) -> bytes:
         """Takes whole events, and returns what the client gets for them."""
@@ -79,7 +80,8 @@ class Resumer:
 
     def _cut(self, choice: dict[str, Any]) -> bool:
         """Says whether anything is left of it."""
-        ids, delta = choice.get("token_ids") or [], choice.get("delta", choice)
+        ids = choice.get("token_ids") or []
+        delta = choice.get("delta", choice)
         known = self._take("token_ids", len(ids))
         self.tokens += ids[known:]
         if "token_ids" in choice:

@@ -12,11 +12,15 @@ from cluster.router.tokenize.chat import Shape, shared_start
 from cluster.router.tokenize.shared_cache import SharedCache
 from cluster.routing.placement import CERTAIN, SYSTEM_END, Anchor
 
-MAX_APPLICATIONS, MAX_CHATS = 5_000, 100_000
+MAX_APPLICATIONS = 5_000
+MAX_CHATS = 100_000
 # The chance that a last message is dropped or rewritten, before an application has shown its habit.
-AFTER_ANOTHER_OF_THE_USERS, AFTER_AN_ANSWER, WEIGHT_TURNS = 0.8, 0.05, 2
+AFTER_ANOTHER_OF_THE_USERS = 0.8
+AFTER_AN_ANSWER = 0.05
+WEIGHT_TURNS = 2
 MIN_CHANCE = 0.15
-TRIALS, TRIAL_EVERY = 3, 50  # for a template that has kept an application's history so far
+TRIALS = 3  # for a template that has kept an application's history so far
+TRIAL_EVERY = 50
 STAND_IN = "\N{SNOWMAN}"
 
 
@@ -35,7 +39,8 @@ class Anchors:
         self._calls = calls
         self._applications: SharedCache[tuple[str, int], _Application] = SharedCache(MAX_APPLICATIONS)
         self._divergences: SharedCache[int, int] = SharedCache(MAX_CHATS)
-        self._whole, self._but_last = Recent(MAX_CHATS), Recent(MAX_CHATS)
+        self._whole = Recent(MAX_CHATS)
+        self._but_last = Recent(MAX_CHATS)
 
     async def find(
         self, path: str, body: dict[str, Any], shape: Shape, tokens: Sequence[int], tenant: str | None
@@ -56,13 +61,15 @@ class Anchors:
             anchors.append(Anchor(await shared_with(-1, *dict.fromkeys([other, "user"])), chance))
 
         # A template may render the answers since the user's last words otherwise, once the user speaks again.
-        asked, looping = shape.chain[shape.asked], shape.asked < len(shape.chain) - 1
+        asked = shape.chain[shape.asked]
+        looping = shape.asked < len(shape.chain) - 1
         if last != "assistant" and asked not in self._divergences:
             kept = application.histories_kept = application.histories_kept + 1
             if kept <= TRIALS or kept % TRIAL_EVERY == 0 or (looping and len(shape.chain) - shape.asked <= 4):
                 shared = await shared_with(len(shape.messages), "assistant", "user")
                 if 0 < shared < len(tokens):
-                    self._divergences[asked], application.histories_kept = shared, 0
+                    self._divergences[asked] = shared
+                    application.histories_kept = 0
         if divergence := self._divergences.get(asked):  # less one, as for the checkpoint of a prompt that ended there
             anchors.append(Anchor(divergence - 1, CERTAIN))
         return anchors

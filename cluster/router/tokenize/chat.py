@@ -60,8 +60,10 @@ def probe_body(path: str, model: object, role: str, reminder: str) -> bytes:
 
 def shared_start(ours: Sequence[int], theirs: Sequence[int]) -> int:
     """How many tokens two prompts begin with alike."""
-    low, high = 0, min(len(ours), len(theirs))
-    ours, theirs = array("I", ours), array("I", theirs)
+    low = 0
+    high = min(len(ours), len(theirs))
+    ours = array("I", ours)
+    theirs = array("I", theirs)
     while low < high:  # halving compares in bulk
         middle = (low + high + 1) // 2
         low, high = (middle, high) if ours[low:middle] == theirs[low:middle] else (low, middle - 1)

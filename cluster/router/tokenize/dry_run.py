@@ -92,7 +92,8 @@ class _NoEngine:
     def __init__(self, vllm_config: Any, trusts_templates: bool) -> None:
         self._trusts_templates = trusts_templates
         self.adapters: Mapping[str, LoadedAdapter] = {}
-        self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
+        self.vllm_config = vllm_config
+        self.model_config = vllm_config.model_config
         self.renderer = renderer_from_config(vllm_config)
         if type(self.renderer) is hf.HfRenderer:
             # vLLM has no way to go on from messages that it has parsed, and it always templates on another thread.
@@ -212,7 +213,8 @@ class DryRun:
         self.processor_options = app.state.args.mm_processor_kwargs
         self.context_tokens = engine.model_config.max_model_len
         self.anchors = Anchors(self.calls)
-        self._app, self._engine = app, engine
+        self._app = app
+        self._engine = engine
         self._adapter_names = {adapter.name for adapter in app.state.args.lora_modules or ()}
         self._known_chats = KnownChats()
         self._unwinding: set[asyncio.Task[None]] = set()
@@ -255,7 +257,8 @@ class DryRun:
         for name in self._adapter_names - adapters.keys():
             served.pop(name, None)
         served.update({name: LoRARequest(name, 1, adapter.path) for name, adapter in adapters.items()})
-        self._engine.adapters, self._adapter_names = adapters, set(adapters)
+        self._engine.adapters = adapters
+        self._adapter_names = set(adapters)
         self._known_chats = KnownChats()  # each has its adapter's salt
 
     async def calls(

@@ -14,17 +14,20 @@ MAX_STRETCHES = 20_000  # of 6 KB at most, with their keys and marks
 
 
 class Hashes:
-    def __init__(self, digest: Callable[[object], bytes], most_stretches: int = MAX_STRETCHES) -> None:
+    def __init__(self, digest: Callable[[object], bytes], max_stretches: int = MAX_STRETCHES) -> None:
         self._digest = digest
-        self._keys: SharedCache[Hashable, tuple[bytes, list[int]]] = SharedCache(most_stretches)
-        self._marks: SharedCache[Hashable, list[int]] = SharedCache(most_stretches)
+        self._keys: SharedCache[Hashable, tuple[bytes, list[int]]] = SharedCache(max_stretches)
+        self._marks: SharedCache[Hashable, list[int]] = SharedCache(max_stretches)
 
     def keys(self, prompt: Prompt, scheme: Scheme) -> list[int]:
-        tokens, lookahead = _packed(prompt), scheme.lookahead_tokens
+        tokens = _packed(prompt)
+        lookahead = scheme.lookahead_tokens
         stretch = max(STRETCH_TOKENS // scheme.unit_tokens, 1) * scheme.unit_tokens
-        parent, keys = scheme.root, list[int]()
+        parent = scheme.root
+        keys = list[int]()
         for start in range(0, len(tokens), stretch):
-            part, salt = tokens[start : start + stretch + lookahead], None if start else prompt.salt
+            part = tokens[start : start + stretch + lookahead]
+            salt = None if start else prompt.salt
             media = media_between(prompt.media, start, start + len(part)) if prompt.media else ()
             name = (parent, scheme, salt, prompt.lora, part.tobytes(), media)
             if (known := self._keys.get(name)) is None:
@@ -37,7 +40,9 @@ class Hashes:
         return keys
 
     def marks(self, prompt: Prompt, seed: Hashable) -> list[int]:
-        tokens, marks, stretch = _with_image_names(prompt), [hash((seed, prompt.salt, prompt.lora))], STRETCH_TOKENS
+        tokens = _with_image_names(prompt)
+        marks = [hash((seed, prompt.salt, prompt.lora))]
+        stretch = STRETCH_TOKENS
         for start in range(0, len(tokens), stretch):
             part = tokens[start : start + stretch]
             # A mark only explains and places, so the tokens' hash will do for the tokens.

@@ -11,7 +11,8 @@ from cluster.router.tokenize.image_sizer import ImageSizer
 from cluster.router.tokenize.media import hash_url
 from cluster.router.tokenize.shared_cache import SharedCache
 
-MAX_HEADERS, MAX_NEW_SIZES = 32, 4  # for one request
+MAX_HEADERS = 32  # for one request
+MAX_NEW_SIZES = 4  # for one request
 MAX_QUESTIONS = 128  # they travel in a header
 
 
@@ -53,7 +54,8 @@ class RequestImages:
 
     async def expand(self, call: Call) -> ExpandedPrompt:
         held: list[HeldImage | None] = []
-        questions, room_tokens = [], self.context_tokens
+        questions = []
+        room_tokens = self.context_tokens
         for place, image in enumerate(call.images):
             source = self._source(image)
             report = self.reported.get(source)

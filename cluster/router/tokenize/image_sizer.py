@@ -13,8 +13,10 @@ from cluster.router.tokenize.image_header import Size
 
 USUAL_SIZE = (1024, 768)
 # The processor's time and memory grow with the image. A larger one is left for a pod to report.
-MAX_PIXELS, LONGEST_SIDE = 1 << 22, 8192
-MAX_SIZES, MAX_WAITING = 10_000, 2
+MAX_PIXELS = 1 << 22
+MAX_SIDE_PIXELS = 8192
+MAX_SIZES = 10_000
+MAX_WAITING = 2
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class ImageSizer:
         return size in self._placeholders
 
     async def placeholder(self, size: Size) -> bytes | None:
-        if size[0] * size[1] > MAX_PIXELS or max(size) > LONGEST_SIDE:
+        if size[0] * size[1] > MAX_PIXELS or max(size) > MAX_SIDE_PIXELS:
             return None
         with self._lock:
             if (future := self._placeholders.get(size)) is None:

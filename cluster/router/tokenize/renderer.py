@@ -36,10 +36,12 @@ Body = dict[str, Any]
 CHAT_ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
 LARGE_BODY_BYTES = 256 << 10  # larger ones are worked on apart, so that the others never wait behind one
 LARGE_BODY_OBJECTS = 2000  # as are those with more, since an object costs far more than its bytes
-LARGE_THREAD, LARGE_THREADS = "large-renderer", 3
+LARGE_THREAD = "large-renderer"
+LARGE_THREADS = 3
 # The rest wait, so that a burst's first requests do not take the interpreter from those that must be refused.
 MAX_ON_A_THREAD = 8
-MAX_REPORTED_IMAGES, MAX_SYSTEM_PROMPTS = 200_000, 5000
+MAX_REPORTED_IMAGES = 200_000
+MAX_SYSTEM_PROMPTS = 5000
 
 
 class TooLong(Exception):
@@ -119,7 +121,8 @@ class Renderer:
         """Why the engine would refuse a request that gave no prompt. It is empty if that is not known."""
         if render_settings not in self.dry_runs:
             return ""
-        dry_run, thread = self.dry_runs[render_settings], min(self._large_threads, key=lambda each: each.running)
+        dry_run = self.dry_runs[render_settings]
+        thread = min(self._large_threads, key=lambda each: each.running)
         return await thread.run(dry_run.refusal, path, json.encode(without_media(body, "A")[0]))
 
     def token_counter(self, render_settings: RenderSettings) -> Callable[[str], int]:
@@ -179,7 +182,8 @@ class Renderer:
         rendering = Rendering(prompts, media_hash, whole=whole)
         if len(prompts) != 1:
             return rendering
-        [call], [prompt] = calls, expanded
+        [call] = calls
+        [prompt] = expanded
         rendering.images = prompt.questions
         if call.text_digest and media_hash is None:
             ids = array("I", call.prompt.tokens).tobytes()
@@ -187,7 +191,8 @@ class Renderer:
         salt = tenants_salt(tenant, call.prompt.salt)
         if not (shape := shape_of(plain, len(plain_raw), salt)):
             return rendering
-        rendering.system, rendering.last_share = self._phrases_of(shape.system, salt), shape.last_share
+        rendering.system = self._phrases_of(shape.system, salt)
+        rendering.last_share = shape.last_share
         if shape.later_role:
             rendering.merges_reminders = await self._merges(dry_run, path, body.get("model"), shape.later_role)
         if self._placing and path in CHAT_ROUTES:

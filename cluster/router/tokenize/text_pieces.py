@@ -21,12 +21,13 @@ Piece = tuple[str, "array[int]"]
 
 
 class TextPieces:
-    def __init__(self, backend: Any, most_bytes: int = MAX_BYTES, context_tokens: float = inf) -> None:
-        self._backend, self._context_tokens = backend, context_tokens
+    def __init__(self, backend: Any, max_bytes: int = MAX_BYTES, context_tokens: float = inf) -> None:
+        self._backend = backend
+        self._context_tokens = context_tokens
         self._adds_tokens = backend.num_special_tokens_to_add(False) > 0
         cuts = cutting_tokens(list(backend.get_added_tokens_decoder().values()))
         self._cuts = re.compile(f"({_any_of(cuts)})") if cuts else None
-        self._known: SharedCache[tuple[str | None, str], Piece] = SharedCache(most_bytes, _size_bytes)
+        self._known: SharedCache[tuple[str | None, str], Piece] = SharedCache(max_bytes, _size_bytes)
 
     async def tokenize(self, text: str, add_special_tokens: bool, tenant: str | None) -> "array[int]":
         """Tenants share no piece, or the time taken would tell one of another's text."""

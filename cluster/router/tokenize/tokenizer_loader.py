@@ -26,7 +26,8 @@ class _FailedLoad:
 
 class TokenizerLoader:
     def __init__(self, renderer: Renderer, mirror: Mirror) -> None:
-        self._renderer, self._mirror = renderer, mirror
+        self._renderer = renderer
+        self._mirror = mirror
         self.phase = "importing vLLM"  # empty while it loads nothing
         self._context_tokens: dict[RenderSettings, int] = {}  # what each was loaded for
         self._failed: dict[RenderSettings, _FailedLoad] = {}
@@ -111,7 +112,8 @@ class TokenizerLoader:
 
     def _explain(self, error: Exception, info: PodInfo) -> str:
         reason = str(error) if isinstance(error, WarmpodError) else f"{type(error).__name__}: {error}"
-        ours, theirs = self._renderer.vllm_version, info.vllm_version
+        ours = self._renderer.vllm_version
+        theirs = info.vllm_version
         if not (ours and theirs) or ours == theirs:
             return reason
         return f"{reason.rstrip('.')}. The router has vLLM {ours}, and the pods `{info.group}` have vLLM {theirs}."

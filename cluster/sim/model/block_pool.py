@@ -37,7 +37,8 @@ class BlockPool:
         if page.keys:
             self.evicting = True
             self.unlist(page)
-        page.users, page.group = 1, group
+        page.users = 1
+        page.group = group
         return page
 
     def use(self, pages: Iterable[Page]) -> None:
@@ -68,7 +69,8 @@ class BlockPool:
                 masks[key] = masks.get(key, 0) | self._bit
 
     def unlist(self, page: Page) -> None:
-        held, masks = self._held[page.group], self._listing[page.group][0]
+        held = self._held[page.group]
+        masks = self._listing[page.group][0]
         for key in page.keys:
             held[key].remove(page)
             if not held[key]:

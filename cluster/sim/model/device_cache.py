@@ -47,9 +47,13 @@ class Cache:
     def __init__(
         self, layout: Layout, pages: BlockPool, held: Sequence[Masks], pool: PodMemory | None, bit: int
     ) -> None:
-        self.layout, self.pages = layout, pages
-        self._held, self._pool, self._bit = held, pool, bit
-        self._block, self._unit = layout.block_tokens, layout.match_tokens
+        self.layout = layout
+        self.pages = pages
+        self._held = held
+        self._pool = pool
+        self._bit = bit
+        self._block = layout.block_tokens
+        self._unit = layout.match_tokens
         [self._attention] = layout.groups[ATTENTION].engine_groups
         self._mamba = tuple(member for group in layout.groups[MAMBA:] for member in group.engine_groups)
         self._attention_alone = Layout(layout.scheme, layout.groups[:1], self._block, self._unit)
@@ -75,7 +79,8 @@ class Cache:
 
     def admit(self, run: Run, local: int, hit: int, reserved_tokens: int) -> bool:
         """Takes the pages of a hit, and new ones for its restore, if the whole prompt will fit."""
-        block, find = self._block, self.pages.find
+        block = self._block
+        find = self.pages.find
         ends = [*range(block, local + 1, block)]
         if local % block:
             places = range(min(floor_to(local, block) + block, len(run.keys) * self._unit), local - 1, -self._unit)
@@ -92,14 +97,18 @@ class Cache:
         if hit > local:
             states = [self.pages.take(group) for group in self._mamba]
             attention += [self.pages.take(self._attention) for _ in range(-(-hit // block) - len(attention))]
-        run.attention, run.states = attention, {(hit - 1) // block: states} if hit else {}
-        run.done_tokens, run.listed_pages, run.copy = hit, local // block, "hit" if local % block else ""
+        run.attention = attention
+        run.states = {(hit - 1) // block: states} if hit else {}
+        run.done_tokens = hit
+        run.listed_pages = local // block
+        run.copy = "hit" if local % block else ""
         return True
 
     def restore(self, run: Run, start: int, hit: int, now_s: float) -> float:
         """Returns the time at which it ends."""
         assert self._pool
-        block, attention = self._block, self._pool.held(run.sources)[ATTENTION]
+        block = self._block
+        attention = self._pool.held(run.sources)[ATTENTION]
         keys = [self._key(run, at) for at in range(start + block, hit + 1, block)]
         if hit % block:  # the last page may be that of any prompt that runs as far into the block
             inside = run.keys[hit // self._unit - 1 : (floor_to(hit, block) + block) // self._unit]
@@ -111,7 +120,10 @@ class Cache:
 
     def advance(self, run: Run, end: int) -> bool:
         """Takes the pages for the tokens up to `end`, if there are enough, and lists what they complete."""
-        pages, block, start, last = self.pages, self._block, run.done_tokens, (end - 1) // self._block
+        pages = self.pages
+        block = self._block
+        start = run.done_tokens
+        last = (end - 1) // self._block
         behind = [run.states.pop(place) for place in sorted(run.states, reverse=True) if place < (start - 1) // block]
         for of_group in zip(*behind, strict=True):
             pages.release(of_group)
@@ -128,7 +140,8 @@ class Cache:
             self._copy(run.attention, -1, run.copy)
         run.states.setdefault(last, new_states)
         run.attention += [pages.take(self._attention) for _ in range(new_attention)]
-        run.done_tokens, run.copy = end, ""
+        run.done_tokens = end
+        run.copy = ""
         self.list(run)
         return True
 
@@ -138,7 +151,10 @@ class Cache:
 
     def list(self, run: Run) -> None:
         """Makes what the run has computed or restored so far findable."""
-        pages, block, end, tokens = self.pages, self._block, run.done_tokens, run.prefill.tokens
+        pages = self.pages
+        block = self._block
+        end = run.done_tokens
+        tokens = run.prefill.tokens
         for place in range(run.listed_pages, end // block):
             pages.unlist(run.attention[place])
             at = (place + 1) * block
@@ -160,7 +176,8 @@ class Cache:
         """A prefill has ended."""
         if not self._pool:
             return
-        block, kept = self._block, run.prefill.checkpoints
+        block = self._block
+        kept = run.prefill.checkpoints
         inside = [at for at in (*kept, own_checkpoints(self.layout, run.prefill.tokens)[1]) if at % block]
         whole = range(block, min(run.prefill.tokens, len(run.keys) * self._unit) + 1, block)
         places = [(at, ATTENTION, True) for at in (*whole, *inside)]
@@ -181,7 +198,9 @@ class Cache:
         for member in zip(*(run.states[place] for place in sorted(run.states, reverse=True)), strict=True):
             self.pages.release(member)
         self.pages.release(reversed(run.attention))
-        run.attention, run.states, run.done_tokens = [], {}, 0
+        run.attention = []
+        run.states = {}
+        run.done_tokens = 0
 
     def reorder(self, run: Run, positions: Iterable[int], last: bool) -> None:
         found = (self.pages.find(group, self._key(run, at)) for at in positions if at for group in self._mamba)
@@ -214,7 +233,8 @@ class Cache:
 class Endless:
     """One infinite cache for the whole fleet. It resumes anywhere, at once, from every prompt that has arrived."""
 
-    free_tokens, full = None, False
+    free_tokens = None
+    full = False
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout

@@ -16,9 +16,13 @@ class PodMemory:
         self, setup: Setup, holders: Holders, host: Tier, store: Store | None, peers: Mapping[str, "PodMemory"]
     ) -> None:
         self.host = host
-        self.inward, self.outward = Link(setup.link_pages_per_s), Link(setup.link_pages_per_s)
+        self.inward = Link(setup.link_pages_per_s)
+        self.outward = Link(setup.link_pages_per_s)
         self._bus = Link(setup.bus_pages_per_s)
-        self._holders, self._store, self._peers, self._entry_pages = holders, store, peers, setup.entry_pages
+        self._holders = holders
+        self._store = store
+        self._peers = peers
+        self._entry_pages = setup.entry_pages
 
     def held(self, sources: Iterable[str]) -> Sequence[Masks]:
         peers = self._holders.mask_of(sources)

@@ -24,7 +24,8 @@ Memory = Literal["device", "host", "endless"]
 class SimulatedFleet:
     def __init__(self, setup: Setup, layout: Layout, memory: Memory, store_share: float = 0) -> None:
         """`store_share` of the memory behind the devices is a shared store, and the rest is host memory."""
-        self.setup, self.holders = setup, Holders(layout)
+        self.setup = setup
+        self.holders = Holders(layout)
         behind_pages = setup.host_ratio * setup.pages if memory == "host" else 0
         self.pod_tokens = int(max(setup.pages, behind_pages)) * setup.page_tokens
         store_pages = store_share * behind_pages * setup.pods

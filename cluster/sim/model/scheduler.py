@@ -18,10 +18,13 @@ MAX_STARVED = 3  # after that, a request computes what it lacks
 class Engine:
     def __init__(self, setup: Setup, cache: Cache | Endless, gaps: TokenGaps) -> None:
         self._gaps = gaps
-        self.cache, self.order = cache, Order[Run](cache.layout)
+        self.cache = cache
+        self.order = Order[Run](cache.layout)
         self.running: dict[Run, None] = {}  # from the first admitted
         self.announced: list[str] = []  # the tickets of prefills that have ended, for the router to take
-        self._setup, self.now_s, self._steps = setup, 0.0, 0
+        self._setup = setup
+        self.now_s = 0.0
+        self._steps = 0
         self._restores: dict[Run, float] = {}  # with the time at which each ends
         # The scheduler knows of the restores that had ended by then. It plans a step while the one before runs.
         self._reported_s = 0.0
@@ -30,7 +33,9 @@ class Engine:
         self._decoders: set[Run] = set()
         self._ending: list[Run] = []
         self._prefilled: list[Run] = []
-        self._in_vain, self._numbers, self._uncached_tokens = False, count(), 0
+        self._in_vain = False
+        self._numbers = count()
+        self._uncached_tokens = 0
 
     @property
     def requests(self) -> int:
@@ -93,7 +98,9 @@ class Engine:
                 self._plan_decoding(run, self._steps)
 
     def _plan_decoding(self, run: Run, step: int) -> None:
-        block, done, last = self.cache.layout.block_tokens, run.done_tokens, run.prefill.tokens + run.answer_tokens - 1
+        block = self.cache.layout.block_tokens
+        done = run.done_tokens
+        last = run.prefill.tokens + run.answer_tokens - 1
         if done >= last:
             self._ending.append(run)
             return
@@ -126,7 +133,8 @@ class Engine:
             end = self._chunk_end(run, start, budget_tokens - tokens)
             if end > start and self._advance(run, end):
                 run.prefill.done_tokens = end
-                tokens, requests = tokens + end - start, requests + 1
+                tokens = tokens + end - start
+                requests = requests + 1
                 if end == run.prefill.tokens:
                     self._prefilled.append(run)
         self._in_vain = bool(resting) and not tokens
@@ -134,7 +142,8 @@ class Engine:
 
     def _chunk_end(self, run: Run, start: int, budget_tokens: int) -> int:
         """A state exists only where a chunk ends, so chunks end at block edges and at each checkpoint."""
-        block, tokens = self.cache.layout.block_tokens, run.prefill.tokens
+        block = self.cache.layout.block_tokens
+        tokens = run.prefill.tokens
         if not self._setup.mamba_groups:
             return min(start + budget_tokens, tokens)
         end = tokens if start + budget_tokens >= tokens else floor_to(start + budget_tokens, block)
@@ -151,7 +160,8 @@ class Engine:
             return False
         run.prefill.done_tokens = hit
         if run.hit_tokens is None:
-            run.hit_tokens, run.restored_tokens = hit, hit - local
+            run.hit_tokens = hit
+            run.restored_tokens = hit - local
         if hit > local:
             self._restores[run] = self.cache.restore(run, local, hit, self.now_s)
         return True
@@ -198,4 +208,5 @@ class Engine:
             self.cache.reorder(run, run.superseded, last=False)
             self._decoders.remove(run)
             del self.running[run]
-        self._prefilled, self._ending = [], []
+        self._prefilled = []
+        self._ending = []

@@ -11,7 +11,10 @@ class Tier:
     """It keeps its `bit` current in `masks`, a router's view of it."""
 
     def __init__(self, pages: float, entry_pages: Sequence[int], masks: Sequence[dict[int, int]], bit: int) -> None:
-        self._free_pages, self._entry_pages, self._masks, self._bit = pages, entry_pages, masks, bit
+        self._free_pages = pages
+        self._entry_pages = entry_pages
+        self._masks = masks
+        self._bit = bit
         self._entries: OrderedDict[Entry, None] = OrderedDict()
         self._spare: OrderedDict[Entry, None] = OrderedDict()
 

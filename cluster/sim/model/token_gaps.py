@@ -21,8 +21,8 @@ class TokenGaps:
     def mean_s(self) -> float:
         return sum(gap_s * count for gap_s, count in self._counts.items()) / max(self.count, 1)
 
-    def count_from(self, least_s: float) -> int:
-        return sum(count for gap_s, count in self._counts.items() if gap_s >= least_s)
+    def count_from(self, min_s: float) -> int:
+        return sum(count for gap_s, count in self._counts.items() if gap_s >= min_s)
 
     def quantile_s(self, share: float) -> float:
         remaining = share * self.count

@@ -86,17 +86,17 @@ async def index(redis_server):
 
 async def watch_turns(holders, done, keys):
     """The most keys touched in a turn of the loop, and each set of `keys` that a request could have seen."""
-    masks, most_touched, seen = holders.masks[DEVICE][0], 0, set()
+    masks, max_touched, seen = holders.masks[DEVICE][0], 0, set()
     async with asyncio.timeout(60):
         while not done():
             masks.touched = 0
             await asyncio.sleep(0)
-            most_touched = max(most_touched, masks.touched)
+            max_touched = max(max_touched, masks.touched)
             held = frozenset(key for key in keys if key in holders.held_keys(DEVICE, 0))
             if "big" in holders.bit_of:
                 assert held == {key for key in keys if holders.hits([key], 5)["big"]}
             seen.add(held)
-    return most_touched, seen
+    return max_touched, seen
 
 
 @pytest.mark.parametrize("others", [1, 100])
@@ -118,8 +118,8 @@ async def test_a_huge_pod_is_loaded_changed_and_removed_in_short_steps_and_never
     nothing, sampled = frozenset(), frozenset().union(*samples)
 
     async def check(done, before, after):
-        most_touched, seen = await watch_turns(holders, done, sampled)
-        assert 0 < most_touched <= 5 * STEP_KEYS
+        max_touched, seen = await watch_turns(holders, done, sampled)
+        assert 0 < max_touched <= 5 * STEP_KEYS
         assert after in seen and seen <= {before, nothing, after}
 
     def applied(number):
@@ -142,8 +142,8 @@ async def test_a_publishers_huge_snapshot_is_applied_in_short_steps(index):
     pod = Publisher(redis, NAMES, info("big"))
     pod.holdings[DEVICE].store(0, random_keys(MANY))
     async with running(pod.run()):
-        most_touched, _ = await watch_turns(holders, lambda: "big" in mirror.pods and mirror.pods["big"].synced, [])
-    assert most_touched <= 5 * STEP_KEYS and len(holders.masks[DEVICE][0]) == MANY + 1
+        max_touched, _ = await watch_turns(holders, lambda: "big" in mirror.pods and mirror.pods["big"].synced, [])
+    assert max_touched <= 5 * STEP_KEYS and len(holders.masks[DEVICE][0]) == MANY + 1
 
 
 async def test_a_backlog_of_small_updates_is_applied_in_short_steps(index):
@@ -152,8 +152,8 @@ async def test_a_backlog_of_small_updates_is_applied_in_short_steps(index):
     for number in range(96):
         await send(pipe, "small", 2 + number, keys[number::96])
     await pipe.execute()
-    most_touched, _ = await watch_turns(holders, lambda: mirror.pods["small"].latest.number == 97, [])
-    assert most_touched <= 5 * STEP_KEYS and len(holders.masks[DEVICE][0]) == MANY + 1
+    max_touched, _ = await watch_turns(holders, lambda: mirror.pods["small"].latest.number == 97, [])
+    assert max_touched <= 5 * STEP_KEYS and len(holders.masks[DEVICE][0]) == MANY + 1
 
 
 async def test_a_pod_that_dies_while_it_is_loaded_leaves_nothing_behind(index):

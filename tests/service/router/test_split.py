@@ -59,7 +59,7 @@ async def test_a_long_cold_prompt_is_computed_by_the_prefill_pod_and_restored_by
     assert hints_of(prefill).decode_url == decode.publisher.info.url
     hints = hints_of(decode)
     assert (hints.reason, hints.predicted_tokens, hints.prefilled) == ("split", 0, True)
-    assert (hints.scheduler_hints.sources, hints.scheduler_hints.most_cached_tokens) == (["p:1"], 0)
+    assert (hints.scheduler_hints.sources, hints.scheduler_hints.max_cached_tokens) == (["p:1"], 0)
     assert [pod["role"] for pod in (await settled(http))["pods"]] == ["decode", "prefill"]
 
 
@@ -106,7 +106,7 @@ async def test_the_prefill_pod_with_the_longest_prefix_computes_and_its_hit_is_t
     pods[7].hold(LONG[:200])
     pods[7].answer = with_a_hit
     assert await legs(await start(fleet, *pods, decode)) == ("p7", "d")
-    assert (hints_of(decode).predicted_tokens, hints_of(decode).scheduler_hints.most_cached_tokens) == (200, 196)
+    assert (hints_of(decode).predicted_tokens, hints_of(decode).scheduler_hints.max_cached_tokens) == (200, 196)
 
 
 @pytest.mark.parametrize("fault", ["breaks", "refuses", "is gone"])
@@ -122,7 +122,7 @@ async def test_the_decode_pod_computes_if_the_prefill_pod_fails(pair, fault):
         await prefill.stop()
     assert await legs(http) == (None, "d")
     hints = hints_of(decode)
-    assert (hints.prefilled, hints.scheduler_hints.sources, hints.scheduler_hints.most_cached_tokens) == (False, [], 0)
+    assert (hints.prefilled, hints.scheduler_hints.sources, hints.scheduler_hints.max_cached_tokens) == (False, [], 0)
 
 
 async def test_a_second_decode_pod_restores_from_the_same_prefill(fleet):

@@ -18,7 +18,7 @@ from cluster.config.config_file import load_config
 from cluster.config.devices import actor_options
 from cluster.errors import WarmpodError
 from cluster.launch.aws import head_node
-from cluster.launch.aws.fleet_size import least_instances
+from cluster.launch.aws.fleet_size import min_instances
 from cluster.launch.aws.instances import InstanceType
 from cluster.launch.manifests import ray_up
 from tests.support.real import ROOT
@@ -116,7 +116,7 @@ class Account:
         for group in config.groups:
             options = actor_options(config, group)
             gpus = {"GPU": options["num_gpus"]} if "num_gpus" in options else {}
-            demands += [options["resources"] | gpus] * group.least_pods
+            demands += [options["resources"] | gpus] * group.min_pods
         provider, types = (
             _get_node_provider(scaling["provider"], scaling["cluster_name"]),
             scaling["available_node_types"],
@@ -313,5 +313,5 @@ def test_a_pod_across_nodes_may_have_an_instance_for_each_of_them(render):
 def test_routers_scale_over_the_instances_that_the_pods_need_anyway(render, settings, instances):
     [command] = yaml.safe_load(render(**settings))["head_start_ray_commands"]
     on_the_head = load_config(None, json.loads(shlex.split(command)[-1]))
-    assert least_instances(on_the_head) == instances
-    assert (on_the_head.least_routers, on_the_head.most_routers) == (2, min(instances, 8))
+    assert min_instances(on_the_head) == instances
+    assert (on_the_head.min_routers, on_the_head.router_limit) == (2, min(instances, 8))

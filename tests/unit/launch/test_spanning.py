@@ -38,10 +38,10 @@ def test_kuberay_gives_16_ranks_on_two_nodes_two_kubernetes_pods_of_8_gpus(monke
     assert pods.placement_group_bundle_label_selector == [{"warmpod/device": "!in(cpu,rocm,910b,310p)"}] * 2
 
 
-@pytest.mark.parametrize(("gpus", "most_workers"), [(63, 6), (64, 8)])
-def test_kuberay_counts_spare_pods_and_evictions_in_whole_pods(gpus, most_workers):
+@pytest.mark.parametrize(("gpus", "max_workers"), [(63, 6), (64, 8)])
+def test_kuberay_counts_spare_pods_and_evictions_in_whole_pods(gpus, max_workers):
     file = rendered(f"vllm_flags: {LARGE}\npods: 2\nmax_pods: 3", f"{{devices: {{cuda: {gpus}}}}}")
-    assert (file.workers["pod"]["minReplicas"], file.workers["pod"]["maxReplicas"]) == (4, most_workers)
+    assert (file.workers["pod"]["minReplicas"], file.workers["pod"]["maxReplicas"]) == (4, max_workers)
     assert file.of_kind("PodDisruptionBudget")[-1]["spec"]["minAvailable"] == 3
 
 

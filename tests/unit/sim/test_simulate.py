@@ -74,8 +74,8 @@ def test_every_request_ends_although_answers_outgrow_the_cache(tmp_path, name):
     assert 0 < replay(NAMED[name], arrivals(trace, 50, 0), Setup(pods=2, pages=45), 512).ttft_p99_s < 1000
 
 
-@pytest.mark.parametrize(("pods", "most_costed"), [(16, 16), (40, 12)])
-def test_a_large_fleet_is_routed_by_the_routers_own_shortlist(tmp_path, monkeypatch, pods, most_costed):
+@pytest.mark.parametrize(("pods", "max_costed"), [(16, 16), (40, 12)])
+def test_a_large_fleet_is_routed_by_the_routers_own_shortlist(tmp_path, monkeypatch, pods, max_costed):
     costed = []
 
     def choose(candidates, *rest):
@@ -85,7 +85,7 @@ def test_a_large_fleet_is_routed_by_the_routers_own_shortlist(tmp_path, monkeypa
     monkeypatch.setattr("cluster.routing.plan.choose", choose)
     requests = arrivals(read_trace(write(tmp_path, chats())), 2, 0)
     ours, ceiling = (replay(NAMED[name], requests, Setup(pods=pods), 512) for name in ("warmpod", "ceiling"))
-    assert len(costed) == len(requests) and max(costed) <= most_costed
+    assert len(costed) == len(requests) and max(costed) <= max_costed
     assert ours.hit_rate > 0.9 * ceiling.hit_rate
 
 

@@ -15,7 +15,8 @@ def render(config: Config) -> str:
     metrics_need_key = config.has_keys or not config.allow_no_key
     config, _ = common.for_a_fleet(config, nodes=MAX_ROUTERS)  # each gets a worker of its own
     _check(config)
-    objects, settings = Objects.of(config), config.fleet.kubernetes
+    objects = Objects.of(config)
+    settings = config.fleet.kubernetes
     config.fleet = config.fleet.model_copy(update={"hosts": []})  # or status would name them as idle
 
     others = [network.endpoint(objects, config.port)]
@@ -32,7 +33,7 @@ def render(config: Config) -> str:
     groups = spares.with_spare_pods(list(map(common.with_device, config.groups)), settings.devices)
     second_cluster = spares.second_cluster_fits(groups, settings.devices)
     service = _ray_service(objects, config, groups, second_cluster)
-    others += ray_groups.disruption_budgets(objects, config.least_routers, groups)
+    others += ray_groups.disruption_budgets(objects, config.min_routers, groups)
     if settings.network_policy:
         others += network.policies(objects, settings, config.port)
     if settings.service_monitor is not False:
@@ -77,7 +78,7 @@ def _ray_service(objects: Objects, config: Config, groups: list[Group], second_c
         "workerGroupSpecs": workers,
     }
     applications = serve_config(
-        config.with_groups(placed), config.most_routers, routers_resource=ray_groups.ROUTERS_RESOURCE
+        config.with_groups(placed), config.router_limit, routers_resource=ray_groups.ROUTERS_RESOURCE
     )
     spec = {
         "upgradeStrategy": {"type": "NewCluster" if second_cluster else "None"},

@@ -6,8 +6,11 @@ from typing import Any, Self
 
 from cluster.config.settings import Config
 
-CLUSTER_LABEL, ROLE_LABEL, GROUP_LABEL = "warmpod/cluster", "warmpod/role", "warmpod/group"
-USER_ID, HOME = 1000, "/home/warmpod"  # every image in deploy/images has this user, and a group with the same id
+CLUSTER_LABEL = "warmpod/cluster"
+ROLE_LABEL = "warmpod/role"
+GROUP_LABEL = "warmpod/group"
+USER_ID = 1000  # every image in deploy/images has this user, and a group with the same id
+HOME = "/home/warmpod"
 
 # Together they meet the `restricted` level of the Pod Security Standards.
 POD_SECURITY = {

@@ -8,7 +8,7 @@ from typing import Any
 from cluster.errors import WarmpodError
 from cluster.launch.manifests.kuberay.merging import SETTING
 
-LONGEST_NAME = 47  # of a RayService, in characters
+MAX_NAME_CHARS = 47  # of a RayService, in characters
 HEAD_GROUP = "headgroup"  # Ray's autoscaler knows the head by this name
 HEAD_PORT_NAMES = ("dashboard", "gcs-server", "serve")
 HEAD_VARIABLES = {
@@ -19,8 +19,8 @@ HEAD_VARIABLES = {
 
 
 def check(name: str, cluster: dict[str, Any]) -> None:
-    if len(name) > LONGEST_NAME:
-        raise WarmpodError(f"name: KubeRay allows {LONGEST_NAME} characters, and {name} has {len(name)}")
+    if len(name) > MAX_NAME_CHARS:
+        raise WarmpodError(f"name: KubeRay allows {MAX_NAME_CHARS} characters, and {name} has {len(name)}")
     names = [HEAD_GROUP, *(group["groupName"] for group in cluster["workerGroupSpecs"])]
     for each in names:
         if names.count(each) > 1:

@@ -21,15 +21,17 @@ from cluster.launch.manifests.kuberay.objects import (
     Objects,
     dns_label,
 )
-from cluster.launch.manifests.kuberay.spares import least_workers, most_workers
+from cluster.launch.manifests.kuberay.spares import max_workers, min_workers
 from cluster.launch.ray_cluster import FLEET_ENVIRONMENT, NO_REPORTS, OBJECT_STORE_BYTES, WITHOUT_HEAD
 from cluster.launch.serve_file import READY_FILE_VARIABLE
 
 HOST_MEMORY_BYTES = 16 * GIB  # a default share of the node would not know of the node's other Kubernetes pods
-RANK_BYTES, RANK_CORES = 8 * GIB, 4
+RANK_BYTES = 8 * GIB
+RANK_CORES = 4
 GRACE_S = 330  # a drain, and a little more
 IDLE_S = 300  # for this long a worker outlives its pod, and keeps the pod's log
-GCS_PORT, DASHBOARD_PORT = 6379, 8265
+GCS_PORT = 6379
+DASHBOARD_PORT = 8265
 RAY_PORTS = {
     GCS_PORT: "its head",
     8080: "its metrics",
@@ -39,14 +41,16 @@ RAY_PORTS = {
     10001: "its client server",
     52365: "its agent",
 }
-ROUTERS_GROUP, ROUTERS_RESOURCE = "warmpod-routers", "warmpod.routers"  # no group's name has a dot
+ROUTERS_GROUP = "warmpod-routers"
+ROUTERS_RESOURCE = "warmpod.routers"  # no group's name has a dot
 ROUTER_WORKER_SLOTS = 3  # its router, that router's successor, and the store's evictor
 SECRETS_FOLDER = "/etc/warmpod/secrets"
-READY_FILE, PROXY_HEALTH = "/dev/shm/warmpod-ready", "/-/healthz"
+READY_FILE = "/dev/shm/warmpod-ready"
+PROXY_HEALTH = "/-/healthz"
 
 
 def head(objects: Objects, config: Config, second_cluster: bool) -> dict[str, Any]:
-    resources = _resources(cores=2, memory_bytes=8 * GIB, most_memory_bytes=8 * GIB)
+    resources = _resources(cores=2, memory_bytes=8 * GIB, max_memory_bytes=8 * GIB)
     template = _template(objects, config, "head", _head_image(config), resources)
     # KubeRay opens only the ports that are declared, and deploys the applications through the dashboard's.
     ports = {"dashboard": DASHBOARD_PORT, "gcs-server": GCS_PORT}
@@ -76,7 +80,7 @@ def autoscaler() -> dict[str, Any]:
 
 
 def routers(objects: Objects, config: Config) -> dict[str, Any]:
-    resources = _resources(cores=2, memory_bytes=4 * GIB, most_memory_bytes=8 * GIB)
+    resources = _resources(cores=2, memory_bytes=4 * GIB, max_memory_bytes=8 * GIB)
     template = _worker_template(objects, config, "routers", _head_image(config), resources)
     # KubeRay's own probe also asks Ray's agent, and gives up at once. Routers can serve without the head.
     _container(template)["readinessProbe"] = _probe({"httpGet": {"path": PROXY_HEALTH, "port": config.port}})
@@ -90,9 +94,9 @@ def routers(objects: Objects, config: Config) -> dict[str, Any]:
     ]
     return {
         "groupName": ROUTERS_GROUP,
-        "replicas": config.least_routers,
-        "minReplicas": config.least_routers,
-        "maxReplicas": config.most_routers,
+        "replicas": config.min_routers,
+        "minReplicas": config.min_routers,
+        "maxReplicas": config.router_limit,
         "labels": {DEVICE_LABEL: "cpu"},
         "rayStartParams": _start_parameters(cores=0, resources={ROUTERS_RESOURCE: ROUTER_WORKER_SLOTS}),
         "template": merged(template, layers_of(config.fleet.kubernetes.pod_templates, "routers")),
@@ -105,7 +109,8 @@ def engines(objects: Objects, config: Config, group: Group, declared: dict[str, 
     A pod across nodes takes any free workers, so `numOfHosts` stays 1. KubeRay deletes the hosts of a replica together
     (raycluster_controller.go), and giving back an idle worker would then end a pod that runs on another of them.
     """
-    device, ranks = device_of(group), devices_per_node(group.flags)
+    device = device_of(group)
+    ranks = devices_per_node(group.flags)
     ray_resources = {name: ceil(amount) for name, amount in group.resources.items()} | declared
     if device.resource == "NPU":
         ray_resources["NPU"] = ranks
@@ -115,9 +120,9 @@ def engines(objects: Objects, config: Config, group: Group, declared: dict[str, 
     layers = layers_of(config.fleet.kubernetes.pod_templates, "engines", group.name)
     return {
         "groupName": dns_label(group.name),
-        "replicas": least_workers(group),
-        "minReplicas": least_workers(group),
-        "maxReplicas": most_workers(group),
+        "replicas": min_workers(group),
+        "minReplicas": min_workers(group),
+        "maxReplicas": max_workers(group),
         "labels": {DEVICE_LABEL: group.device},
         "rayStartParams": start,
         "template": merged(_engine_template(objects, config, group), layers),
@@ -127,9 +132,9 @@ def engines(objects: Objects, config: Config, group: Group, declared: dict[str, 
 def disruption_budgets(objects: Objects, num_routers: int, groups: list[Group]) -> list[dict[str, Any]]:
     """Each lets one pod go at a time. `maxUnavailable` would need an owner with a scale, unlike a RayCluster."""
 
-    def budget(name: str, labels: dict[str, str], least_pods: int) -> dict[str, Any]:
+    def budget(name: str, labels: dict[str, str], min_pods: int) -> dict[str, Any]:
         spec = {
-            "minAvailable": least_pods - 1,
+            "minAvailable": min_pods - 1,
             "unhealthyPodEvictionPolicy": "AlwaysAllow",
             "selector": {"matchLabels": labels},
         }
@@ -137,12 +142,13 @@ def disruption_budgets(objects: Objects, num_routers: int, groups: list[Group]) 
 
     return [
         budget("routers", objects.pod_labels("routers"), num_routers),
-        *(budget(f"pods-{dns_label(each.name)}", _group_labels(objects, each), least_workers(each)) for each in groups),
+        *(budget(f"pods-{dns_label(each.name)}", _group_labels(objects, each), min_workers(each)) for each in groups),
     ]
 
 
 def _engine_template(objects: Objects, config: Config, group: Group) -> dict[str, Any]:
-    device, ranks = device_of(group), devices_per_node(group.flags)
+    device = device_of(group)
+    ranks = devices_per_node(group.flags)
     pool_bytes = 0 if config.tier == "off" else (group.host_memory or 0) // nodes_per_pod(group.flags)
     # Compiling kernels at start takes more than serving does.
     resources = _resources(RANK_CORES * ranks, pool_bytes + ranks * RANK_BYTES, pool_bytes + 2 * ranks * RANK_BYTES)
@@ -246,10 +252,10 @@ def _start_parameters(cores: int, resources: dict[str, int] | None = None) -> di
     return parameters
 
 
-def _resources(cores: int, memory_bytes: int, most_memory_bytes: int) -> dict[str, Any]:
+def _resources(cores: int, memory_bytes: int, max_memory_bytes: int) -> dict[str, Any]:
     return {
         "requests": {"cpu": str(cores), "memory": f"{memory_bytes >> 20}Mi"},
-        "limits": {"cpu": str(2 * cores), "memory": f"{most_memory_bytes >> 20}Mi"},
+        "limits": {"cpu": str(2 * cores), "memory": f"{max_memory_bytes >> 20}Mi"},
     }
 
 

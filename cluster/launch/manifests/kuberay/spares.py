@@ -35,27 +35,27 @@ def second_cluster_fits(groups: list[Group], devices: Mapping[DeviceName, int]) 
     needed: Counter[DeviceName] = Counter()
     for group in groups:
         assert group.device
-        needed[group.device] += (group.most_pods + group.least_pods) * _devices(group)
+        needed[group.device] += (group.pod_limit + group.min_pods) * _devices(group)
     return all(count <= devices.get(kind, 0) for kind, count in needed.items())
 
 
-def least_workers(group: Group) -> int:
-    return group.least_pods * nodes_per_pod(group.flags)
+def min_workers(group: Group) -> int:
+    return group.min_pods * nodes_per_pod(group.flags)
 
 
-def most_workers(group: Group) -> int:
-    return _most_pods(group) * nodes_per_pod(group.flags)
+def max_workers(group: Group) -> int:
+    return _pod_limit(group) * nodes_per_pod(group.flags)
 
 
-def _most_pods(group: Group) -> int:
-    return group.most_pods + 1 if group.spare_pod else group.most_pods
+def _pod_limit(group: Group) -> int:
+    return group.pod_limit + 1 if group.spare_pod else group.pod_limit
 
 
 def _needed(groups: list[Group]) -> Counter[DeviceName]:
     needed: Counter[DeviceName] = Counter()
     for group in groups:
         assert group.device
-        needed[group.device] += _most_pods(group) * _devices(group)
+        needed[group.device] += _pod_limit(group) * _devices(group)
     return needed
 
 
