@@ -33,6 +33,8 @@ class FlagReport(Struct):
 
 def try_flag(parser: ArgumentParser, words: list[str]) -> FlagResult:
     """From now on, this parser raises `ValueError` where it would print its usage and exit."""
+    if not words[0].startswith("-"):
+        return _stray(words[0])
     parser.error = _raise  # type: ignore[method-assign]
     try:
         args = parser.parse_args(words)
@@ -43,8 +45,12 @@ def try_flag(parser: ArgumentParser, words: list[str]) -> FlagResult:
     except Exception as error:  # the validators of vLLM's configs raise errors of any kind
         return FlagResult(_describe(parser, error))
     if args.model_tag:
-        return FlagResult(f"`{args.model_tag}` is neither a flag nor a value that one takes")
+        return _stray(args.model_tag)
     return FlagResult(ranks=prod(getattr(args, name[2:].replace("-", "_")) for name, _ in RANK_FLAGS))
+
+
+def _stray(word: str) -> FlagResult:
+    return FlagResult(f"`{word}` is neither a flag nor a value that one takes")
 
 
 def _raise(message: str) -> NoReturn:

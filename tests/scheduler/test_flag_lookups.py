@@ -54,7 +54,7 @@ def test_each_abbreviation_of_a_flag_that_our_code_names_means_the_same_to_us():
     modules = [file.read_text() for file in ROOT.glob("cluster/**/*.py")]
     readers = "\n".join(text for text in modules if "cluster.config.flags import" in text)
     only_written = {"--disable-usage-stats", "--middleware", "--quantization-config"}
-    for flag in flags.intersection(re.findall(r'"(--[a-z-]+)"', readers)) - only_written:
+    for flag in flags.intersection(re.findall(r'"(-[a-z-]+)"', readers)) - only_written:
         for start in (flag[:end] for end in range(2, len(flag))):
             if [each for each in flags if each.startswith(start)] == [flag]:
                 assert usual_name(start) == flag, "add it to LOOKED_UP"

@@ -251,7 +251,8 @@ def test_a_look_up_never_runs_on_the_schedulers_thread_and_others_go_on_meanwhil
         released.set()
     engine.finish()
     assert engine.hits[looked_up] == 0
-    assert batches[0][1] == 900 // B and threading.current_thread() not in {thread for thread, _ in batches}
+    threads, sizes = zip(*batches, strict=True)  # the save of the other prompt asks too, before or after
+    assert 900 // B in sizes and threading.current_thread() not in threads
 
 
 def test_the_events_of_an_operators_own_connector_are_indexed():

@@ -139,13 +139,11 @@ def test_an_unknown_kind_of_group_is_reported_and_the_engine_still_serves(monkey
     assert [engine.run(Prompt(tokens(300, 0))) for _ in range(2)] == [0, 256]
 
 
-def test_a_missing_private_name_turns_prediction_off_and_not_the_engine(monkeypatch):
+def test_a_missing_private_name_fails_the_start_and_not_a_step(monkeypatch):
+    """The pod then starts without the hook, as tests/e2e/test_switches.py shows."""
     monkeypatch.delattr("vllm.v1.core.kv_cache_utils.get_group_id")
-    engine = Engine([FULL])
-    monkeypatch.undo()
-    assert engine.hello.layout is None
-    assert "get_group_id" in engine.hello.problems[0]
-    assert [engine.run(Prompt(tokens(300, 0))) for _ in range(2)] == [0, 256]
+    with pytest.raises(AttributeError, match="get_group_id"):
+        Engine([FULL])
 
 
 def test_the_hook_reports_each_prompts_hit_and_ends_idle():

@@ -27,7 +27,7 @@ class SchedulerTrial(SelfTestClient):
     """It gives requests straight to a scheduler, as a pod's front would have them arrive."""
 
     def __init__(self, engine, max_tokens=10_000):
-        self.rig, self.max_tokens, self.tenant, self.reads_cache = engine, max_tokens, "tenant", True
+        self.rig, self.max_prompt_tokens, self.tenant, self.reads_cache = engine, max_tokens, "tenant", True
         self.info = info("pod", layout=engine.hello.layout, pool=engine.hello.pool)
         self.publisher, self.stored = SimpleNamespace(holdings=engine.holdings), set()
         self.engine = SimpleNamespace(

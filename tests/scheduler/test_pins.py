@@ -49,7 +49,7 @@ def test_pins_keep_to_their_budget_and_one_that_is_removed_makes_room():
         "second": (True, 0.1),
         "third": (False, 0.1),
     }
-    engine.scheduler.warmpod.direct({}, ["second", "third"])
+    engine.scheduler.warmpod.apply_control({}, ["second", "third"])
     assert list(pins(engine)) == ["second"]  # so that routers send the third again
     engine.scheduler.reset_prefix_cache()
     assert pins(engine) == {}
@@ -72,13 +72,13 @@ def test_a_purge_frees_one_tenants_blocks_and_host_memory_and_no_others(layout, 
     if running:
         engine.add(prompt_of("one", "long", 900), answer_tokens=70, scheduler_hints=SchedulerHints(tenant="one"))
         engine.step(), engine.step()
-    engine.scheduler.warmpod.direct({"one": 5}, [])
+    engine.scheduler.warmpod.apply_control({"one": 5}, [])
     engine.finish()
     assert [tier.entries() for tier in engine.holdings] == others and all(map(sum, others))
     assert run(engine, "two") >= 256 and run(engine, "one") == 0  # not even under its old salt
 
     run(engine, "one#5")
-    engine.scheduler.warmpod.direct({"one": 5, "three": 9}, [])
+    engine.scheduler.warmpod.apply_control({"one": 5, "three": 9}, [])
     engine.scheduler.reset_prefix_cache()
     assert run(engine, "one#5") >= 256
     engine.close()
