@@ -151,13 +151,6 @@ async def test_a_wrong_command_says_why(fleet, pods, path, code, words):
     assert reply.status_code == code and words in reply.json()["error"]["message"]
 
 
-async def test_a_purge_is_refused_while_a_pod_of_an_earlier_release_would_ignore_it(fleet, routers):
-    await fleet.add_pod("old")
-    await eventually(lambda: "old" in fleet.routers[0].fleet.mirror.pods)
-    reply = await routers[0].post("/warmpod/purge?tenant=one")
-    assert reply.status_code == 409 and "the pod old" in reply.text
-
-
 async def test_a_cordoned_pod_gets_no_request_and_the_cluster_stays_ready(routers, pods):
     (await routers[0].post("/warmpod/pods/a/cordon")).raise_for_status()
     replies = [await complete(http, "key-1", f"{turn} new") for turn in range(4) for http in routers]

@@ -56,7 +56,8 @@ def test_a_start_says_whether_it_waits_for_a_router_or_for_the_proxy(state, mess
 
 
 def test_a_failed_health_check_does_not_hide_the_problems_that_status_gave(monkeypatch, redis_server):
-    status = {"state": "starting", "problems": ["1 of 2 pods are ready."], "notes": [], "pods": [{"state": "ready"}]}
+    pods = [{"state": "ready", "rank": None}]
+    status = {"state": "starting", "problems": ["1 of 2 pods are ready."], "notes": [], "pods": pods}
     monkeypatch.setattr(ray_cluster, "applications", lambda config: {})
     monkeypatch.setattr(waiting, "call", mock.Mock(side_effect=[status, OSError("503"), status, {"status": "ok"}]))
     config, said = Config(model="m", device="cpu", redis=redis_server.url), []
