@@ -16,7 +16,7 @@ from actors.environment import engine_environment
 from actors.follower_actor import start_followers
 from cluster.config.devices import data_parallel_size, host_tier_bytes, profile
 from cluster.config.flags import without_flag
-from cluster.config.settings import Config, Group
+from cluster.config.settings import DISK_RATIO, Config, Group
 from cluster.launch.serve_file import READY_FILE_VARIABLE
 from cluster.pod.spec import PodSpec
 from cluster.pod.supervisor.process import PodProcess
@@ -102,6 +102,8 @@ def _pool(config: Config, group: Group, node_pods: int, info: PodInfo, secret: s
     host_bytes = host_tier_bytes(config, group, node["Resources"], node_pods)
     return PoolSettings(
         host_bytes=host_bytes,
+        disk_folder=f"{group.disk_cache}/warmpod-{config.name}" if group.disk_cache else "",
+        disk_bytes=group.disk_size or DISK_RATIO * host_bytes,
         store=config.store,
         partial_hits=config.enable_partial_hash_hits,
         peer_host=info.node if config.peer_restore else "",

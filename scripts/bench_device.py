@@ -187,13 +187,13 @@ def open_peer(slab: Slab, key: bytes, folder: str) -> Any:
 
 
 def serve_as_source(key: bytes, slab_bytes: int, sent_bytes: int, parent: Connection) -> None:
-    from cluster.pool.host import HostMemory
     from cluster.pool.peers import PeerServer
+    from cluster.pool.table import TierTable
 
     slab = Slab(slab_bytes, "cpu")
     fill(slab)
     with TemporaryDirectory() as folder, closing(open_peer(slab, key, folder)):
-        port = PeerServer(LOOPBACK, key, "", 1, HostMemory(0), folder, [""])
+        port = PeerServer(LOOPBACK, key, "", 1, TierTable(0), folder, [""])
         with socket.create_server((LOOPBACK, 0)) as listener:
             parent.send((port.address, listener.getsockname()))
             reader, _ = listener.accept()

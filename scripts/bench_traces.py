@@ -1,39 +1,43 @@
-"""warmpod, as a fleet gets it by default, against the best baselines on one half of a trace, simulated.
+"""warmpod against the best baselines on one half of a trace, simulated as a closed loop of agents on 8 pods.
 
-    python -m scripts.bench_traces TRACE [--load SHARE ...] [--link-gbit-per-s N] [--capacity]
+    python -m scripts.bench_traces TRACE capacity [--policy NAME ...] [--sessions GUESS]
+    python -m scripts.bench_traces TRACE load --sessions N ... [--policy NAME ...] [--link-gbit-per-s N ...]
+    python -m scripts.bench_traces TRACE burst --sessions N [--policy NAME ...]
 
-A load is a share of the highest rate that any baseline without a store carries. Heavy load is 1, and light load 0.5.
+`capacity` finds the most sessions with a P90 TTFT under 5 s. `burst` doubles the agents for five minutes.
 """
 
 import argparse
+import gc
+import time
 from pathlib import Path
 
 from cluster.errors import WarmpodError
-from cluster.sim.policies import BASELINES, NAMED
+from cluster.sim.agents import JOINING_S, start_agents
+from cluster.sim.policies import NAMED
 from cluster.sim.replay import check_fit
+from cluster.sim.results import summarize
 from cluster.sim.setup import Setup
-from cluster.sim.study import PRECISION, Study
+from cluster.sim.study import Study
 from cluster.sim.traces import read_trace
 
-FIRST_RATE = 4  # times the trace's usual one: where the search for a capacity starts
-LIKELY_BEST = ("session", "text-tree")  # trying these first spares searches, and changes no result
-
-
-def positive(text):
-    if not 0 < float(text) < float("inf"):
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return float(text)
+POLICIES = ["warmpod", "warmpod+disk", "ceiling"]
+POLICIES += [f"{rule}+{tier}" for tier in ("host", "disk") for rule in ("session", "text-tree", "hybrid-index")]
+SEARCH_STEP = 1.2
+BURST_AT_S = JOINING_S + 600
+BURST_S = 300
+RECOVERY_S = 360
+WINDOW_S = 600
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", type=Path)
+    parser.add_argument("measure", choices=MEASURES)
     parser.add_argument("--half", choices=["tuning", "report"], default="report")
-    parser.add_argument("--load", type=positive, nargs="+", default=[1, 0.5])
-    parser.add_argument("--rate", type=positive, help="the requests a second of load 1, in place of a search")
-    parser.add_argument("--link-gbit-per-s", type=positive, default=Setup.link_gbit_per_s)
-    parser.add_argument("--device-alone", action="store_true", help="give the baselines no host memory")
-    parser.add_argument("--capacity", action="store_true", help="also find warmpod's own highest rate")
+    parser.add_argument("--policy", nargs="+", choices=NAMED, default=POLICIES, metavar="NAME")
+    parser.add_argument("--sessions", type=int, nargs="+", default=[300])
+    parser.add_argument("--link-gbit-per-s", type=float, nargs="+", default=[Setup.link_gbit_per_s])
     return parser.parse_args()
 
 
@@ -51,57 +55,55 @@ def read_half(path, second):
     return trace
 
 
-def best_capacity(study, baselines):
-    best = 0
-    for policy in baselines:
-        if not best:
-            best = study.capacity(policy, FIRST_RATE * study.usual_rate)
-        elif study.carries(policy, best) and study.carries(policy, best * PRECISION):
-            best = study.capacity(policy, best * PRECISION)
-    if not best:
-        raise WarmpodError("No baseline carries this trace at any rate")
-    return best
+def describe(result):
+    waits = f"TTFT mean {result.ttft_mean_s:.1f} s, P90 {result.ttft_p90_s:.1f} s, longest {result.ttft_max_s:.0f} s"
+    return f"{result.turns_per_s:.2f} turns/s, hit rate {result.hit_rate:.1%}, {waits}"
 
 
-def compare(study, baselines, others, rate):
-    """Only baselines that carry the rate compete, unless none does."""
-    carrying = [policy for policy in baselines if study.carries(policy, rate)]
-    results = [study.measure(policy, rate) for policy in carrying or baselines]
-    best = min(results, key=lambda result: result.ttft_mean_s)
-    ceiling = study.measure(NAMED["ceiling"], rate)
-    show(best)
-    show(ceiling)
-    gap_s = best.ttft_mean_s - ceiling.ttft_mean_s
-    for name in others:
-        result = study.measure(NAMED[name], rate)
-        closed_s = best.ttft_mean_s - result.ttft_mean_s
-        show(result, f", {closed_s / gap_s:.0%} of the gap closed" if gap_s > 0 else "")
+def capacity(study, policy, sessions):
+    found = study.capacity(policy, sessions, SEARCH_STEP)
+    return f"capacity {found}: {describe(study.measure(policy, found))}" if found else "carries no load"
 
 
-def show(result, more=""):
-    times = f"mean TTFT {result.ttft_mean_s:.3f} s, P90 {result.ttft_p90_s:.3f} s"
-    print(f"  {result.policy:22} hit rate {result.hit_rate:.1%}, {times}{more}", flush=True)
+def load(study, policy, sessions):
+    return f"{sessions} sessions: {describe(study.measure(policy, sessions))}"
+
+
+def burst(study, policy, sessions):
+    """The same ten minutes are measured without the burst and after it."""
+    measured_from_s = BURST_AT_S + BURST_S + RECOVERY_S
+    end_s = measured_from_s + WINDOW_S
+    hit_rates = []
+    for extra_agents in (0, sessions):
+        agents = start_agents(policy, study.trace, study.setup, sessions)
+        agents.run_until(BURST_AT_S)
+        for number in range(extra_agents):
+            agents.join(BURST_AT_S + number * 0.1, leaves_s=BURST_AT_S + BURST_S)
+        agents.run_until(end_s)
+        hit_rates.append(
+            summarize(policy.name, agents.turns, agents.router.fleet.gaps, measured_from_s, end_s).hit_rate
+        )
+    longest_s = max(turn.ttft_s(end_s) for turn in agents.turns)
+    hits = f"hit rate {hit_rates[0]:.1%}, after a burst {hit_rates[1]:.1%}"
+    return f"{sessions} sessions: {hits}, longest wait {longest_s:.0f} s"
+
+
+MEASURES = {"capacity": capacity, "load": load, "burst": burst}
 
 
 def main():
     args = parse_arguments()
     trace = read_half(args.trace, args.half == "report")
-    study = Study(trace, Setup(link_gbit_per_s=args.link_gbit_per_s))
-    check_fit([request for session in trace.sessions for request in session], study.setup, trace.unit_tokens)
-    rules = dict.fromkeys([*LIKELY_BEST, *BASELINES])
-    if args.device_alone:
-        baselines = [NAMED[rule] for rule in rules]
-        others = ["warmpod", "warmpod-device"]
-    else:
-        baselines = [NAMED[f"{rule}+host"] for rule in rules]
-        others = ["warmpod", "hybrid-index+store", "warmpod-no-placement"]
-    heavy_rate = args.rate or best_capacity(study, baselines)
-    for load in args.load:
-        print(f"Simulated at load {load:g}, {load * heavy_rate:.2f} requests/s:", flush=True)
-        compare(study, baselines, others, load * heavy_rate)
-    if args.capacity:
-        capacity = study.capacity(NAMED["warmpod"], heavy_rate)
-        print(f"warmpod's capacity: {capacity:.2f} requests/s, {capacity / heavy_rate:.2f}x load 1")
+    check_fit([request for session in trace.sessions for request in session], Setup(), trace.unit_tokens)
+    gc.freeze()
+    for link in args.link_gbit_per_s:
+        print(f"Simulated, with links of {link:g} Gbit/s:", flush=True)
+        study = Study(trace, Setup(link_gbit_per_s=link), closed_loop=True)
+        for sessions in args.sessions:
+            for name in args.policy:
+                started_s = time.process_time()
+                line = MEASURES[args.measure](study, NAMED[name], sessions)
+                print(f"  {name:18} {line} ({time.process_time() - started_s:.0f} s of CPU)", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ class CacheSetup:
     has_mamba: bool
     placing: bool = True
     has_peers: bool = False  # pods restore from each other's host memory
+    disk_bytes: int = 0  # the least that a pod has
+    lacking_bytes: int = 0  # the most that a pod's last tier has lacked; 0 until that has been measured
 
 
 @dataclass
@@ -54,13 +56,7 @@ def advise(tokens: Mapping[str, int], computed_tokens: int, setup: CacheSetup) -
 
 def _remedies(setup: CacheSetup) -> dict[str, tuple[str, str, str | None]]:
     remedies: dict[str, tuple[str, str, str | None]] = {
-        "evicted": (
-            "Prefixes are evicted before they are used again",
-            "Give each pod more host memory" + (", or the store a larger `store_size`." if setup.has_store else "."),
-            f"host_memory: {ceil(2 * setup.host_bytes / 2**30)}GiB",
-        )
-        if setup.host_bytes
-        else ("Prefixes are evicted before they are used again", "Keep them in host memory.", "tier: host"),
+        "evicted": ("Memory is the limit: prefixes are evicted before they are used again", *_for_evictions(setup)),
         "routed_by_load": ("Requests go to pods that lack their prefix", *_for_other_pods(setup)),
         "no_checkpoint": (
             "Prompts branch where no checkpoint was kept",
@@ -85,6 +81,20 @@ def _remedies(setup: CacheSetup) -> dict[str, tuple[str, str, str | None]]:
             f"vllm_flags: {flag} {finest}",
         )
     return remedies
+
+
+def _for_evictions(setup: CacheSetup) -> tuple[str, str | None]:
+    if not setup.host_bytes:
+        return "Keep them in host memory.", "tier: host"
+    tier_bytes = setup.disk_bytes or setup.host_bytes
+    wanted_gib = ceil((tier_bytes + (setup.lacking_bytes or tier_bytes)) / 2**30)
+    measured = ""
+    if setup.lacking_bytes:
+        measured = f"With {ceil(setup.lacking_bytes / 2**30)} GiB more, each pod would have kept nine in ten of them. "
+    if setup.disk_bytes:
+        return f"{measured}Give each pod more of its disk.", f"disk_size: {wanted_gib}GiB"
+    store = ", or the store a larger `store_size`" if setup.has_store else ""
+    return f"{measured}Give each pod more host memory or a `disk_cache`{store}.", f"host_memory: {wanted_gib}GiB"
 
 
 def _for_other_pods(setup: CacheSetup) -> tuple[str, str | None]:

@@ -1,11 +1,12 @@
 """Counters as status and the dashboard give them."""
 
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
 from cluster.admin.advice import CacheSetup, advise
 from cluster.index.counters import TTFT_BOUNDS, USAGE_FIELDS, Counters, quantile
-from cluster.protocol.pod_info import PodInfo
+from cluster.index.mirror import MirroredPod
 from cluster.routing.reasons import HABITS, LABELS
 
 POOL_FAULTS = (
@@ -13,6 +14,7 @@ POOL_FAULTS = (
     "missing_entries",
     "corrupt_entries",
     "store_errors",
+    "disk_errors",
     "dropped_writes",
     "peer_errors",
     "reused_slots",
@@ -77,7 +79,8 @@ def usage_by_tenant(usage: Counters, known_tenants: list[str]) -> dict[str, dict
     return tenants
 
 
-def advice_for(counters: Counters, infos: list[PodInfo], placing: bool) -> list[dict[str, Any]]:
+def advice_for(counters: Counters, pods: Collection[MirroredPod], placing: bool) -> list[dict[str, Any]]:
+    infos = [pod.info for pod in pods]
     layouts = [info.layout for info in infos if info.layout]
     if not (coarsest := max(layouts, key=lambda layout: layout.match_tokens, default=None)):
         return []
@@ -88,5 +91,7 @@ def advice_for(counters: Counters, infos: list[PodInfo], placing: bool) -> list[
         has_mamba=any(group.kind == "mamba" for group in coarsest.groups),
         placing=placing,
         has_peers=any(info.pool and info.pool.peer_space for info in infos),
+        disk_bytes=min((info.pool.disk_bytes * info.ranks for info in infos if info.pool), default=0),
+        lacking_bytes=max(pod.latest.engine.lacking_bytes * pod.info.ranks for pod in pods),
     )
     return list(map(asdict, advise(counters.computed | counters.habits, sum(counters.computed.values()), setup)))

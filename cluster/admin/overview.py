@@ -88,9 +88,9 @@ class Overview:
         else:
             view["recent"] = to_builtins(await history.recent(SHOWN_REQUESTS, since, pod))
         if pod in counters and pod != USAGE:
-            infos = [each.info for name, each in self._mirror.pods.items() if pod in ("", name)]
+            shown = [each for name, each in self._mirror.pods.items() if pod in ("", name)]
             view["focus"] = figures(counters[pod])
-            view["advice"] = advice_for(counters[pod], infos, self._config.placement) if infos else None
+            view["advice"] = advice_for(counters[pod], shown, self._config.placement) if shown else None
             view["series"] = _series(await history.since(since or now - HOUR_S, pod) | {now: ever[pod]})
         return view
 

@@ -17,6 +17,7 @@ from cluster.config.store_urls import REDIS_SCHEMES, check_servers, store_urls
 from cluster.errors import WarmpodError
 
 MAX_ROUTERS = 8  # unless the operator says otherwise
+DISK_RATIO = 8
 SPLIT_TOKENS = 1024  # on an accelerator, a shorter prefill holds the running answers up for about one step
 
 
@@ -53,6 +54,8 @@ class _Pods(_Section):
     env: dict[str, str] = {}
     resources: dict[str, float] = {}  # Ray's custom ones, for each pod
     host_memory: Size | None = None  # for each pod; by default a share of the node's
+    disk_cache: Text | None = None  # a folder on each node
+    disk_size: Size | None = None  # for each pod; by default, `DISK_RATIO` times its host memory
     image: Text | None = None
     instance_type: Text | None = None
     revision: str | None = None  # changing it replaces the pods
@@ -64,6 +67,13 @@ class _Pods(_Section):
         for name in flag_names(flags) & REFUSED_FLAGS.keys():
             raise ValueError(f"{name} cannot be passed to vLLM: {REFUSED_FLAGS[name]}")
         return flags
+
+    @field_validator("disk_cache")
+    @classmethod
+    def _check_disk_cache(cls, folder: str | None) -> str | None:
+        if folder and folder.lower() in ("true", "false", "on", "off", "yes", "no"):
+            raise ValueError("must be a folder's path, such as /mnt/nvme/cache")
+        return folder and _from_anywhere(folder)
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
@@ -283,6 +293,11 @@ class Config(_Pods):
             raise ValueError("view_key: it must differ from every other key")
         if self.router_limit < self.min_routers:
             raise ValueError("`max_routers` is below `routers`, which is the least")
+        for group in self.groups:
+            if group.disk_size and not group.disk_cache:
+                raise ValueError("`disk_size` needs `disk_cache`, a folder on each node")
+            if group.disk_cache and self.tier == "off":
+                raise ValueError("`disk_cache` is written from host memory, which `tier: off` leaves out")
         check_servers(self.store_urls)
         if self.redis in self.store_urls:
             raise ValueError("`tier` needs a server apart from `redis`, or the cache would crowd the index out")

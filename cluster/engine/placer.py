@@ -7,7 +7,7 @@ from typing import Any
 
 from cluster.config.patching import replace_name
 from cluster.prefix.layout import Layout
-from cluster.routing.placement import dropped_tokens, entries_of
+from cluster.routing.placement import dropped_tokens, entries_of, resumes_after_answers
 
 
 class Placer:
@@ -23,6 +23,10 @@ class Placer:
             for each in group.engine_groups
         ]
         self._stops = any(group.kind == "mamba" for group in layout.groups)
+        # From vLLM 0.35, a request that ends leaves the state at its answer's last block edge by itself.
+        has_own_rule = any(hasattr(each, "keep_decode_resume_state") for _, each in self._managers)
+        self._keeps_answers = resumes_after_answers(layout) and self._stops and not has_own_rule
+        self._keeps_answers &= not dropped_tokens(layout)
         self._queue = self._pool.free_block_queue
         # vLLM keeps checkpoints only where it chooses, and a request cannot ask for one.
         self._cache_blocks = replace_name(coordinator, "cache_blocks", self._cache_with_checkpoints)
@@ -46,12 +50,20 @@ class Placer:
                             requeue([block])
 
     def _cache_with_checkpoints(self, request: Any, tokens: int) -> None:
+        block = self._layout.block_tokens
         decoding = request.num_computed_tokens >= request.num_prompt_tokens
+        ends_answer_block = self._keeps_answers and tokens > request.num_prompt_tokens and tokens % block == 0
         # A block that decoding fills loses the entries inside it, which are then made again.
-        if not request.warmpod_checkpoints or (decoding and tokens % self._layout.block_tokens):
+        if not (request.warmpod_checkpoints or ends_answer_block) or (decoding and tokens % block):
             return self._cache_blocks(request, tokens)  # type: ignore[no-any-return]
+        edges = [at for at in request.warmpod_checkpoints if at % block == 0]
+        if ends_answer_block:
+            edges.append(tokens)
+        if ends_answer_block and tokens - block > request.num_prompt_tokens:
+            self.reorder(request, [tokens - block], last=False)
         for kind, manager in self._managers:
-            replace_name(manager, "cache_blocks", partial(self._cache_group, manager.cache_blocks, kind, tokens))
+            cache = partial(self._cache_group, manager.cache_blocks, kind, tokens, edges)
+            replace_name(manager, "cache_blocks", cache)
         try:
             self._cache_blocks(request, tokens)
         finally:
@@ -59,12 +71,18 @@ class Placer:
                 del manager.cache_blocks
 
     def _cache_group(
-        self, cache: Callable[..., None], kind: str, chunk_end: int, request: Any, *args: Any, **options: Any
+        self,
+        cache: Callable[..., None],
+        kind: str,
+        chunk_end: int,
+        edges: list[int],
+        request: Any,
+        *args: Any,
+        **options: Any,
     ) -> None:
         positions = request.warmpod_checkpoints
         block = self._layout.block_tokens
-        on_edges = (at for at in positions if at % block == 0)
-        options["replay_boundaries"] = (*options["replay_boundaries"], *on_edges)
+        options["replay_boundaries"] = (*options["replay_boundaries"], *edges)
         if kind == "mamba" and chunk_end % block and chunk_end in positions:
             with self._ending_at(request, chunk_end):
                 return cache(request, *args, **options)

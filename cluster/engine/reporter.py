@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
@@ -18,7 +19,7 @@ from cluster.pool.peers import Offer
 from cluster.protocol.pod_info import EngineLoad, PoolInfo
 from cluster.protocol.reports import EndedPrefill, Hello, Report
 from cluster.protocol.tenancy import Purges
-from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S
+from cluster.routing.cost import USUAL_PREFILL_TOKENS_PER_S, work_tokens
 
 if TYPE_CHECKING:  # a pod without the pool never loads it
     from cluster.engine.connector.tiers import Tiers
@@ -52,6 +53,8 @@ class Reporter:
 
     def _greet(self) -> None:
         self._send(self._hello)
+        if self._tiers:
+            self._tiers.announce()
         self._report([])
 
     def _follow_cache(self) -> None:
@@ -118,12 +121,14 @@ class Reporter:
     def begin_step(self) -> None:
         if not self._load.requests and self._scheduler.get_num_unfinished_requests():
             self._report([])
+        if self._tiers:
+            self._tiers.saver.note_answers()
         self._speed.begin_step(time.monotonic())
 
     def end_step(self, step: Any, outputs: dict[int, Any]) -> None:
         tokens = step.total_num_scheduled_tokens
         requests = len(step.num_scheduled_tokens)
-        prefilled = self._speed.end_step(time.monotonic(), tokens, requests)
+        prefilled = self._speed.end_step(time.monotonic(), tokens, requests, partial(_work_tokens, step))
         stats_by_request = {
             out.request_id: stats
             for batch in outputs.values()
@@ -174,7 +179,8 @@ class Reporter:
         # A Mamba group takes a few blocks for each request, however long it is.
         blocks_per_token = sum(1 / each.block_size for each in managers if "Mamba" not in type(each).__name__)
         free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        self._load.free_tokens = int(free_blocks / blocks_per_token) if blocks_per_token else None
+        wanted_tokens = self.steering.wanted_tokens if self.steering else 0
+        self._load.free_tokens = int(free_blocks / blocks_per_token) - wanted_tokens if blocks_per_token else None
         pool = scheduler.kv_cache_manager.block_pool
         self._load.held_share = pool.get_usage()
         self._load.cached_share = min(len(pool.cached_block_hash_to_block) / max(pool.num_gpu_blocks - 1, 1), 1)
@@ -197,6 +203,13 @@ class Reporter:
             report.pins = self.owners.pins.states
             self.owners.pins.changed = False
         self._send(report)
+
+
+def _work_tokens(step: Any) -> float:
+    running = step.scheduled_cached_reqs
+    starts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+    starts |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
+    return sum(work_tokens(start, start + step.num_scheduled_tokens[name]) for name, start in starts.items())
 
 
 def _is_ours(connector: Any) -> bool:

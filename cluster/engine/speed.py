@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from statistics import median
 
 PREFILL_STEP_TOKENS = 128  # a smaller step mostly measures overhead
@@ -37,8 +38,8 @@ class Speedometer:
     def begin_step(self, now: float) -> None:
         self._starts.append(now)
 
-    def end_step(self, now: float, tokens: int, requests: int) -> bool:
-        """Says whether the step computed prompt tokens."""
+    def end_step(self, now: float, tokens: int, requests: int, count_work: Callable[[], float]) -> bool:
+        """Says whether the step computed prompt tokens. `count_work` gives them as tokens at a prompt's start."""
         # With two steps in flight, this one had the device only once the one before had ended.
         step_s = now - max(self._starts.popleft() if self._starts else now, self._ended_at)
         self._ended_at = now
@@ -46,7 +47,7 @@ class Speedometer:
         if requests and not prefilled:
             self._decode_step_s.append(step_s)
         elif tokens >= PREFILL_STEP_TOKENS and step_s > 0:
-            self._prefill_tokens_per_s.append(tokens / step_s)
+            self._prefill_tokens_per_s.append(count_work() / step_s)
         return prefilled
 
     def read(self) -> tuple[float | None, float | None]:

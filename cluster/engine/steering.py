@@ -41,6 +41,10 @@ class Steering:
     def busy(self) -> bool:
         return bool(self._order.prefills)
 
+    @property
+    def wanted_tokens(self) -> int:
+        return self._order.wanted_tokens
+
     def add(self, request: Any, scheduler_hints: SchedulerHints, now_s: float) -> None:
         self._requests[request.request_id] = request
         request.warmpod_placing = scheduler_hints.placing
@@ -65,6 +69,7 @@ class Steering:
             params = request.sampling_params or request.pooling_params
             prefill.reads = not params.skip_reading_prefix_cache
             prefill.short_first = scheduler_hints.short_first
+            prefill.cold = scheduler_hints.cold
             self._order.add(request.request_id, prefill)
             if prefill.leader:
                 self._fix_tail(prefill.leader)

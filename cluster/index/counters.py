@@ -38,6 +38,7 @@ class Counters(Struct, omit_defaults=True):
     missing_entries: int = 0
     corrupt_entries: int = 0
     store_errors: int = 0
+    disk_errors: int = 0
     dropped_writes: int = 0
     tokenized_once: int = 0  # requests whose token ids came from the router
     peer_restores: int = 0  # those that read some other pod's host memory

@@ -8,6 +8,7 @@ from cluster.protocol.reports import Event
 
 # Some operators' connectors announce stores and never a removal, so their oldest keys are forgotten.
 MAX_CONNECTOR_KEYS = 1_000_000
+OWN_MEDIA = ("host", "disk")  # routers see them as one tier
 
 
 class Contents:
@@ -39,6 +40,6 @@ class Contents:
             elif event.action == "remove" and place in self._behind:
                 del self._behind[place]
                 self._host.remove(event.engine_group, [key])
-        while event.medium != "host" and len(self._behind) > MAX_CONNECTOR_KEYS:
+        while event.medium not in OWN_MEDIA and len(self._behind) > MAX_CONNECTOR_KEYS:
             (_, engine_group, key), _ = self._behind.popitem(last=False)
             self._host.remove(engine_group, [key])

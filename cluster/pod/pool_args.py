@@ -27,6 +27,7 @@ def add_pool(args: Namespace, model_config: Any, settings: PoolSettings | None, 
     folder = settings.folder or os.environ["VLLM_RPC_BASE_PATH"]
     host_bytes = settings.host_bytes // args.data_parallel_size
     settings = replace(settings, host_bytes=host_bytes, adapters=adapters, hardware=hardware, folder=folder)
+    settings.disk_bytes //= args.data_parallel_size
     os.environ[POOL_VARIABLE] = json.encode(settings).decode()
     args.kv_transfer_config = _transfer_config(hardware)
     return None

@@ -65,10 +65,8 @@ class RequestTracker:
 
     def open(self, hints: Hints, request_id: str = "", route: str = "") -> TrackedRequest:
         share = self.publisher.shares.setdefault(hints.router, RouterLoad())
-        share.requests += 1
-        share.extra_weight += hints.weight - 1
-        share.queued_tokens += hints.compute_tokens
-        share.answer_tokens += hints.answer_tokens * hints.weight
+        share.count_request(hints, 1)
+        share.count_prefill(hints, 1)
         self.publisher.wake()
         return TrackedRequest(hints, request_id, route, unclaimed=hints.background)
 
@@ -94,9 +92,7 @@ class RequestTracker:
             self._legs = {name: follow for name, follow in self._legs.items() if follow is not tracked.on_progress}
         self._announce(tracked)
         share = self.publisher.shares[tracked.hints.router]
-        share.requests -= 1
-        share.extra_weight -= tracked.hints.weight - 1
-        share.answer_tokens -= tracked.hints.answer_tokens * tracked.hints.weight
+        share.count_request(tracked.hints, -1)
         if not share.requests:
             del self.publisher.shares[tracked.hints.router]
         self.publisher.wake()
@@ -226,7 +222,7 @@ class RequestTracker:
     def _announce(self, tracked: TrackedRequest) -> None:
         if not tracked.announced:
             tracked.announced = True
-            self.publisher.shares[tracked.hints.router].queued_tokens -= tracked.hints.compute_tokens
+            self.publisher.shares[tracked.hints.router].count_prefill(tracked.hints, -1)
             self.publisher.announced.append(tracked.hints.ticket)
 
 

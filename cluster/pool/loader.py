@@ -1,19 +1,18 @@
-"""Carries a load out on one rank: from peers and the store into slots, and from slots to the device."""
+"""Carries a load out on one rank: from disks, peers and the store into slots, and from slots to the device."""
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from cluster.pool.guard import StoreFault
 from cluster.pool.moves import Copy, Load, Loaded
 from cluster.pool.peer_reader import PeerReader, SlotReused
 from cluster.pool.peers import PeerFault
-from cluster.pool.pieces import BadPiece, Pieces
+from cluster.pool.pieces import DISK, STORE, PieceReader, ReadFault
 from cluster.pool.slots import SlotPages
 from cluster.pool.transport import Read
 
@@ -30,10 +29,16 @@ class LoadAttempt:
     staging: range | None = None
 
 
+class PieceSources(NamedTuple):
+    store: PieceReader | None
+    disk: Callable[[str], PieceReader]  # by its folder
+    peer_disk: Callable[[str], PieceReader]  # by its pod's address
+
+
 class Loader:
     """`staging` has runs of slots, one batch long, for the entries that host memory has no room to keep."""
 
-    def __init__(self, pages: SlotPages, peers: PeerReader | None, pieces: Pieces | None, staging: list[range]) -> None:
+    def __init__(self, pages: SlotPages, peers: PeerReader | None, pieces: PieceSources, staging: list[range]) -> None:
         self._pages = pages
         self._peers = peers
         self._pieces = pieces
@@ -51,11 +56,11 @@ class Loader:
         try:
             for batch in self._ready_batches(attempt):
                 self._pages.restore(batch, attempt.fence)
-        except BadPiece as bad:
-            loaded.faults[bad.counter] = 1
-            loaded.lost.append(bad.name)
-        except StoreFault:
-            loaded.faults["store_errors"] = 1
+        except ReadFault as fault:
+            loaded.faults[fault.counter] = 1
+            loaded.disk_failed = fault.place == DISK
+            if fault.place == STORE and fault.lost:
+                loaded.lost.append(fault.lost)
         except PeerFault:
             loaded.faults["peer_errors"] = 1
         except SlotReused:
@@ -65,7 +70,7 @@ class Loader:
         else:
             loaded.succeeded = True
             loaded.seconds = time.monotonic() - started
-            loaded.peer_bytes = sum(self._pages.size_bytes(copies) for _, copies in load.from_peers)
+            loaded.peer_bytes = self._pages.size_bytes(load.from_other_pods)
         for read in attempt.reads:
             read.cancel()
         return loaded
@@ -83,11 +88,17 @@ class Loader:
 
     def _ready_batches(self, attempt: LoadAttempt) -> Iterator[list[Copy]]:
         """Yields copies whose slots hold their bytes. A staged batch is overwritten by the next."""
-        if attempt.load.from_peers:
+        load = attempt.load
+        if load.from_disk:
+            yield from self._from_pieces(self._pieces.disk(load.disk_folder), load.from_disk, attempt)
+        if load.from_peers:
             yield from self._from_peers(attempt)
-        if attempt.load.from_store:
-            yield from self._from_store(attempt)
-        yield attempt.load.from_host
+        for source, copies in load.from_peer_disks:
+            yield from self._from_pieces(self._pieces.peer_disk(source.address), copies, attempt)
+        if load.from_store:
+            assert self._pieces.store
+            yield from self._from_pieces(self._pieces.store, load.from_store, attempt)
+        yield load.from_host
 
     def _from_peers(self, attempt: LoadAttempt) -> Iterator[list[Copy]]:
         assert self._peers
@@ -98,10 +109,9 @@ class Loader:
             if not batch[0].slots:
                 yield from self._peers.read([(source, self._staged(batch, attempt))], attempt.reads)
 
-    def _from_store(self, attempt: LoadAttempt) -> Iterator[list[Copy]]:
-        assert self._pieces
-        pieces = self._pieces.fetch(attempt.load.from_store)
-        for batch in self._batches(attempt.load.from_store):
+    def _from_pieces(self, reader: PieceReader, copies: list[Copy], attempt: LoadAttempt) -> Iterator[list[Copy]]:
+        pieces = reader.fetch(copies)
+        for batch in self._batches(copies):
             placed = batch if batch[0].slots else self._staged(batch, attempt)
             for copy in placed:
                 self._pages.scatter(copy, next(pieces))

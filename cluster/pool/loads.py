@@ -1,6 +1,6 @@
 """The scheduler's side of loads: where each entry is read, the slots that it gets, and what follows the ranks' answers.
 
-An entry from a peer or the store is read straight into the slots that then keep it, so it needs no save afterwards.
+An entry from elsewhere is read straight into the slots that then keep it, so it needs no save afterwards.
 """
 
 from collections import Counter
@@ -9,10 +9,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
 
-from cluster.pool.host import HostMemory
+from cluster.pool.disk import Disk
 from cluster.pool.moves import Copy, Load, Loaded, Tier
 from cluster.pool.peers import Found, Offer
 from cluster.pool.store.names import group_and_key
+from cluster.pool.table import TierTable
 from cluster.prefix.layout import Layout
 
 MEASURED_FROM_TOKENS = 512  # a shorter restore mostly measures overhead
@@ -32,9 +33,12 @@ class _RunningLoad:
 
 
 class Loads:
-    def __init__(self, host: HostMemory, layout: Layout, ranks: int, has_store: bool, counts: Counter[str]) -> None:
+    def __init__(
+        self, host: TierTable, disk: Disk | None, layout: Layout, ranks: int, has_store: bool, counts: Counter[str]
+    ) -> None:
         self.speeds: list[tuple[Tier, float]] = []  # of the restores that have ended, in tokens a second
         self._host = host
+        self._disk = disk
         self._layout = layout
         self._ranks = ranks
         self._has_store = has_store
@@ -54,7 +58,7 @@ class Loads:
         return loads
 
     def restore(self, request_id: str, tokens: int, copies: list[Copy] | None, peers: list[Found]) -> None:
-        """Each entry comes from this pod if it can, else from the first peer that has it, else from the store."""
+        """An entry comes from the first that has it: host memory, the disk, a peer's memory or disk, the store."""
         load = Load(next(self._numbers), request_id, tokens, possible=copies is not None)
         elsewhere = []
         for copy in copies or ():
@@ -64,12 +68,20 @@ class Loads:
             else:
                 elsewhere.append(copy)
         self._give_slots(elsewhere)
+        if self._disk:
+            load.disk_folder = str(self._disk.folder)
+            load.from_disk = [copy for copy in elsewhere if self._disk.table.pin(copy.entry)]
+            elsewhere = [copy for copy in elsewhere if copy.entry not in self._disk.table.entries]
         for peer in peers:
             for copy in elsewhere:
                 copy.peer_slots = peer.slots.get(copy.entry, ())
             if there := [copy for copy in elsewhere if copy.peer_slots]:
                 load.from_peers.append((peer.source, there))
                 elsewhere = [copy for copy in elsewhere if not copy.peer_slots]
+        for peer in peers:
+            if there := [copy for copy in elsewhere if copy.entry in peer.on_disk]:
+                load.from_peer_disks.append((peer.source, there))
+                elsewhere = [copy for copy in elsewhere if copy.entry not in peer.on_disk]
         load.from_store = elsewhere
         if elsewhere and not self._has_store:  # evicted from this pod since the look-up
             load.possible = False
@@ -148,6 +160,11 @@ class Loads:
                 self._host.abandon(copy.entry)
         for copy in reversed(load.from_host):
             self._host.unpin(copy.entry)
+        if self._disk:
+            for copy in reversed(load.from_disk):
+                self._disk.table.unpin(copy.entry)
+                if any(answer.disk_failed for answer in flight.answers):  # the recompute writes them anew
+                    self._disk.table.discard(copy.entry)
         if succeeded:
             self._count(flight)
         if flight.ended:

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from cluster.pool.host import Slots
 from cluster.pool.peers import Source
+from cluster.pool.table import Slots
 
-Tier = Literal["host", "peer", "store"]
+Tier = Literal["host", "disk", "peer", "store"]
 
 
 class Copy(Struct, gc=False):  # a long prompt has thousands, made on the scheduler's thread
@@ -31,7 +31,10 @@ class Load:
     tokens: int = 0
     possible: bool = True  # one that is not must still be reported by the workers, as a failure
     from_host: list[Copy] = field(default_factory=list)
+    disk_folder: str = ""
+    from_disk: list[Copy] = field(default_factory=list)
     from_peers: list[tuple[Source, list[Copy]]] = field(default_factory=list)
+    from_peer_disks: list[tuple[Source, list[Copy]]] = field(default_factory=list)
     from_store: list[Copy] = field(default_factory=list)
 
     @property
@@ -39,13 +42,18 @@ class Load:
         """The slowest that it reads."""
         if self.from_store:
             return "store"
-        return "peer" if self.from_peers else "host"
+        if self.from_peers or self.from_peer_disks:
+            return "peer"
+        return "disk" if self.from_disk else "host"
+
+    @property
+    def from_other_pods(self) -> list[Copy]:
+        return [copy for _, copies in self.from_peers + self.from_peer_disks for copy in copies]
 
     @property
     def kept(self) -> list[Copy]:
         """What it brings to this pod's host memory."""
-        fetched = [copy for _, copies in self.from_peers for copy in copies] + self.from_store
-        return [copy for copy in fetched if copy.slots]
+        return [copy for copy in self.from_disk + self.from_other_pods + self.from_store if copy.slots]
 
 
 @dataclass
@@ -55,7 +63,14 @@ class Loaded:
     seconds: float = 0
     peer_bytes: int = 0
     lost: list[str] = field(default_factory=list)  # pieces that the store turned out not to hold
+    disk_failed: bool = False
     faults: Counter[str] = field(default_factory=Counter)  # by the field of `Counters`
+
+
+class DiskWork(NamedTuple):
+    folder: str
+    drops: list[str]  # entries to delete
+    writes: list[str]  # and then, from host memory
 
 
 class Written(NamedTuple):

@@ -1,4 +1,4 @@
-"""How pods ask each other about their host memory. The bytes themselves go by the transport.
+"""How pods ask each other about their host memory and disks. The bytes themselves go by the transport.
 
 A connection carries one question at a time. Both ends run on a thread of their own, so that a pod answers
 whether its scheduler is busy or asleep.
@@ -8,15 +8,16 @@ import asyncio
 import hmac
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from cluster.pool.connections import Breaker, IdleConnections
-from cluster.pool.host import HostMemory, Slots
 from cluster.pool.peer_port import MAX_CALL_S, PeerPort, connect, in_background, receive, send
 from cluster.pool.store.names import entry_name
+from cluster.pool.table import Slots, TierTable
 
 T = TypeVar("T")
 ANSWER_S = 1.0
@@ -32,7 +33,7 @@ class Source(Struct):
 
     address: str
     endpoints: list[str]  # the address at which each rank's slab is read
-    clock: int  # `HostMemory.clock` before the slots were looked up
+    clock: int  # `TierTable.clock` before the slots were looked up
 
 
 class Find(Struct, tag=True):
@@ -44,6 +45,7 @@ class Find(Struct, tag=True):
 class Found(Struct):
     source: Source
     slots: dict[str, Slots]  # by entry
+    on_disk: set[str] = field(default_factory=set)
 
 
 class Check(Struct, tag=True):
@@ -64,6 +66,10 @@ class Attach(Struct, tag=True):
     """Give this connection to a rank, whose slab I will read."""
 
     rank: int
+
+
+class AttachToDisk(Struct, tag=True):
+    """I will ask for pieces on your disk."""
 
 
 class Offered(Struct, array_like=True):
@@ -91,13 +97,13 @@ def slab_socket(folder: str, rank: int) -> str:
     return f"{folder}/slab-{rank}"
 
 
-def attach(key: bytes, address: str, rank: int) -> socket.socket:
-    """A connection to the slab of another pod's rank."""
+def attach(key: bytes, address: str, request: Attach | AttachToDisk) -> socket.socket:
+    """A connection to the slab of another pod's rank, or to its disk."""
 
     async def open_connection() -> socket.socket:
         async with asyncio.timeout(ANSWER_S):
             connection = await connect(key, address)
-        await send(connection, Attach(rank))
+        await send(connection, request)
         return connection
 
     return in_background(open_connection()).result()
@@ -110,15 +116,21 @@ class PeerServer:
     """
 
     def __init__(
-        self, node: str, key: bytes, space: str, groups: int, host: HostMemory, folder: str, rank_addresses: list[str]
+        self, node: str, key: bytes, space: str, groups: int, host: TierTable, folder: str, rank_addresses: list[str]
     ) -> None:
         self._space = space
         self._groups = groups
         self._host = host
         self._folder = folder
+        self._disk = TierTable(0)
+        self._serve_disk: Callable[[socket.socket], None] = lambda connection: None
         self._port = PeerPort(node, key, self._serve)
         self.address = self._port.address
         self._endpoints = [address or self.address for address in rank_addresses]
+
+    def share_disk(self, table: TierTable, serve: Callable[[socket.socket], None]) -> None:
+        self._disk = table
+        self._serve_disk = serve
 
     def source(self) -> Source:
         """Call it before looking slots up."""
@@ -129,7 +141,9 @@ class PeerServer:
 
     async def _serve(self, connection: socket.socket) -> None:
         while True:
-            question = await receive(connection, Find | Check | Spare | Attach)
+            question = await receive(connection, Find | Check | Spare | Attach | AttachToDisk)
+            if isinstance(question, AttachToDisk):
+                return self._serve_disk(connection)
             if isinstance(question, Attach):
                 return self._pass_to_rank(connection, question.rank)
             await send(connection, self._answer(question))
@@ -144,12 +158,13 @@ class PeerServer:
         match question:
             case Find(hashes):
                 source = self.source()
-                names = (entry_name(self._space, group, each) for group in range(self._groups) for each in hashes)
-                return Found(source, self._host.find(names))
+                names = [entry_name(self._space, group, each) for group in range(self._groups) for each in hashes]
+                return Found(source, self._host.find(names), set(self._disk.find(names)))
             case Check(slots, clock):
                 return self._host.unchanged(slots, clock)
             case Spare(entries, used_ns):
                 self._host.spare(entries, used_ns)
+                self._disk.spare(entries, used_ns)
                 return True
 
 

@@ -1,11 +1,12 @@
-"""One rank's reads from and writes to the shared store."""
+"""One rank's checked pieces, in the shared store or on a pod's disk."""
 
 import hmac
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -28,22 +29,78 @@ ROOM_POLL_S = 0.02
 log = logging.getLogger(__name__)
 
 
-class BadPiece(Exception):
-    def __init__(self, name: str, counter: str) -> None:
-        self.name = name
+class Place(NamedTuple):
+    name: str
+    fault_counter: str  # of `Counters`
+
+
+STORE = Place("The shared store", "store_errors")
+DISK = Place("The disk cache", "disk_errors")
+PEER_DISK = Place("Another pod's disk", "peer_errors")
+
+
+class ReadFault(Exception):
+    def __init__(self, place: Place, counter: str, lost: str | None = None) -> None:
+        """`lost` is a piece that is missing or damaged."""
+        self.place = place
         self.counter = counter
+        self.lost = lost
 
 
-class Pieces:
-    def __init__(self, backend: Backend, pages: SlotPages, held: Mapping[str, Copy], rank: int, ranks: int) -> None:
-        """An entry leaves `held` before its slots are written to again."""
-        self._backend = backend
+class PieceReader:
+    def __init__(
+        self, get: Callable[[str], memoryview | None], pages: SlotPages, rank: int, ranks: int, place: Place
+    ) -> None:
+        self._get = get
         self._pages = pages
-        self._held = held
         self._rank = rank
         self._ranks = ranks
-        self._reads = Guard(READ_AHEAD)
-        self._writes = Guard(PARALLEL_WRITES)
+        self._place = place
+        self._reads = Guard(READ_AHEAD, place.name)
+
+    def fetch(self, copies: list[Copy]) -> Iterator[memoryview]:
+        """Yields checked pieces in order, with a few more on their way. Raises `ReadFault`."""
+        waiting = deque(copies)
+        reading: deque[Future[memoryview]] = deque()
+        slack_s = LOAD_GRACE_S
+        try:
+            for copy in copies:
+                while waiting and len(reading) < READ_AHEAD:
+                    reading.append(self._reads.start(self._read, waiting.popleft()))
+                deadline = time.monotonic() + slack_s + self._pages.size_bytes([copy]) / SLOWEST_BYTES_PER_S
+                piece = self._reads.finish(reading.popleft(), deadline)
+                slack_s = max(deadline - time.monotonic(), 0)  # the caller's time with a piece does not count
+                yield piece
+        except StoreFault as fault:
+            raise ReadFault(self._place, self._place.fault_counter) from fault
+
+    def _read(self, copy: Copy) -> memoryview:
+        name = self._name(copy.entry)
+        piece = self._get(name)
+        if piece is None:
+            raise ReadFault(self._place, "missing_entries", name)
+        whole = len(piece) == self._pages.size_bytes([copy]) + CHECKSUM_BYTES
+        if not (whole and hmac.compare_digest(piece[-CHECKSUM_BYTES:], _checksum(name, piece))):
+            self._discard(name)
+            raise ReadFault(self._place, "corrupt_entries", name)
+        return piece
+
+    def _discard(self, name: str) -> None:
+        """Another pod finds its own damaged piece when it reads it."""
+
+    def _name(self, entry: str) -> str:
+        return str(Piece(entry, self._rank, self._ranks))
+
+
+class Pieces(PieceReader):
+    def __init__(
+        self, backend: Backend, pages: SlotPages, held: Mapping[str, Copy], rank: int, ranks: int, place: Place = STORE
+    ) -> None:
+        """An entry leaves `held` before its slots are written to again."""
+        super().__init__(lambda name: backend.get(name), pages, rank, ranks, place)
+        self._backend = backend
+        self._held = held
+        self._writes = Guard(PARALLEL_WRITES, place.name)
         self._progress: deque[tuple[str, int]] = deque()
 
     def take_progress(self) -> list[tuple[str, int]]:
@@ -53,18 +110,12 @@ class Pieces:
         """
         return [self._progress.popleft() for _ in range(len(self._progress))]
 
-    def fetch(self, copies: list[Copy]) -> Iterator[memoryview]:
-        """Yields checked pieces in order, with a few more on their way. Raises `StoreFault` or `BadPiece`."""
-        waiting = deque(copies)
-        reading: deque[Future[memoryview]] = deque()
-        slack_s = LOAD_GRACE_S
-        for copy in copies:
-            while waiting and len(reading) < READ_AHEAD:
-                reading.append(self._reads.start(self._read, waiting.popleft()))
-            deadline = time.monotonic() + slack_s + self._pages.size_bytes([copy]) / SLOWEST_BYTES_PER_S
-            piece = self._reads.finish(reading.popleft(), deadline)
-            slack_s = max(deadline - time.monotonic(), 0)  # what the caller does with a piece is not the store's time
-            yield piece
+    def delete(self, entries: list[str]) -> None:
+        """It waits as long as the disk does, since a piece that stays is past the size or under a purge."""
+        try:
+            self._backend.delete(list(map(self._name, entries)))
+        except OSError as error:
+            log.error("%s cannot delete: %s", self._place.name, error)
 
     def write(self, entries: list[str], deadline: float) -> Written:
         """Writes those that the store lacks, from the first, and begins none after the deadline."""
@@ -82,9 +133,9 @@ class Pieces:
                 for name in self._put_all(lacking, deadline):
                     in_store.add(name)
         except StoreFault:
-            faults["store_errors"] = 1
+            faults[self._place.fault_counter] = 1
         except Exception:  # the scheduler waits for an answer, whatever happens
-            log.exception("Cannot write to the shared store")
+            log.exception("%s cannot be written to", self._place.name)
         faults["dropped_writes"] = len(names) - len(in_store)
         # The last to be used is the last to be evicted, and the others are of no use without the first.
         return Written([(name, 0) for name in reversed(names) if name in in_store], faults)
@@ -127,19 +178,8 @@ class Pieces:
                     return False
                 time.sleep(ROOM_POLL_S)
 
-    def _read(self, copy: Copy) -> memoryview:
-        name = self._name(copy.entry)
-        piece = self._backend.get(name)
-        if piece is None:
-            raise BadPiece(name, "missing_entries")
-        whole = len(piece) == self._pages.size_bytes([copy]) + CHECKSUM_BYTES
-        if not (whole and hmac.compare_digest(piece[-CHECKSUM_BYTES:], _checksum(name, piece))):
-            self._backend.delete([name])  # so that the recompute writes a good one
-            raise BadPiece(name, "corrupt_entries")
-        return piece
-
-    def _name(self, entry: str) -> str:
-        return str(Piece(entry, self._rank, self._ranks))
+    def _discard(self, name: str) -> None:
+        self._backend.delete([name])  # so that the recompute writes a good one
 
 
 def _checksum(name: str, piece: memoryview) -> bytes:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from cluster.pool.buffers import new_buffer
-from cluster.pool.host import Slots
 from cluster.pool.moves import Copy
 from cluster.pool.pages import Pages
 from cluster.pool.slab import Slab
+from cluster.pool.table import Slots
 from cluster.pool.transport import Span
 
 

@@ -38,6 +38,7 @@ class SchedulerHints(Struct):
     checkpoints: list[int] = field(default_factory=list)  # to make, or to keep fresh
     superseded: list[int] = field(default_factory=list)  # to evict first
     tenant: str | None = None
+    cold: bool = False  # it gives way to the sessions that are cached
     # Addresses of other pods (`PoolInfo.peer_address`).
     sources: list[str] = field(default_factory=list)  # to restore from, the most useful first
     holders: list[str] = field(default_factory=list)  # to tell that their copies are spare, once this pod has its own
@@ -55,8 +56,10 @@ class Hints(Struct):
     predicted_tokens: int = 0
     exact: bool = False  # the prediction is meant to equal the hit, and is scored
     compute_tokens: int = 0
+    context_tokens: int = 0  # of its prompts, in all
     answer_tokens: int = 0
     restore: bool = True  # false when computing is quicker
+    restore_s: float = 0  # as the router expects it
     reason: str = ""
     routing_s: float = 0
     miss_bounds: list[MissBounds] = field(default_factory=list)
@@ -71,7 +74,7 @@ class Hints(Struct):
     prefilled: bool = False  # another pod has computed the prompt
     billed: bool = True  # it is a client's, and counts in the figures
     background: bool = False  # it goes on after its answer
-    hold_rest: bool = False  # a proxy will collect the stream after its first events (held_streams.py)
+    hold_rest: bool = False  # a proxy will collect the stream after its first events (stream_handoff.py)
 
 
 def decode_hints(header: str) -> Hints:

@@ -1,11 +1,14 @@
 """What a pod tells routers: what it is, and how loaded."""
 
+from operator import add
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from cluster.config.settings import Role
 from cluster.prefix.layout import Layout
+from cluster.protocol.hints import Hints
 
 MIXED_WEIGHTS = "Different weights answer"  # how that problem begins in status
 
@@ -18,6 +21,7 @@ class PoolInfo(Struct, frozen=True):
     host_bytes: int  # 0 for an operator's own connector
     peer_space: str | None = None  # pods with the same one restore from each other's host memory
     peer_address: str = ""  # where they ask this one
+    disk_bytes: int = 0
 
 
 class RenderSettings(Struct, frozen=True):
@@ -116,13 +120,16 @@ class PodInfo(Struct, kw_only=True):
 class EngineLoad(Struct):
     requests: int = 0
     prefilled_tokens: int = 0  # computed so far for the prompts that are not finished
-    free_tokens: int | None = None
+    free_tokens: int | None = None  # on the device, less what its prefills have yet to take
     prefill_tokens_per_s: float | None = None
     decode_step_s: float | None = None
     storing: bool = False
     host_bytes: int = 0
     host_tokens_per_s: float | None = None
+    disk_bytes: int = 0
+    disk_tokens_per_s: float | None = None
     store_tokens_per_s: float | None = None
+    lacking_bytes: int = 0  # that its last tier would have needed more, to keep what was computed again
     held_share: float = 0  # of the device's blocks, by running requests
     cached_share: float = 0
     peer_tokens_per_s: float | None = None
@@ -135,6 +142,25 @@ class RouterLoad(Struct):
     queued_tokens: int = 0
     answer_tokens: int = 0
     extra_weight: int = 0  # what the requests weigh beyond one each
+    context_tokens: int = 0
+    cold_tokens: int = 0  # the part of `queued_tokens` that gives way to warm requests
+    queued_restores_s: float = 0
+
+    def __add__(self, other: "RouterLoad") -> "RouterLoad":
+        return RouterLoad(*map(add, astuple(self), astuple(other)))
+
+    def count_request(self, hints: Hints, sign: int) -> None:
+        """`sign` is 1 when it begins, and -1 when it ends."""
+        self.requests += sign
+        self.extra_weight += sign * (hints.weight - 1)
+        self.answer_tokens += sign * hints.answer_tokens * hints.weight
+        self.context_tokens += sign * hints.context_tokens
+
+    def count_prefill(self, hints: Hints, sign: int) -> None:
+        self.queued_tokens += sign * hints.compute_tokens
+        self.queued_restores_s += sign * hints.restore_s
+        if hints.scheduler_hints.cold:
+            self.cold_tokens += sign * hints.compute_tokens
 
     @property
     def weight(self) -> int:

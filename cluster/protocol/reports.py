@@ -30,6 +30,8 @@ def write_whole(path: Path, content: bytes | memoryview) -> None:
 
 class PoolSettings(Struct, kw_only=True):
     host_bytes: int  # in an engine, the share of each data-parallel rank
+    disk_folder: str = ""
+    disk_bytes: int = 0  # in an engine, a share too
     store: str | None = None
     partial_hits: bool | None = None
     adapters: list[str] = field(default_factory=list)  # the paths of the LoRA adapters that go with a kind of media
@@ -52,7 +54,7 @@ class Event(Struct):
     action: Literal["store", "remove", "clear"]
     engine_group: int = 0
     keys: list[int] = field(default_factory=list)
-    medium: str = "device"  # `host` is our host memory; any other is an operator's connector
+    medium: str = "device"  # `host` and `disk` are ours; any other is an operator's connector
 
 
 class EndedPrefill(Struct):

@@ -18,7 +18,7 @@ ANNOUNCEMENT_WAIT_S = 1.0
 class InflightRequest:
     pod: str
     hints: Hints
-    queued_tokens: int
+    is_prefilling: bool = True
     ended_at: float | None = None
 
 
@@ -38,14 +38,12 @@ class InflightRequests:
         """It gives the hints the ticket by which the pod will announce the request."""
         hints.router = self.router_id
         hints.ticket = f"{self.router_id}-{next(self._numbers)}"
-        request = InflightRequest(pod, hints, hints.compute_tokens)
+        request = InflightRequest(pod, hints)
         self._unannounced[hints.ticket] = request
         self.prompts.add(pod, hints.ticket, prompts)
         share = self.shares[pod]
-        share.requests += 1
-        share.queued_tokens += request.queued_tokens
-        share.extra_weight += hints.weight - 1
-        share.answer_tokens += hints.answer_tokens * hints.weight
+        share.count_request(hints, 1)
+        share.count_prefill(hints, 1)
         return request
 
     def announce(self, ticket: str) -> None:
@@ -58,9 +56,7 @@ class InflightRequests:
         self._end_prefill(request)
         request.ended_at = time.monotonic()
         share = self.shares[request.pod]
-        share.requests -= 1
-        share.extra_weight -= request.hints.weight - 1
-        share.answer_tokens -= request.hints.answer_tokens * request.hints.weight
+        share.count_request(request.hints, -1)
         if not share.requests:
             del self.shares[request.pod]
         if not served:
@@ -72,6 +68,6 @@ class InflightRequests:
                 self.announce(ticket)
 
     def _end_prefill(self, request: InflightRequest) -> None:
-        if request.queued_tokens:
-            self.shares[request.pod].queued_tokens -= request.queued_tokens
-            request.queued_tokens = 0
+        if request.is_prefilling:
+            self.shares[request.pod].count_prefill(request.hints, -1)
+            request.is_prefilling = False

@@ -107,12 +107,7 @@ class LiveFleet:
         shares = [share for router, share in pod.latest.shares.items() if router != self._inflight.router_id]
         if ours := self._inflight.shares.get(pod.info.id):
             shares.append(ours)
-        load = RouterLoad()
-        for share in shares:
-            load.requests += share.requests
-            load.queued_tokens += share.queued_tokens
-            load.answer_tokens += share.answer_tokens
-            load.extra_weight += share.extra_weight
+        load = sum(shares, RouterLoad())
         load.queued_tokens = max(load.queued_tokens - pod.latest.engine.prefilled_tokens, 0)
         return load
 
@@ -120,8 +115,16 @@ class LiveFleet:
         """Routers see the same pods, so each of the others has likely just sent as much there as we have."""
         latest = self.mirror.pods[pod].latest
         known = self.known_load(self.mirror.pods[pod])
-        cache_full = latest.engine.cached_share >= FULL_SHARE
-        load = PodLoad(known.weight, known.queued_tokens, known.answer_tokens, latest.engine.free_tokens, cache_full)
+        load = PodLoad(
+            weight=known.weight,
+            queued_tokens=known.queued_tokens,
+            answer_tokens=known.answer_tokens,
+            free_tokens=latest.engine.free_tokens,
+            cache_full=latest.engine.cached_share >= FULL_SHARE,
+            context_tokens=known.context_tokens,
+            cold_tokens=min(known.cold_tokens, known.queued_tokens),
+            queued_restores_s=known.queued_restores_s,
+        )
         ours = self._inflight.shares.get(pod)
         if ours and (other_routers := self._count_routers() - 1):
             reported = latest.shares.get(self._inflight.router_id, RouterLoad())

@@ -61,6 +61,7 @@ class Sender:
     def reserving(self, plan: Plan) -> Iterator[None]:
         """Counts the answer as its pod's load already, lest all the prompts now in prefill choose the same pod."""
         hints = Hints("", "", answer_tokens=plan.hints.answer_tokens, weight=plan.hints.weight)
+        hints.context_tokens = plan.hints.context_tokens
         inflight = self._inflight.open(plan.pod.id, hints, prompts=[])
         try:
             yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from math import ceil
 from typing import NamedTuple
 
 # A computed token delays this request and those that queue behind it, so it weighs more than a token waited for.
@@ -14,8 +15,22 @@ CROWDED_SLACK = 4
 SLOWEST_RESTORE = 2
 # A restore is reported with the output of the step in which it ends, and by then the next step has been launched.
 RESTORE_STEPS = 2
+# Attention makes a token dearer as its context grows. In a hybrid of 9B parameters it doubles the cost at about here.
+DOUBLING_TOKENS = 131_072
+COLD_TOKENS = 16_384  # the least that a cold request computes
+COLD_DELAY_TOKENS = 16_384  # two of a GPU's usual steps
 USUAL_PREFILL_TOKENS_PER_S = 10_000  # until a pod has been measured
 USUAL_ANSWER_TOKENS = 256  # clients' limits are often far above what is generated
+
+
+def is_cold(prompt_tokens: int, hit_tokens: int) -> bool:
+    """Whether a request brings a session into the cache, and does not go on with one that is there."""
+    return prompt_tokens - hit_tokens >= max(COLD_TOKENS, hit_tokens)
+
+
+def work_tokens(start: int, end: int, doubling_tokens: int = DOUBLING_TOKENS) -> float:
+    """How many tokens at a prompt's start take as long to compute as these."""
+    return (end - start) * (1 + (start + end) / 2 / doubling_tokens)
 
 
 @dataclass(slots=True)
@@ -70,9 +85,12 @@ class Candidate:
     requests: int
     answer_tokens: int  # what those requests are expected to generate, in all
     slots: int
-    free_tokens: int | None  # room in the cache that running requests do not hold
+    free_tokens: int | None  # room on the device that its requests neither hold nor wait for
     last_chosen: int  # grows with time, so that cold prompts spread over idle pods
     checkpoints: Collection[int] = ()  # each of those above the hit ends a chunk, and so takes a step
+    context_tokens: int = 0  # of its requests' prompts, in all
+    cold_tokens: int = 0  # the part of `queued_tokens` that gives way to warm requests
+    queued_restores_s: float = 0
     restore_s: float = field(init=False)
     restore_wait_s: float = field(init=False)  # for the steps of other requests
     restores: bool = field(init=False)
@@ -121,13 +139,30 @@ def steps_s(pod: Candidate) -> float:
 
 
 def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
-    speed = pod.speed
-    own_s = (prompt_tokens - pod.hit_tokens) / speed.prefill_tokens_per_s + (pod.restore_s if pod.restores else 0)
-    prefill_s = pod.queued_tokens / speed.prefill_tokens_per_s + COMPUTE_WEIGHT * own_s + steps_s(pod)
+    own_s = work_tokens(pod.hit_tokens, prompt_tokens) / pod.speed.prefill_tokens_per_s
+    waited_s = steps_s(pod) + _queue_s(pod, prompt_tokens) + _room_s(pod, prompt_tokens, fair_requests)
+    if pod.restores and pod.restore_s:
+        own_s += pod.restore_s
+        waited_s += pod.queued_restores_s
+    return waited_s + COMPUTE_WEIGHT * own_s
+
+
+def _queue_s(pod: Candidate, prompt_tokens: int) -> float:
+    """For the prefills ahead of it. A warm request passes the cold ones, but for the chunks that they have begun."""
+    tokens = pod.queued_tokens
+    if not is_cold(prompt_tokens, pod.hit_tokens):
+        tokens = max(tokens - pod.cold_tokens, 0) + min(pod.cold_tokens, COLD_DELAY_TOKENS)
+    mean_context = pod.context_tokens // max(pod.requests, 1)
+    return tokens * (1 + mean_context / DOUBLING_TOKENS) / pod.speed.prefill_tokens_per_s
+
+
+def _room_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
+    """For answers that must end before it has a slot and room for its whole context, and for crowding the pod."""
     if not pod.requests:
-        return prefill_s
-    new_tokens = prompt_tokens - pod.match.local_tokens
-    out_of_blocks = pod.free_tokens is not None and pod.queued_tokens + new_tokens > pod.free_tokens
-    must_end = max(pod.requests + 1 - pod.slots, out_of_blocks)  # requests, before there is room for this one
-    answers_waited = must_end / min(pod.requests, pod.slots) + max(pod.requests + 1 - fair_requests, 0)
-    return prefill_s + answers_waited * pod.answer_tokens / pod.requests * speed.step_s
+        return 0
+    must_end: float = pod.requests + 1 - pod.slots
+    if pod.free_tokens is not None and prompt_tokens > pod.free_tokens:
+        mean_context = max(pod.context_tokens / pod.requests, 1)
+        must_end = max(must_end, ceil((prompt_tokens - pod.free_tokens) / mean_context))
+    answers_waited = max(must_end, 0) / min(pod.requests, pod.slots) + max(pod.requests + 1 - fair_requests, 0)
+    return answers_waited * pod.answer_tokens / pod.requests * pod.speed.step_s

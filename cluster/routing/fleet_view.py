@@ -19,8 +19,11 @@ class PodLoad:
     weight: int  # of its requests
     queued_tokens: int  # uncached prompt tokens that it has yet to compute
     answer_tokens: int  # what its requests are expected to generate, in all
-    free_tokens: int | None  # room in the cache that running requests do not hold
+    free_tokens: int | None  # room on the device that its requests neither hold nor wait for
     cache_full: bool  # a new checkpoint would displace something
+    context_tokens: int = 0  # of its requests' prompts, in all
+    cold_tokens: int = 0  # the part of `queued_tokens` that gives way to warm requests
+    queued_restores_s: float = 0
 
     def candidate(
         self, pod: str, match: Match, speed: Speed, slots: int, last_chosen: int, checkpoints: Collection[int] = ()
@@ -36,6 +39,9 @@ class PodLoad:
             free_tokens=self.free_tokens,
             last_chosen=last_chosen,
             checkpoints=checkpoints,
+            context_tokens=self.context_tokens,
+            cold_tokens=self.cold_tokens,
+            queued_restores_s=self.queued_restores_s,
         )
 
 

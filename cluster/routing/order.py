@@ -1,4 +1,4 @@
-"""The order of one engine's prefills: short ones first, and a prefix that several share only once."""
+"""The order of one engine's prefills: short ones first, cached sessions before cold ones, and a shared prefix once."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -14,6 +14,9 @@ Id = TypeVar("Id")
 # A prefill is due this many times its own length after it arrived. None that comes after the bound goes before it.
 PATIENCE = 10
 MAX_OVERTAKEN_S = 10.0
+# When sessions outgrow the cache, serving all in turn makes each evict the next. So cold ones go one at a time, and
+# each is due this long after the one before it ended. With no warm request waiting, they do not wait at all.
+COLD_TURN_S = 30.0
 MIN_AWAITED_TOKENS = 128  # a shorter prefix is computed sooner than waited for
 MAX_ARRANGED = 256  # later arrivals wait in their order
 
@@ -28,6 +31,7 @@ class Prefill:
     placing: bool = False
     reads: bool = True
     short_first: bool = True
+    cold: bool = False
     tenant: str | None = None
     done_tokens: int | None = None  # once it has its blocks
     ready: bool = True  # false while it waits for a restore or a grammar
@@ -45,6 +49,14 @@ class Order(Generic[Id]):
         self._layout = layout
         self._served: dict[str | None, int] = {}  # uncached tokens, for each tenant that has prefills here
         self._queued: Counter[str | None] = Counter()
+        self._latest_s = 0.0  # of the arrivals
+        self._cold_ended_s = 0.0
+
+    @property
+    def wanted_tokens(self) -> int:
+        """The room that the prefills will take before a new warm request gets any."""
+        prefills = (each for each in self.prefills.values() if each.done_tokens or not each.cold)
+        return sum(max(prefill.tokens - (prefill.done_tokens or 0), 0) for prefill in prefills)
 
     def add(self, name: Id, prefill: Prefill) -> None:
         """It follows the earlier prefill that spares it most, which may get a checkpoint for that."""
@@ -58,12 +70,15 @@ class Order(Generic[Id]):
             if not (resumes_anywhere(self._layout) or position in own_checkpoints(self._layout, leader.tokens)):
                 leader.checkpoints[:] = sorted({*leader.checkpoints, position})
         self.prefills[name] = prefill
+        self._latest_s = max(self._latest_s, prefill.arrived_s)
         self._served.setdefault(prefill.tenant, min(self._served.values(), default=0))
         self._queued[prefill.tenant] += 1
 
     def remove(self, name: Id) -> None:
         if prefill := self.prefills.pop(name, None):
             prefill.done_tokens = prefill.tokens  # its followers go on, with a hit or without
+            if prefill.cold:
+                self._cold_ended_s = self._latest_s
             self._served[prefill.tenant] += prefill.tokens - prefill.hit_tokens
             self._queued[prefill.tenant] -= 1
             if not self._queued[prefill.tenant]:
@@ -77,12 +92,15 @@ class Order(Generic[Id]):
         """
         due: dict[Prefill, float] = {}
         earliest = list(islice(self.prefills.items(), MAX_ARRANGED))
+        cold_due_s = self._cold_ended_s
         for _, prefill in earliest:
             if prefill.leader and (prefill.leader.done_tokens or 0) >= prefill.awaited_tokens:
                 prefill.leader = None
             first = prefill.leader or prefill  # a leader takes on the urgency of its followers
             own_s = (prefill.tokens - first.start_tokens) / tokens_per_s
             due_s = prefill.arrived_s + min(PATIENCE * own_s, MAX_OVERTAKEN_S) * prefill.short_first
+            if prefill.cold and not prefill.leader:
+                due_s = cold_due_s = max(cold_due_s, prefill.arrived_s) + COLD_TURN_S
             due[first] = min(due.get(first, due_s), due_s)
         free = (pair for pair in earliest if not pair[1].leader)
         ordered = sorted(free, key=lambda pair: due[pair[1]])

@@ -25,7 +25,7 @@ LARGEST_STRIDE_SHARE = 0.25  # a checkpoint's size, over that of a stride's atte
 QUESTION_TOKENS = 192  # a question that may change
 LONG_TEXT_TOKENS = 2048  # the least text before a question that is worth keeping
 MAX_KEYS = 100_000
-MAX_SUPERSEDED = 3
+MAX_SUPERSEDED = 4
 SEARCHED_UNITS = 1024
 HeldAmong = Callable[[Sequence[int]], set[int]]  # from some keys to those that the fleet holds
 
@@ -37,6 +37,11 @@ class Anchor(NamedTuple):
 
 def resumes_anywhere(layout: Layout) -> bool:
     return all(group.kind in ("full", "chunked") for group in layout.groups)
+
+
+def resumes_after_answers(layout: Layout) -> bool:
+    """Whether a next turn hits up to the last block edge of the answer that it holds."""
+    return all(group.kind in ("full", "mamba") for group in layout.groups)
 
 
 def dropped_tokens(layout: Layout) -> int:
@@ -66,7 +71,9 @@ def entries_of(group: CacheGroup, position: int) -> range:
     if group.kind == "window":
         first = max(position - group.span_tokens, 0)
         return range(position + group.draft * group.block_tokens, first, -group.block_tokens)
-    return range(position, position + (group.kind == "mamba"))
+    if group.kind == "mamba":
+        return range(position, position + 1)
+    return range(0)
 
 
 def place(

@@ -10,7 +10,7 @@ from random import Random
 from cluster.config.settings import SPLIT_TOKENS
 from cluster.protocol.hints import Hints, MissBounds, SchedulerHints
 from cluster.protocol.pod_info import PodInfo
-from cluster.routing.cost import USUAL_ANSWER_TOKENS, Candidate, Match, Speed, choose
+from cluster.routing.cost import USUAL_ANSWER_TOKENS, Candidate, Match, Speed, choose, is_cold
 from cluster.routing.fleet_view import FleetView, ReadyPods
 from cluster.routing.placement import BRANCH, Anchor, SupersededCheckpoints, chunk_stops, place, place_in_new_text
 from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
@@ -48,7 +48,9 @@ class Planner:
         rng: Random,
         mark_tokens: int = STEP_TOKENS,
         split_tokens: int = SPLIT_TOKENS,
+        warm_first: bool = True,
     ) -> None:
+        self._warm_first = warm_first and short_first
         self._split_tokens = split_tokens
         self._fleet = fleet
         self._placing = placing
@@ -132,11 +134,13 @@ class Planner:
             predicted_tokens=hit_tokens,
             exact=rendering.is_exact and self._fleet.predicts(pod),
             compute_tokens=request.prompt_tokens - hit_tokens,
+            context_tokens=request.prompt_tokens,
             answer_tokens=min(request.answer_limit or USUAL_ANSWER_TOKENS, USUAL_ANSWER_TOKENS),
             weight=request.weight,
             images=rendering.images,
             billed=request.billed,
             restore=decision.restore,
+            restore_s=match.restore_s(ready.speeds[pod.id]) if decision.restore else 0,
             reason=_reason(request, pod is media_home, decision.reason),
             miss_bounds=miss_bounds,
             scheduler_hints=scheduler_hints,
@@ -209,6 +213,7 @@ class Planner:
         if len(prompts) != 1 or not layout or not fleet.predicts(pod):
             return scheduler_hints
         scheduler_hints.hit_tokens = hit_tokens
+        scheduler_hints.cold = self._warm_first and is_cold(request.prompt_tokens, hit_tokens)
         if not self._placing:
             return scheduler_hints
         [bounds] = miss_bounds

@@ -56,6 +56,7 @@ def tell_decode_pod(hints: Hints, pod: PodInfo, prefilled: Prefilled, prompt_tok
     hints.miss_bounds = [replace(bounds) for bounds in prefilled.hints.miss_bounds]
     hints.compute_tokens = prompt_tokens - restored_tokens
     scheduler_hints.hit_tokens = restored_tokens
+    scheduler_hints.cold = False
     scheduler_hints.sources = [source.peer_address, *other_sources]
     if source.peer_address not in scheduler_hints.holders:
         scheduler_hints.holders.append(source.peer_address)

@@ -33,13 +33,9 @@ def arrivals(trace: Trace, rate: float, seed: int) -> list[Request]:
         start_s += rng.expovariate(starts_per_s)
         at_s = start_s
         before_s = session[0].at_s
-        own = rng.getrandbits(62)  # no two share a key
+        owner = rng.getrandbits(62)
         for request in session:
             at_s = at_s + min(request.at_s - before_s, MAX_PAUSE_S)
             before_s = request.at_s
-            stream.append(
-                Request(
-                    at_s, request.tokens, request.answer_tokens, [key ^ own for key in request.keys], request.anchors
-                )
-            )
+            stream.append(request.copy_for(owner, at_s))
     return sorted(stream, key=lambda request: request.at_s)

@@ -10,6 +10,7 @@ CHARTS = {
     "ttft_p90_s": ("P90 TTFT", "{:.3g} s"),
     "tbt_p99_s": ("P99 TBT", "{:.3g} s"),
     "capacity_per_s": ("Capacity", "{:.3g}/s"),
+    "capacity_sessions": ("Capacity", "{:.0f} sessions"),
 }
 # In pixels.
 ROW = 22

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cluster.config.settings import SPLIT_TOKENS
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
+from cluster.routing.cost import DOUBLING_TOKENS
 
 ATTENTION, MAMBA = range(2)  # the layout's groups
 
@@ -15,10 +16,14 @@ class Setup:
     page_tokens: int = 512
     mamba_groups: int = 3  # for each group of attention, so that a checkpoint takes this many pages; 0 for none
     host_ratio: float = 4  # all memory behind the devices, over theirs
-    prefill_tokens_per_s: float = 20_000
+    disk_ratio: float = 32  # each pod's disk, over its device's cache, for the policies that have one
+    prefill_tokens_per_s: float = 20_000  # at a prompt's start
+    doubling_tokens: int = DOUBLING_TOKENS  # after this much context, a token takes twice as long to compute
     step_s: float = 0.010
     request_step_s: float = 0.00025
     page_mib: float = 12
+    device_gbit_per_s: float = 20_000  # a step reads the pages of every answer that it extends
+    disk_gbit_per_s: float = 40  # of each pod, for reads and writes together
     bus_gbit_per_s: float = 200  # from host memory to the device
     link_gbit_per_s: float = 25  # of each pod, in each direction
     store_gbit_per_s: float | None = None  # for reads and writes together; by default, a link's for each pod
@@ -38,6 +43,14 @@ class Setup:
     def entry_pages(self) -> tuple[int, int]:
         """Of a block of attention, and of a checkpoint."""
         return 1, self.mamba_groups
+
+    @property
+    def device_tokens_per_s(self) -> float:
+        return self._pages_per_s(self.device_gbit_per_s) * self.page_tokens
+
+    @property
+    def disk_pages_per_s(self) -> float:
+        return self._restore_pages_per_s(self.disk_gbit_per_s)
 
     @property
     def bus_pages_per_s(self) -> float:

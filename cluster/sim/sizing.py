@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from cluster.sim.policies import NAMED
-from cluster.sim.replay import Result
+from cluster.sim.results import Result
 from cluster.sim.setup import Setup
 from cluster.sim.study import Study, smallest_enough
 
@@ -17,9 +17,9 @@ class SizedFleet:
 
 
 class FleetSearch:
-    def __init__(self, study: Study, rate: float) -> None:
+    def __init__(self, study: Study, load: float) -> None:
         self._study = study
-        self._rate = rate
+        self._load = load
         self._tried: dict[tuple[int, int], SizedFleet | None] = {}  # by the pods that only prefill, and that answer
 
     def smallest(self, roles: bool) -> SizedFleet | None:
@@ -59,10 +59,10 @@ class FleetSearch:
         steps = [*self._shorter_steps(), setup.step_tokens]
         place = len(steps) - 1
         while steps:
-            study = Study(self._study.trace, replace(setup, step_tokens=steps[place]), self._study.tbt_goal_s)
-            missed = study.missed_goal(POLICY, self._rate)
+            study = replace(self._study, setup=replace(setup, step_tokens=steps[place]))
+            missed = study.missed_goal(POLICY, self._load)
             if missed is None:
-                return SizedFleet(study.setup, study.measure(POLICY, self._rate))
+                return SizedFleet(study.setup, study.measure(POLICY, self._load))
             steps = steps[:place] if missed == "tbt" else steps[place + 1 :]
             place = len(steps) // 2
         return None
@@ -70,7 +70,7 @@ class FleetSearch:
     def _shorter_steps(self) -> range:
         """Each holds whole pages and a token for every slot. A chunk that outlasts the goal only stalls more often."""
         setup = self._study.setup
-        goal_tokens = (self._study.tbt_goal_s - setup.step_s) * setup.prefill_tokens_per_s
+        goal_tokens = (self._study.goals.tbt_s - setup.step_s) * setup.prefill_tokens_per_s
         longest = min(setup.slots + max(goal_tokens, setup.page_tokens), setup.step_tokens - 1)
         return range(setup.slots + setup.page_tokens, int(longest) + 1, setup.page_tokens)
 

@@ -5,14 +5,16 @@ import gzip
 import json
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, ValidationError, convert, field
 
 from cluster.errors import WarmpodError
+from cluster.routing.expect import shared_units
 from cluster.routing.placement import SYSTEM_END, Anchor
 
 UNPACKERS: dict[str, Callable[[bytes], bytes]] = {
@@ -22,6 +24,7 @@ UNPACKERS: dict[str, Callable[[bytes], bytes]] = {
 }
 T = TypeVar("T")
 MOONCAKE_BLOCK_TOKENS = 512
+MAX_BRANCHES = 2  # a prompt's end from which more prompts go their own ways is a prefix that sessions share
 Count = Annotated[int, Meta(ge=0, le=1 << 24)]
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 Time = Annotated[float, Meta(ge=0, le=1e15)]
@@ -34,6 +37,19 @@ class Request:
     answer_tokens: int
     keys: list[int]  # one for each whole unit
     anchors: tuple[Anchor, ...] = ()
+    session: int = 0  # a subagent has its own
+    took_s: float = 0  # as it was recorded
+    answer_keys: Sequence[int] = ()  # they follow `keys`, if the session's next prompt holds the answer
+
+    def copy_for(self, owner: int, at_s: float) -> "Request":
+        """Two owners' copies share no key and no session."""
+        return replace(
+            self,
+            at_s=at_s,
+            keys=[key ^ owner for key in self.keys],
+            session=self.session ^ owner,
+            answer_keys=[key ^ owner for key in self.answer_keys],
+        )
 
 
 @dataclass
@@ -56,6 +72,7 @@ class _Turn(Struct):
     t: Time
     tokens: Count = field(name="in", default=0)
     out: Count = 0
+    api_time: Time | None = None
     hash_ids: list[int] = field(default_factory=list)
     requests: list["_Turn"] | None = None  # a subagent's, timed from its start
     tool_tokens: Count = 0
@@ -83,18 +100,22 @@ def read_trace(path: Path) -> Trace:
             line = _check(where, record, _Line)
             units.setdefault(line.block_size, where)
             anchors = tuple(Anchor(*each) for each in line.anchors)
-            sizes = line.input_length, line.output_length, line.block_size
-            sessions[0].append(_request(where, line.timestamp / 1000, *sizes, line.hash_ids, anchors))
+            keys = _keys(where, line.input_length, line.block_size, line.hash_ids)
+            request = Request(line.timestamp / 1000, line.input_length, max(line.output_length, 1), keys, anchors)
+            sessions[0].append(request)
         else:
             conversation = _check(where, record, _Conversation)
             units.setdefault(conversation.block_size, where)
-            sessions.append(list(_turns(where, conversation, conversation.block_size, 0)))
+            sessions.append(list(_turns(where, conversation, conversation.block_size, 0, count())))
     if len(units) > 1:
         raise WarmpodError(f"{list(units.values())[1]}: block_size differs from that of {records[0][0]}")
     sessions = [sorted(session, key=lambda request: request.at_s) for session in sessions if session]
     if not sessions:
         raise WarmpodError(f"{path} holds no requests")
-    return Trace(next(iter(units)), sessions, timed)
+    unit_tokens = next(iter(units))
+    if timed:
+        sessions = [_with_sessions(sessions[0])]
+    return Trace(unit_tokens, [_with_answers(session, unit_tokens) for session in sessions], timed)
 
 
 def _is_trace(file: Path) -> bool:
@@ -137,27 +158,67 @@ def _check(where: str, record: Any, kind: type[T]) -> T:
         raise WarmpodError(f"{where}: {error}") from error
 
 
-def _turns(where: str, parent: _Conversation | _Turn, unit: int, start_s: float) -> Iterator[Request]:
+def _turns(
+    where: str, parent: _Conversation | _Turn, unit: int, start_s: float, sessions: Iterator[int]
+) -> Iterator[Request]:
     anchors = (Anchor(parent.tool_tokens + parent.system_tokens, SYSTEM_END),)
+    session = next(sessions)
+    ids: list[int] = []
+    keys: list[int] = []
     for number, turn in enumerate(parent.requests or (), 1):
+        place = f"{where}, request {number}"
         if turn.requests is not None:
-            yield from _turns(f"{where}, request {number}", turn, unit, start_s + turn.t)
-        else:
-            yield _request(
-                f"{where}, request {number}", start_s + turn.t, turn.tokens, turn.out, unit, turn.hash_ids, anchors
-            )
+            yield from _turns(place, turn, unit, start_s + turn.t, sessions)
+            continue
+        known = keys[: len(ids)] if turn.hash_ids[: len(ids)] == ids else []  # most turns repeat the one before
+        keys = _keys(place, turn.tokens, unit, turn.hash_ids, known)
+        ids = turn.hash_ids
+        yield Request(start_s + turn.t, turn.tokens, max(turn.out, 1), keys, anchors, session, turn.api_time or 0)
 
 
-def _request(
-    where: str, at_s: float, tokens: int, answer_tokens: int, unit: int, ids: list[int], anchors: tuple[Anchor, ...]
-) -> Request:
+def _keys(where: str, tokens: int, unit: int, ids: list[int], known: Sequence[int] = ()) -> list[int]:
+    """They are chained here too, so that a key always names all before it. `known` are the first of them."""
     if not tokens:
         raise WarmpodError(f"{where}: it has no prompt tokens (`in`)")
-    if not tokens // unit - 1 <= len(ids) <= tokens // unit + 1:
+    units = tokens // unit
+    if not units - 1 <= len(ids) <= units + 1:
         raise WarmpodError(f"{where}: {len(ids)} hash_ids do not fit {tokens} tokens in blocks of {unit}")
-    key = 0  # chained here too, so that a key always names all before it
-    keys = [
-        key := hash((key, each)) & (1 << 62) - 1
-        for each in [*ids, zlib.crc32(where.encode(errors="replace"))][: tokens // unit]
-    ]
-    return Request(at_s, tokens, max(answer_tokens, 1), keys, anchors)
+    keys = list(known[:units])
+    key = keys[-1] if keys else 0
+    for each in [*ids, zlib.crc32(where.encode(errors="replace"))][len(keys) : units]:
+        key = hash((key, each)) & (1 << 62) - 1
+        keys.append(key)
+    return keys
+
+
+def _with_sessions(requests: list[Request]) -> list[Request]:
+    """A request belongs to the session of the longest earlier prompt that it goes on from."""
+    branches: dict[int, set[int]] = {key: set() for request in requests for key in request.keys[-2:]}
+    for request in requests:
+        for key, following in pairwise(request.keys):
+            if key in branches:
+                branches[key].add(following)
+    by_end: dict[int, int] = {}
+    labelled = []
+    for new_session, request in enumerate(requests):
+        session = next((by_end[key] for key in reversed(request.keys[1:]) if key in by_end), new_session)
+        for key in reversed(request.keys[-2:]):
+            if len(branches[key]) > MAX_BRANCHES:
+                break
+            by_end[key] = session
+        labelled.append(replace(request, session=session))
+    return labelled
+
+
+def _with_answers(requests: list[Request], unit: int) -> list[Request]:
+    """A next prompt holds the answer if it holds the whole prompt and is long enough."""
+    following: dict[int, Request] = {}
+    answered = []
+    for request in reversed(requests):
+        later = following.get(request.session)
+        following[request.session] = request
+        end_tokens = request.tokens + request.answer_tokens
+        if later and later.tokens >= end_tokens and shared_units(request.keys, later.keys) == len(request.keys):
+            request = replace(request, answer_keys=later.keys[len(request.keys) : end_tokens // unit])
+        answered.append(request)
+    return answered[::-1]

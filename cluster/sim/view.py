@@ -1,5 +1,7 @@
 """The planner's view of the modelled pods. Unlike a router's, it is always current."""
 
+from statistics import median
+
 from cluster.prefix.holders import Holders
 from cluster.protocol.pod_info import PodInfo, PoolInfo
 from cluster.routing.cost import USUAL_ANSWER_TOKENS, Speed
@@ -28,13 +30,23 @@ class SimulatedView:
         self._prefill_pods = {info.id for info in self._infos if info.role == "prefill"}
 
     def ready_pods(self) -> ReadyPods:
+        self.speed.step_s = median(engine.decode_step_s for engine in self._fleet.engines.values())
         return ReadyPods(self._infos, dict.fromkeys(self._fleet.engines, self.speed), self.load)
 
     def load(self, pod: str) -> PodLoad:
         engine = self._fleet.engines[pod]
         requests = engine.requests + self.reserved[pod]
         answer_tokens = requests if pod in self._prefill_pods else requests * USUAL_ANSWER_TOKENS
-        return PodLoad(requests, engine.queued_tokens, answer_tokens, engine.cache.free_tokens, engine.cache.full)
+        return PodLoad(
+            weight=requests,
+            queued_tokens=engine.queued_tokens,
+            answer_tokens=answer_tokens,
+            free_tokens=engine.free_tokens,
+            cache_full=engine.cache.full,
+            context_tokens=engine.context_tokens,
+            cold_tokens=engine.cold_tokens,
+            queued_restores_s=engine.queued_restores_s,
+        )
 
     def predicts(self, info: PodInfo) -> bool:
         return True

@@ -12,7 +12,7 @@ import pytest
 from tests.support.checks import decisive_prompts
 from tests.support.client import same_output, wait_for
 from tests.support.open_ports import check_every_port
-from tests.support.peered import HOST_ONLY, Peered, peer_restores
+from tests.support.peered import HOST_ONLY, Peered, ThroughTheAnswer, peer_restores
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 from tests.support.real import TAMPERING, real_cluster
@@ -39,7 +39,7 @@ def one_more(before, *names):
     return before | {name: before[name] + 1 for name in names}
 
 
-class TestGdn(Peered):
+class TestGdn(Peered, ThroughTheAnswer):
     pass
 
 

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from cluster.engine.connector import lookup, mover
-from cluster.pool import host, peer_reader, peers
+from cluster.pool import peer_reader, peers, table
 from cluster.pool.store.backends import FolderBackend
 from cluster.pool.transport import Read, TransportFault
 from cluster.prefix.keys import Prompt
@@ -32,6 +32,7 @@ def pod(monkeypatch):
 
     def start(groups=HYBRID, slots=1000, store=None, secret="secret", node="127.0.0.1", partial_hits=None, **settings):
         pool = PoolSettings(
+            **settings.pop("disk", {}),
             host_bytes=slots * SLOT_BYTES * settings.get("ranks", 1),
             store=store and str(store),
             partial_hits=partial_hits,
@@ -192,7 +193,7 @@ def test_slots_reused_in_mid_read_are_noticed_and_the_prompt_is_computed(pod, he
     for seed in range(4):
         a.run(Prompt(tokens(300, seed)))
     if not checked:
-        monkeypatch.setattr(host.HostMemory, "unchanged", lambda *args: True)
+        monkeypatch.setattr(table.TierTable, "unchanged", lambda *args: True)
     held_read.let_go()
     if not checked:
         with pytest.raises(AssertionError, match="wrong full page"):
@@ -335,7 +336,7 @@ def test_a_copy_that_a_peer_has_taken_leaves_first_unless_it_is_hot(pod, hot_tok
 @pytest.mark.parametrize("telling", [True, False])
 def test_two_pods_hold_a_working_set_of_1_6_times_one_pods_memory(pod, monkeypatch, telling):
     if not telling:
-        monkeypatch.setattr(host.HostMemory, "spare", lambda *args: None)
+        monkeypatch.setattr(table.TierTable, "spare", lambda *args: None)
     engines, rng = [pod([FULL], slots=100, blocks=8) for _ in range(2)], random.Random(0)
     index, prompts = Index(*engines), [Prompt(tokens(300, seed)) for seed in range(40)]
     order = [prompt for _ in range(5) for prompt in rng.sample(prompts, len(prompts))]

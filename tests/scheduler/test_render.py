@@ -17,9 +17,11 @@ from cluster.config.chat_parsers import REASONING_RULES, TOOL_RULES, find_parser
 from cluster.config.vllm_args import add_cache_defaults, parse_flags
 from cluster.prefix.layout import Scheme
 from cluster.protocol.pod_info import RenderSettings
-from cluster.router.tokenize.chat import probe_body
+from cluster.router.tokenize.anchors import Anchors
+from cluster.router.tokenize.chat import probe_body, shape_of
 from cluster.router.tokenize.dry_run import DryRun
 from cluster.router.tokenize.renderer import Renderer
+from cluster.routing.placement import CERTAIN
 from tests.support.fake import eventually
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
@@ -35,6 +37,60 @@ async def calls(tiny_model):
     flags = ["--enable-lora", "--lora-modules", "adapter=/adapter", "--served-model-name", "tiny"]
     dry_run = await DryRun.load(tiny_model("attention"), flags, ("generate",), 1000)
     return lambda path, **body: dry_run.calls(path, json.dumps({"model": "tiny"} | body).encode())
+
+
+MARKED = {"cache_control": {"type": "ephemeral"}}
+DOCUMENT = "A long document, which ends here."
+
+
+def text_parts(kind, mark):
+    return [{"type": kind, "text": DOCUMENT} | mark, {"type": kind, "text": "What does it say?"}]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"messages": [{"role": "user", "content": text_parts("text", MARKED)}]}),
+        ("/v1/messages", {"system": text_parts("text", MARKED), "messages": CHAT[1:]}),
+        ("/v1/chat/completions", {"messages": [{"role": "system", "content": text_parts("text", MARKED)}, CHAT[1]]}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": DOCUMENT} | MARKED, *CHAT[1:]]}),
+        (
+            "/v1/responses",
+            {
+                "input": [
+                    {
+                        "role": "user",
+                        "content": text_parts("input_text", {"prompt_cache_breakpoint": {"mode": "explicit"}}),
+                    }
+                ]
+            },
+        ),
+    ],
+)
+async def test_a_clients_breakpoint_is_a_place_for_a_checkpoint(tiny_model, path, body):
+    dry_run = await DryRun.load(tiny_model("attention"), ["--served-model-name", "tiny"], ("generate",), 1000)
+    body = {"model": "tiny", "max_tokens": 1} | body
+    [call] = await dry_run.calls(path, json.dumps(body).encode())
+    anchors = await dry_run.anchors.find(path, body, shape_of(body, 1000, None), call.prompt.tokens, None)
+    decode = AutoTokenizer.from_pretrained(tiny_model("attention")).decode
+    before = [decode(list(call.prompt.tokens[:position])) for position, chance in anchors if chance == CERTAIN]
+    assert any(DOCUMENT in text and "What" not in text and "Hello" not in text for text in before)
+
+
+async def test_an_agent_that_marks_the_end_of_each_turn_costs_no_further_rendering():
+    async def calls(path, raw, tenant):
+        rendered.append(raw)
+        return []
+
+    anchors, messages, rendered = Anchors(calls), [], []
+    system = [{"type": "text", "text": "Be brief."} | MARKED]
+    for turn in range(10):
+        messages += [{"role": "user", "content": [{"type": "text", "text": f"Turn {turn}"} | MARKED]}]
+        body = {"system": system, "messages": messages}
+        rendered.clear()
+        await anchors.find("/v1/messages", body, shape_of(body, 1000, None), [], None)
+        assert turn < 3 or rendered == []
+        messages += [{"role": "assistant", "content": "Yes."}]
 
 
 async def test_all_three_chat_apis_give_the_templates_tokens(calls, tiny_model):

@@ -46,7 +46,7 @@ def test_one_slow_step_does_not_change_the_measured_speed():
     speed, now = Speedometer(), 0
     for tokens, step_s in [(1000, 40), (1000, 0.5), (1000, 0.5), (1, 0.25), (1, 9), (1, 0.25)]:
         speed.begin_step(now := now + 100)
-        speed.end_step(now + step_s, tokens, requests=1)
+        speed.end_step(now + step_s, tokens, requests=1, count_work=lambda: 1000)
     assert speed.read() == (2000, 0.25)
 
 

@@ -70,6 +70,10 @@ commands:
 - warmpod simulate
 - warmpod simulate --bus-gbit-per-s
 - warmpod simulate --capacity
+- warmpod simulate --device-gbit-per-s
+- warmpod simulate --disk-gbit-per-s
+- warmpod simulate --disk-ratio
+- warmpod simulate --doubling-tokens
 - warmpod simulate --host-ratio
 - warmpod simulate --json
 - warmpod simulate --link-gbit-per-s
@@ -87,6 +91,7 @@ commands:
 - warmpod simulate --request-step-s
 - warmpod simulate --restore-speedup
 - warmpod simulate --seed
+- warmpod simulate --sessions
 - warmpod simulate --size
 - warmpod simulate --slots
 - warmpod simulate --split-tokens
@@ -94,6 +99,7 @@ commands:
 - warmpod simulate --step-tokens
 - warmpod simulate --store-gbit-per-s
 - warmpod simulate --tbt-goal-s
+- warmpod simulate --ttft-goal-s
 - warmpod simulate TRACE
 - warmpod status
 - warmpod status --json
@@ -148,6 +154,8 @@ config keys:
 - autoscaling.queue_s
 - autoscaling.up_after_s
 - device
+- disk_cache
+- disk_size
 - enable_partial_hash_hits
 - env
 - fleet
@@ -206,6 +214,8 @@ config keys:
 - model
 - models
 - models.device
+- models.disk_cache
+- models.disk_size
 - models.env
 - models.host_memory
 - models.image
@@ -215,6 +225,8 @@ config keys:
 - models.name
 - models.pod_groups
 - models.pod_groups.device
+- models.pod_groups.disk_cache
+- models.pod_groups.disk_size
 - models.pod_groups.env
 - models.pod_groups.host_memory
 - models.pod_groups.image
@@ -238,6 +250,8 @@ config keys:
 - placement
 - pod_groups
 - pod_groups.device
+- pod_groups.disk_cache
+- pod_groups.disk_size
 - pod_groups.env
 - pod_groups.host_memory
 - pod_groups.image
@@ -396,6 +410,7 @@ status fields:
 - pods.cache_groups.kind
 - pods.cache_groups.span_tokens
 - pods.cached_tokens
+- pods.cold_tokens
 - pods.computed
 - pods.computed.below_unit
 - pods.computed.evicted
@@ -433,17 +448,22 @@ status fields:
 - pods.pid
 - pods.pod
 - pods.pool
+- pods.pool.disk_budget_bytes
+- pods.pool.disk_used_bytes
 - pods.pool.enable_partial_hash_hits
 - pods.pool.host_budget_bytes
 - pods.pool.host_used_bytes
+- pods.pool.lacking_bytes
 - pods.pool.peer_space
 - pods.pool.restore_tokens_per_s
+- pods.pool.restore_tokens_per_s.disk
 - pods.pool.restore_tokens_per_s.host
 - pods.pool.restore_tokens_per_s.peer
 - pods.pool.restore_tokens_per_s.store
 - pods.pool.space
 - pods.pool_faults
 - pods.pool_faults.corrupt_entries
+- pods.pool_faults.disk_errors
 - pods.pool_faults.dropped_writes
 - pods.pool_faults.failed_restores
 - pods.pool_faults.missing_entries
@@ -533,6 +553,7 @@ status fields:
 - totals.peers.taken_over_bytes
 - totals.pool_faults
 - totals.pool_faults.corrupt_entries
+- totals.pool_faults.disk_errors
 - totals.pool_faults.dropped_writes
 - totals.pool_faults.failed_restores
 - totals.pool_faults.missing_entries

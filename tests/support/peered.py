@@ -3,7 +3,7 @@
 from itertools import islice
 
 from tests.support.checks import decisive_prompts
-from tests.support.client import Client, same_output
+from tests.support.client import Client, compared_tokens, same_output
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
 
@@ -12,6 +12,23 @@ HOST_ONLY = {"tier": "host", "pods": 2, "admin_key": "admin", "tenants": {"red":
 
 def peer_restores(cluster):
     return cluster.settle()["totals"]["peers"]["restores"]
+
+
+class ThroughTheAnswer:
+    def test_a_next_turn_of_920_tokens_hits_768_on_either_pod_with_a_cold_runs_output(self, cluster):
+        pods, compared = pod_ids(cluster), 0
+        for attempt in range(10):
+            asked = tokens(300, f"asked {attempt}")
+            first = cluster.complete(asked, pod=pods[0], max_tokens=600, ignore_eos=True, return_token_ids=True)
+            prompt = asked + first.body["choices"][0]["token_ids"] + tokens(20, attempt)
+            cold = cluster.cold(prompt)
+            there = cluster.greedy(prompt, pod=pods[1])
+            here = cluster.greedy(prompt[:769] + tokens(151, "here"), pod=pods[0])
+            assert here.predicted == here.cached >= 768 and there.predicted == there.cached >= 768
+            assert same_output(cold, there)
+            if (compared := len(compared_tokens(cold))) >= 3:
+                break
+        assert compared >= 3
 
 
 class Peered:

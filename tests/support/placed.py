@@ -42,6 +42,13 @@ class Placed:
         hits = [chat(cluster, system, message("user", seed, 2 * block), cache_salt=salt).cached for seed in range(2)]
         assert hits[0] == 0 and hits[1] > 3 * block + 200 - match
 
+    def test_a_clients_breakpoint_after_a_document_hits_from_the_second_question(self, cluster):
+        (block, match), mark = sizes(cluster), {"cache_control": {"type": "ephemeral"}}
+        document = {"type": "text", "text": message("user", "document", 3 * block + 200)["content"]} | mark
+        questions = [{"type": "text", "text": message("user", seed, 2 * block)["content"]} for seed in range(2)]
+        hits = [chat(cluster, {"role": "user", "content": [document, question]}).cached for question in questions]
+        assert hits[0] == 0 and hits[1] > 3 * block + 200 - match
+
     def test_a_branch_seen_on_another_pod_gets_a_checkpoint_and_output_is_unchanged(self, cluster):
         (block, _), (a, b) = sizes(cluster), pod_ids(cluster)
         [(prompt, cold)] = islice(decisive_prompts(cluster, 6 * block, "branch"), 1)

@@ -157,6 +157,7 @@ _TABLE: dict[str, list[Row]] = {
         (SCHEDULER, "_reserve_prefill_lookahead", (V30, V32, V35)),
         (SCHEDULER, "mamba_prefill_checkpoint_alignment"),
         (f"{GROUP_MANAGERS}:MambaManager", "num_speculative_blocks"),
+        (f"{GROUP_MANAGERS}:MambaManager", "keep_decode_resume_state", (V35, V36)),
         (f"{GROUP_MANAGERS}:MambaManager", "_select_prefill_checkpoint", (V36,)),
         ("vllm.v1.request:RequestStatus", "RUNNING"),
         (REQUEST, "status"),
@@ -179,6 +180,8 @@ _TABLE: dict[str, list[Row]] = {
     "prediction": [
         (SCHEDULER, "kv_cache_manager cache_config block_size hash_block_size kv_event_publisher connector"),
         (SCHEDULER, "num_hash_lookahead_tokens", (V35, V36)),
+        (STEP, "scheduled_cached_reqs"),
+        ("vllm.v1.core.sched.output:CachedRequestData", "req_ids num_computed_tokens"),
         (SCHEDULER, "prefix_replay_tokens", (V32, V35, V36)),
         (CACHE_MANAGER, "coordinator block_pool enable_caching kv_cache_config take_events"),
         (COORDINATORS, "eagle_proof_margin", (V32,)),
@@ -237,7 +240,7 @@ _TABLE: dict[str, list[Row]] = {
     "pool": [
         (SCHEDULER, "recompute_kv_load_failures defer_block_free"),
         ("vllm.config:VllmConfig", "max_concurrent_batches"),
-        ("vllm.config:ParallelConfig", "node_rank_within_dp"),
+        ("vllm.config:ParallelConfig", "node_rank_within_dp nnodes_within_dp"),
         ("vllm.config:KVTransferConfig", "is_kv_producer"),
         (CONNECTORS, "KVConnectorMetadata KVConnectorTransferResults"),
         (f"{CONNECTORS}:KVConnectorWorkerMetadata", "aggregate"),

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from cluster.pool.guard import Guard, StoreFault
-from cluster.pool.host import HostMemory
 from cluster.pool.peers import Found
 from cluster.pool.store.backends import Backend
 from cluster.pool.store.names import Piece, entry_name
+from cluster.pool.table import TierTable
 from cluster.prefix.hit import longest_hits
 from cluster.prefix.layout import Layout, floor_to
 
@@ -34,10 +34,12 @@ class RestorePlan:
 
 
 class Lookup:
-    def __init__(self, layout: Layout, space: str, host: HostMemory, backend: Backend | None, ranks: int) -> None:
+    def __init__(
+        self, layout: Layout, space: str, tables: list[TierTable], backend: Backend | None, ranks: int
+    ) -> None:
         self.layout = layout
         self.space = space
-        self.host = host
+        self.tables = tables  # of the pod's own tiers
         self.backend = backend
         self.ranks = ranks
         self.guard = Guard(2)
@@ -80,7 +82,8 @@ class _GroupEntries:
         entry = self.found[position]
         if entry is None:
             return default
-        self._lookup.host.find([entry])  # so that it stays until the restore
+        for table in self._lookup.tables:
+            table.find([entry])  # so that it stays until the restore
         return 1
 
     def _batch_around(self, position: int) -> range:
@@ -103,9 +106,11 @@ class _GroupEntries:
         lookup = self._lookup
         unit = self._lookup.layout.scheme.unit_tokens
         entries = {at: entry_name(lookup.space, self._group, self._hashes[at // unit - 1]) for at in positions}
-        unknown = {at: entry for at, entry in entries.items() if entry not in lookup.host.entries}
+        unknown = entries
+        for table in lookup.tables:
+            unknown = {at: entry for at, entry in unknown.items() if entry not in table.entries}
         for peer in self._plan.peers:
-            unknown = {at: entry for at, entry in unknown.items() if entry not in peer.slots}
+            unknown = {at: entry for at, entry in unknown.items() if not (entry in peer.slots or entry in peer.on_disk)}
         stored = self._stored(list(unknown.values()))
         self.found |= entries | {at: None for at, there in zip(unknown, stored, strict=True) if not there}
 

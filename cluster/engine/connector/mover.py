@@ -5,13 +5,15 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
 from typing import Any
 
 from cluster.engine.connector.work import Outcome, PinProblem, RankMemory, Work
 from cluster.pool import pieces
-from cluster.pool.loader import LoadAttempt, Loader
-from cluster.pool.moves import Copy, Tier
+from cluster.pool.loader import LoadAttempt, Loader, PieceSources
+from cluster.pool.moves import Copy, DiskWork, Tier
 from cluster.pool.pages import Pages
+from cluster.pool.peer_disk import PeerDisk
 from cluster.pool.peer_reader import PeerReader
 from cluster.pool.peers import PeerClient
 from cluster.pool.slab import Slab
@@ -22,8 +24,9 @@ from cluster.pool.views import GroupViews, describe_pages
 from cluster.protocol.reports import PoolSettings
 
 # Each tier has its own, so that a slow store or peer never delays a restore from a faster tier.
-LOAD_THREADS: dict[Tier, int] = {"host": 2, "peer": 4, "store": 2}
+LOAD_THREADS: dict[Tier, int] = {"host": 2, "disk": 2, "peer": 4, "store": 2}
 BATCH_BYTES = 32 << 20  # read from a peer or the store, then copied to the device while the next is on its way
+MAX_PEER_DISKS = 32  # each has threads and connections of its own
 PROGRESS_EVERY_S = 0.05  # how often the evictor hears of a list of writes that has not ended
 
 log = logging.getLogger(__name__)
@@ -49,6 +52,8 @@ class Mover:
         areas = LOAD_THREADS["peer"] if settings.peer_host else 0
         if settings.store:
             areas += LOAD_THREADS["store"]
+        if settings.disk_folder:
+            areas += LOAD_THREADS["disk"]
         staging = [range(slots + area * batch_slots, slots + (area + 1) * batch_slots) for area in range(areas)]
         slab_bytes = max(slots + areas * batch_slots, 1) * slot_bytes
         slab = Slab(slab_bytes, _device_of(kv_caches), PinProblem(settings.folder).write)
@@ -73,10 +78,22 @@ class Mover:
         self._held: dict[str, Copy] = {}
         backend = open_backend(settings.store) if settings.store else None
         self._pieces = pieces.Pieces(backend, self._pages, self._held, rank, ranks) if backend else None
-        self._loader = Loader(self._pages, reader, self._pieces, staging)
+
+        @cache
+        def disk(folder: str) -> pieces.Pieces:
+            return pieces.Pieces(open_backend(folder), self._pages, self._held, rank, ranks, pieces.DISK)
+
+        @lru_cache(MAX_PEER_DISKS)
+        def peer_disk(address: str) -> pieces.PieceReader:
+            get = PeerDisk(settings.peer_key, address).get
+            return pieces.PieceReader(get, self._pages, rank, ranks, pieces.PEER_DISK)
+
+        self._disk = disk
+        self._loader = Loader(self._pages, reader, PieceSources(self._pieces, disk, peer_disk), staging)
         # Apart, so that a slow store never holds device blocks, and a queue of writes never delays a restore.
         self._saving = ThreadPoolExecutor(1, "warmpod-save")
         self._writing = ThreadPoolExecutor(1, "warmpod-write")
+        self._writing_to_disk = ThreadPoolExecutor(1, "warmpod-write-disk")
         self._loading = {tier: ThreadPoolExecutor(n, f"warmpod-load-{tier}") for tier, n in LOAD_THREADS.items()}
         self._lock = threading.Lock()
         self._outcome = Outcome()
@@ -99,7 +116,7 @@ class Mover:
             self._loading[load.tier].submit(self._load, LoadAttempt(load, fence))
 
     def start_saves(self, work: Work) -> None:
-        if work.saves or work.writes:
+        if work.saves or work.writes or work.disk:
             self._saving.submit(self._save, work, self._pages.fence())
 
     def take_restored(self) -> dict[str, bool]:
@@ -139,6 +156,16 @@ class Mover:
                 self._outcome.saved.append((work.number, succeeded))
         for entries in work.writes:
             self._writing.submit(self._write, entries, time.monotonic() + (work.write_s or pieces.WRITE_S))
+        if work.disk:
+            self._writing_to_disk.submit(self._write_to_disk, work.number, work.disk, time.monotonic() + pieces.WRITE_S)
+
+    def _write_to_disk(self, number: int, work: DiskWork, deadline: float) -> None:
+        disk = self._disk(work.folder)
+        disk.delete(work.drops)
+        written = disk.write(work.writes, deadline)
+        disk.take_progress()  # only a store's evictor needs it
+        with self._lock:
+            self._outcome.on_disk.append((number, written))
 
     def _write(self, entries: list[str], deadline: float) -> None:
         assert self._pieces

@@ -47,7 +47,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def open_scratch_tiers(self, layout: Layout) -> Tiers:
         """For the self-test: host memory alone, under a table that no store and no other pod hears of."""
-        alone = replace(self._settings, store=None, peer_host="")
+        alone = replace(self._settings, store=None, peer_host="", disk_folder="")
         return Tiers(alone, self._vllm_config, self._kv_cache_manager, layout)
 
     def use_tiers(self, tiers: Tiers) -> None:

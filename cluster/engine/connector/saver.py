@@ -1,4 +1,4 @@
-"""The connector's scheduler side for writing: what goes to host memory and the store, and which copies become spare."""
+"""The connector's scheduler side for writing: what goes to each tier, and which copies become spare."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cluster.engine.connector.work import Outcome, Work
-from cluster.pool.host import HostMemory
+from cluster.pool.disk import Disk
 from cluster.pool.moves import Copy
 from cluster.pool.peer_port import in_background
 from cluster.pool.peers import PeerClient
 from cluster.pool.store.names import entry_name, with_owner
+from cluster.pool.table import TierTable
 from cluster.prefix.layout import Layout, floor_to
-from cluster.routing.placement import entries_of
+from cluster.routing.placement import entries_of, resumes_after_answers
 
 
 @dataclass
@@ -51,7 +52,8 @@ class Saver:
         layout: Layout,
         space: str,
         manager: Any,
-        host: HostMemory,
+        host: TierTable,
+        disk: Disk | None,
         peers: PeerClient | None,
         ranks: int,
         has_store: bool,
@@ -63,10 +65,12 @@ class Saver:
         self._space = space
         self._manager = manager
         self._host = host
+        self._disk = disk
         self._peers = peers
         self._ranks = ranks
         self._has_store = has_store
         self._paths: dict[str, _Path] = {}
+        self._answered: list[tuple[Any, _Path]] = []  # requests that have ended, with a state in their answer
         self._next = _RunningSave()
         self._flights: dict[int, _RunningSave] = {}
         self._hand_over_s: float | None = None
@@ -78,7 +82,7 @@ class Saver:
 
     @property
     def busy(self) -> bool:
-        unsent = self._next.copies or self._next.paths or self._next.ended_legs
+        unsent = self._next.copies or self._next.paths or self._next.ended_legs or self._answered
         return bool(unsent or self._flights or self._unanswered_writes or self._hand_over_s)
 
     def send(self, work: Work) -> None:
@@ -99,6 +103,8 @@ class Saver:
             last.pinned += flight.pinned
         else:
             self._land(flight)
+        if self._disk:
+            work.disk = self._disk.plan(work.number, [path.entries for path in flight.paths], self._host)
         if self._has_store:
             work.writes = [path.entries for path in flight.paths]
             if self._hand_over_s and self._host.entries:
@@ -112,6 +118,7 @@ class Saver:
 
     def note_step(self, request: Any, computed_tokens: int, states: list[tuple[int, int, int]]) -> None:
         """`states` are the Mamba states that vLLM offers: (engine group, block id, position)."""
+        states = [state for state in states if state[2] <= request.num_prompt_tokens]  # see `note_answers`
         if request.num_computed_tokens >= request.num_prompt_tokens and not states:
             return  # decoding
         path = self._path(request)
@@ -129,6 +136,8 @@ class Saver:
         path.superseded = self._checkpoint_entries(request, request.warmpod_superseded)
         self.superseded += path.superseded
         self._host.spare(path.superseded)
+        if self._disk:
+            self._disk.table.spare(path.superseded)
 
     def _checkpoint_entries(self, request: Any, positions: Iterable[int]) -> dict[str, int]:
         return {
@@ -153,11 +162,42 @@ class Saver:
         if request.warmpod_scheduler_hints.for_decode_pod:
             self._ahead.pop(request.request_id, None)
             self._next.ended_legs.append(request.request_id)
-        if path := self._paths.pop(request.request_id, None):
-            # The next turn holds the answer too, but only full attention can resume after it.
-            if all(group.kind == "full" for group in self._layout.groups):
-                self._note_blocks(request, path, request.num_computed_tokens)
+        path = self._paths.pop(request.request_id, None)
+        if path is None:
+            return
+        if resumes_after_answers(self._layout):  # the next turn holds the answer too
+            self._note_blocks(request, path, request.num_computed_tokens)
+        if self._answer_edges(request):
+            self._answered.append((request, path))
+        else:
             self._share(request, path)
+
+    def note_answers(self) -> None:
+        """Call it before a step is planned. vLLM lists an answer's last state only once the request has been freed."""
+        for request, path in self._answered:
+            for edge in self._answer_edges(request):
+                if self._note_cached_states(request, path, edge):
+                    break
+            self._share(request, path)
+        self._answered.clear()
+
+    def _answer_edges(self, request: Any) -> range:
+        """The last two, since the steps that were in flight at its end may have run past one."""
+        layout = self._layout
+        if not (resumes_after_answers(layout) and any(group.kind == "mamba" for group in layout.groups)):
+            return range(0)
+        last_edge = floor_to(len(request.block_hashes) * layout.scheme.unit_tokens, layout.block_tokens)
+        return range(last_edge, request.num_prompt_tokens, -layout.block_tokens)[:2]
+
+    def _note_cached_states(self, request: Any, path: _Path, position: int) -> bool:
+        block_hash = request.block_hashes[position // self._layout.scheme.unit_tokens - 1]
+        for index, group in enumerate(self._layout.groups):
+            if group.kind == "mamba":
+                blocks = self._manager.block_pool.get_cached_block(block_hash, group.engine_groups)
+                if not blocks:
+                    return False
+                self._note(request, path, index, position, blocks)
+        return True
 
     def _path(self, request: Any) -> _Path:
         return self._paths.setdefault(request.request_id, _Path([0] * len(self._layout.groups)))

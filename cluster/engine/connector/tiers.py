@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter, defaultdict
 from concurrent.futures import Future
+from functools import partial
 from itertools import count, groupby
 from typing import Any
 
@@ -18,12 +19,14 @@ from cluster.engine.connector.weights import UnknownWeights
 from cluster.engine.connector.work import Outcome, PinProblem, RankMemory, Work
 from cluster.engine.speed import RecentSpeed
 from cluster.errors import Unsupported
-from cluster.pool.host import HostMemory
+from cluster.pool.disk import Disk
 from cluster.pool.loads import Loads
 from cluster.pool.moves import Tier
+from cluster.pool.peer_disk import serve_disk
 from cluster.pool.peers import Offer, Offered, PeerClient, PeerServer
 from cluster.pool.store.backends import open_backend
 from cluster.pool.store.names import group_and_key, is_purged, peer_space_of
+from cluster.pool.table import TierTable
 from cluster.prefix.layout import Layout, partial_hits_by_default, whole_blocks_only
 from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.pod_info import PoolInfo
@@ -47,13 +50,19 @@ class Tiers:
             raise Unsupported("not all of its workers have set up host memory") from error
         self.problems: list[str] = []
         self._pin_problem = PinProblem(settings.folder)
-        self._host = HostMemory(min(memory.slots for memory in memories))
+        self._host = TierTable(min(memory.slots for memory in memories))
         self._slot_bytes = sum(memory.slot_bytes for memory in memories)
 
         shared_space = self._identify(settings, vllm_config, groups, layout, memories)
         space = shared_space or secrets.token_hex(16)
         store = settings.store if shared_space else None
         self._server = self._listen(settings, space, layout, memories) if shared_space and settings.peer_host else None
+        self._disk = self._open_disk(settings, vllm_config, space, layout) if shared_space else None
+        self._tables = {"host": self._host}  # by the medium of their events
+        if self._disk:
+            self._tables["disk"] = self._disk.table
+        if self._disk and self._server:
+            self._server.share_disk(self._disk.table, partial(serve_disk, self._disk))
         peers = PeerClient(settings.peer_key) if self._server else None
         partial_hits = partial_hits_by_default(layout) if settings.partial_hits is None else settings.partial_hits
         wire_formats = {memory.transport for memory in memories}
@@ -61,36 +70,57 @@ class Tiers:
             space=space if store else None,
             partial_hits=partial_hits,
             host_bytes=settings.host_bytes,
+            disk_bytes=settings.disk_bytes if self._disk else 0,
             peer_space=peer_space_of(space, wire_formats) if self._server else None,
             peer_address=self._server.address if self._server else "",
         )
 
         self._layout = layout if partial_hits else whole_blocks_only(layout)
         self._counts: Counter[str] = Counter()
-        self._loads = Loads(self._host, self._layout, ranks, bool(store), self._counts)
-        self.saver = Saver(self._layout, space, manager, self._host, peers, ranks, has_store=bool(store))
-        lookup = Lookup(self._layout, space, self._host, open_backend(store) if store else None, ranks)
+        self._loads = Loads(self._host, self._disk, self._layout, ranks, bool(store), self._counts)
+        self.saver = Saver(self._layout, space, manager, self._host, self._disk, peers, ranks, has_store=bool(store))
+        lookup = Lookup(self._layout, space, list(self._tables.values()), open_backend(store) if store else None, ranks)
         self.restorer = Restorer(lookup, self._loads, peers, self._counts)
         self._requests: dict[str, Any] = {}
         self._cached_limits = CachedTokenLimits()
         self._numbers = count()
         self._news = StoreNews()
         self._purges = Purges({})
-        self._purged: set[str] = set()  # entries that are still in host memory
+        self._purged: set[str] = set()  # entries that a tier still holds
         self._speeds: defaultdict[Tier, RecentSpeed] = defaultdict(RecentSpeed)
 
     def _identify(
         self, settings: PoolSettings, vllm_config: Any, groups: list[Any], layout: Layout, memories: list[RankMemory]
     ) -> str | None:
         """The pod's space, if it has anyone to share with."""
-        if not (settings.store or settings.peer_host):
+        if not (settings.store or settings.peer_host or settings.disk_folder):
             return None
         try:
             return space_of(vllm_config, groups, layout, settings, [memory.pages for memory in memories])
         except (UnknownWeights, OSError) as reason:
             lost = "does not use the shared store" if settings.store else "shares no cache with other pods"
+            if settings.disk_folder:
+                lost += " and has no disk cache"
             self.problems.append(f"{lost}, since its weights cannot be identified: {reason}")
             return None
+
+    def _open_disk(self, settings: PoolSettings, vllm_config: Any, space: str, layout: Layout) -> Disk | None:
+        parallel = vllm_config.parallel_config
+        if not settings.disk_folder:
+            return None
+        if parallel.nnodes_within_dp > 1:
+            self.problems.append("has no disk cache, since its ranks are on several nodes")
+            return None
+        try:
+            return Disk(settings.disk_folder, settings.disk_bytes, self._slot_bytes, space, layout, parallel.world_size)
+        except OSError as error:
+            self.problems.append(f"has no disk cache, since its folder cannot be used: {error}")
+            return None
+
+    def announce(self) -> None:
+        """For an index that starts from nothing."""
+        if self._disk:
+            self._disk.announce()
 
     def _listen(
         self, settings: PoolSettings, space: str, layout: Layout, memories: list[RankMemory]
@@ -112,7 +142,7 @@ class Tiers:
 
     @property
     def busy(self) -> bool:
-        return self.saver.busy or self._loads.taking_over
+        return self.saver.busy or self._loads.taking_over or bool(self._disk and self._disk.busy)
 
     def add(self, request: Any) -> None:
         text = (request.trace_headers or {}).get(SCHEDULER_HINTS)
@@ -153,6 +183,10 @@ class Tiers:
         for written in outcome.written:
             self._news.used += written.used
             self._counts.update(written.faults)
+        for number, written in outcome.on_disk:
+            assert self._disk
+            self._disk.receive(number, (name.rpartition("-")[0] for name, _ in written.used))
+            self._counts.update(written.faults)
         for tier, tokens_per_s in self._loads.speeds:
             self._speeds[tier].add(tokens_per_s)
         self._loads.speeds.clear()
@@ -178,26 +212,33 @@ class Tiers:
     def purge(self, purges: Purges) -> None:
         """The entries go with the next report."""
         self._purges = purges
-        self._purged = {name for name in self._host.entries if is_purged(name, purges)}
+        self._purged = {name for table in self._tables.values() for name in table.entries if is_purged(name, purges)}
+        if self._disk:
+            self._disk.purge_unclaimed_folders(purges)
 
     def _discard_purged(self) -> None:
         """Requests that began before the purge still bring some in."""
-        arrived = (name for action, name in self._host.changes if action == "store")
+        tables = self._tables.values()
+        arrived = (name for table in tables for action, name in table.changes if action == "store")
         self._purged.update(name for name in arrived if is_purged(name, self._purges))
-        self._purged = {name for name in self._purged if not self._host.discard(name)}
+        self._purged = {name for name in self._purged for table in tables if not table.discard(name)}
 
     def close(self) -> None:
         if self._server:
             self._server.close()
+        if self._disk:
+            self._disk.close()
 
     def has_news(self, was_storing: bool) -> bool:
-        news = self._host.changes or self._news.used or self._news.lost or any(self._counts.values())
+        changed = any(table.changes for table in self._tables.values())
+        news = changed or self._news.used or self._news.lost or any(self._counts.values())
         return bool(news or self.saver.saved_legs or self._purged) or self.busy != was_storing
 
     def fill(self, report: Report) -> None:
         if self._purges.latest_ms:
             self._discard_purged()
-        report.events += self._take_events()
+        for medium, table in self._tables.items():
+            report.events += self._take_events(table, medium)
         report.counts |= +self._counts
         self._counts.clear()
         if problem := self._pin_problem.read():
@@ -211,6 +252,10 @@ class Tiers:
         load.storing = self.busy
         load.host_bytes = self._host.used_slots * self._slot_bytes
         load.host_tokens_per_s = self._speeds["host"].read()
+        load.disk_bytes = self._disk.used_bytes if self._disk else 0
+        last_tier = self._disk.table if self._disk else self._host
+        load.lacking_bytes = last_tier.shortfall.slots * self._slot_bytes
+        load.disk_tokens_per_s = self._speeds["disk"].read()
         load.peer_tokens_per_s = self._speeds["peer"].read()
         load.store_tokens_per_s = self._speeds["store"].read()
 
@@ -223,11 +268,11 @@ class Tiers:
         self.saver.saved_legs.clear()
         return legs
 
-    def _take_events(self) -> list[Event]:
-        changes = [(action, *group_and_key(entry)) for action, entry in self._host.changes]
-        self._host.changes.clear()
+    def _take_events(self, table: TierTable, medium: str) -> list[Event]:
+        changes = [(action, *group_and_key(entry)) for action, entry in table.changes]
+        table.changes.clear()
         events = []
         for (action, group), run in groupby(changes, lambda change: change[:2]):
             keys = [key for _, _, key in run]
-            events += [Event(action, each, keys, "host") for each in self._layout.groups[group].engine_groups]
+            events += [Event(action, each, keys, medium) for each in self._layout.groups[group].engine_groups]
         return events

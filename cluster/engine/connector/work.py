@@ -9,7 +9,7 @@ from typing import Self
 from msgspec import Struct, msgpack
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
-from cluster.pool.moves import Copy, Load, Loaded, Written
+from cluster.pool.moves import Copy, DiskWork, Load, Loaded, Written
 from cluster.protocol.reports import PIN_PROBLEM_FILE, RANK_FILE, write_whole
 
 log = logging.getLogger(__name__)
@@ -23,15 +23,20 @@ class Work(KVConnectorMetadata):  # type: ignore[misc]
     saves: list[Copy] = field(default_factory=list)  # from the device to host memory
     writes: list[list[str]] = field(default_factory=list)  # to the store if it lacks them, the most useful first
     write_s: float | None = None  # time allowed for them, when that is not the usual
+    disk: DiskWork | None = None
 
 
 @dataclass
 class Outcome(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """Each rank answers each work's saves once and each list of writes once. It ends each load, then releases it."""
+    """Each rank answers each work's saves, its disk's part and each list of writes once.
+
+    It ends each load, then releases it.
+    """
 
     saved: list[tuple[int, bool]] = field(default_factory=list)  # a work's number, and whether its saves succeeded
     stored: list[tuple[str, int]] = field(default_factory=list)  # pieces, before the end of their list of writes
     written: list[Written] = field(default_factory=list)
+    on_disk: list[tuple[int, Written]] = field(default_factory=list)  # by the number of the work
     loaded: list[Loaded] = field(default_factory=list)
     released: list[int] = field(default_factory=list)  # loads that can no longer write to their slots
 

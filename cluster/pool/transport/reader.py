@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xxhash import xxh3_64
 
 from cluster.pool.connections import IdleConnections
-from cluster.pool.peers import attach
+from cluster.pool.peers import Attach, attach
 from cluster.pool.slab import Slab
 from cluster.pool.transport.link import MAX_SILENCE_S, Fetch, Link, Span, Welcome, pieces_of
 from cluster.pool.transport.rdma import Rdma
@@ -149,7 +149,7 @@ class SlabReader:
 
     def _connect(self, address: str) -> _Connection:
         try:
-            return _Connection(address, Link(attach(self._key, address, self._rank)))
+            return _Connection(address, Link(attach(self._key, address, Attach(self._rank))))
         except (OSError, ValueError) as error:
             raise TransportFault(f"Cannot reach the source at {address}: {error!r}") from error
 

@@ -8,6 +8,7 @@ from msgspec import json
 
 from cluster.prefix.keys import Call
 from cluster.prefix.recent import Recent
+from cluster.router.tokenize.breakpoints import STAND_IN, Breakpoint, find_breakpoints, leaving_at
 from cluster.router.tokenize.chat import Shape, shared_start
 from cluster.router.tokenize.shared_cache import SharedCache
 from cluster.routing.placement import CERTAIN, SYSTEM_END, Anchor
@@ -21,7 +22,7 @@ WEIGHT_TURNS = 2
 MIN_CHANCE = 0.15
 TRIALS = 3  # for a template that has kept an application's history so far
 TRIAL_EVERY = 50
-STAND_IN = "\N{SNOWMAN}"
+MAX_BREAKPOINTS = 4  # of a request, as in Anthropic's API
 
 
 @dataclass
@@ -39,21 +40,29 @@ class Anchors:
         self._calls = calls
         self._applications: SharedCache[tuple[str, int], _Application] = SharedCache(MAX_APPLICATIONS)
         self._divergences: SharedCache[int, int] = SharedCache(MAX_CHATS)
+        self._breakpoints: SharedCache[int, int] = SharedCache(MAX_CHATS)
         self._whole = Recent(MAX_CHATS)
         self._but_last = Recent(MAX_CHATS)
 
     async def find(
         self, path: str, body: dict[str, Any], shape: Shape, tokens: Sequence[int], tenant: str | None
     ) -> list[Anchor]:
+        async def shared_with_body(other: dict[str, Any]) -> int:
+            calls = await self._calls(path, json.encode(other), tenant)
+            return shared_start(tokens, calls[0].prompt.tokens) if calls else 0
+
         async def shared_with(kept: int, *roles: str) -> int:
             messages = shape.messages[:kept] + [{"role": role, "content": STAND_IN} for role in roles]
-            calls = await self._calls(path, json.encode(body | {shape.field: messages}), tenant)
-            return shared_start(tokens, calls[0].prompt.tokens) if calls else 0
+            return await shared_with_body(body | {shape.field: messages})
 
         if (application := self._applications.get((path, shape.chain[0]))) is None:
             application = _Application(await shared_with(shape.leading, "user"))
             self._applications[path, shape.chain[0]] = application
         anchors = [Anchor(application.system_tokens, SYSTEM_END)]
+        for name, breakpoint in self._new_places(path, body, shape).items():
+            if (position := self._breakpoints.get(name)) is None:
+                position = self._breakpoints[name] = await shared_with_body(leaving_at(body, shape, breakpoint))
+            anchors.append(Anchor(position, CERTAIN))
         before, last = [None, *(message.get("role") for message in shape.messages[-2:])][-2:]
         chance = self._rewrite_chance(application, shape, last in ("user", "system", "developer") and before == "user")
         if chance >= MIN_CHANCE and len(shape.chain) > 2:
@@ -73,6 +82,17 @@ class Anchors:
         if divergence := self._divergences.get(asked):  # less one, as for the checkpoint of a prompt that ended there
             anchors.append(Anchor(divergence - 1, CERTAIN))
         return anchors
+
+    def _new_places(self, path: str, body: dict[str, Any], shape: Shape) -> dict[int, Breakpoint]:
+        """An agent marks the end of each turn. That has a checkpoint anyway, and finding it would render the chat."""
+        places = {}
+        for breakpoint in find_breakpoints(body, shape):
+            in_chain = 0 if breakpoint.message is None else max(breakpoint.message + 1 - shape.leading, 0)
+            up_to_here = shape.chain[in_chain]
+            ended_a_turn = in_chain and (in_chain == len(shape.chain) - 1 or up_to_here in self._whole)
+            if not (breakpoint.ends_message and ended_a_turn):
+                places[hash((path, up_to_here, breakpoint))] = breakpoint
+        return dict(list(places.items())[-MAX_BREAKPOINTS:])
 
     def _rewrite_chance(self, application: _Application, shape: Shape, is_note: bool) -> float:
         """The last earlier chat that this one goes on from was either kept whole, or lost its last message."""

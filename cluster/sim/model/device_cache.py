@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from cluster.prefix.hit import Masks, longest_hits
 from cluster.prefix.layout import Layout, floor_to
+from cluster.routing.expect import shared_units
 from cluster.routing.order import Prefill
 from cluster.routing.placement import own_checkpoints
 from cluster.routing.sources import Copies
 from cluster.sim.model.block_pool import BlockPool, Page
 from cluster.sim.model.pod_memory import PodMemory
-from cluster.sim.setup import ATTENTION, MAMBA
+from cluster.sim.setup import ATTENTION, MAMBA, Setup
 
-_answer_keys = count(-1, -1)  # no prompt in a trace holds an answer's own keys
+COMPARED_RUNS = 8
+_answer_keys = count(-1, -1)  # for answers that no later prompt holds
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +23,7 @@ class Run:
     """A request on an engine."""
 
     prefill: Prefill
-    keys: Sequence[int]
+    keys: Sequence[int]  # of the prompt, and of the answer as far as they are known
     answer_tokens: int
     restore: bool = True
     superseded: Sequence[int] = ()
@@ -30,7 +32,9 @@ class Run:
     ticket: str = ""  # until its first prefill has ended
     hit_tokens: int | None = None  # fixed at its first admission
     restored_tokens: int = 0
+    expected_restore_s: float = 0
     first_token_s: float | None = None
+    ended_s: float | None = None
     preempted_s: float | None = None  # when its answer last stopped for lack of pages
     starved: int = 0  # how often it was preempted while it ran alone, since restores held the pages
     decode_leg: "Run | None" = None  # of a split request, whose prefill leg this is
@@ -41,6 +45,10 @@ class Run:
     states: dict[int, list[Page]] = field(default_factory=dict)  # by block, a page for each Mamba group
     made: list[int] = field(default_factory=list)  # the positions of the checkpoints that it has left
     copy: str = ""  # its last page is a `hit` inside a block, or holds a state that it `made`, and must be copied
+
+    @property
+    def context_tokens(self) -> int:
+        return self.prefill.tokens + self.answer_tokens // 2
 
 
 class Cache:
@@ -157,11 +165,10 @@ class Cache:
         tokens = run.prefill.tokens
         for place in range(run.listed_pages, end // block):
             pages.unlist(run.attention[place])
-            at = (place + 1) * block
-            pages.list(
-                run.attention[place], self._key(run, at) if at <= len(run.keys) * self._unit else next(_answer_keys)
-            )
+            pages.list(run.attention[place], self._key(run, (place + 1) * block))
         run.listed_pages = end // block
+        if end > tokens and end % block == 0:
+            self._list_answer(run)
         edge, tail = own_checkpoints(self.layout, tokens)
         for at in (tail, *reversed(run.prefill.checkpoints)):
             if at % block and at <= end:
@@ -171,6 +178,24 @@ class Cache:
                 pages.list(page, self._key(run, end))
             run.made.append(end)
             run.copy = "made" if end % block else ""
+
+    def _list_answer(self, run: Run) -> None:
+        """The checkpoint at the edge before leaves first, if it is the answer's too."""
+        end = run.done_tokens
+        key = self._key(run, end)
+        for page in run.states[(end - 1) // self._block]:
+            self.pages.list(page, key)
+        if end - self._block > run.prefill.tokens:
+            self.reorder(run, [end - self._block], last=False)
+
+    def save_answer(self, run: Run, now_s: float) -> None:
+        edge = floor_to(run.done_tokens, self._block)
+        if self._pool and edge > run.prefill.tokens:
+            places = range(edge, floor_to(run.prefill.tokens, self._block), -self._block)
+            path = [((ATTENTION, self._key(run, at)), True) for at in places]
+            if self._mamba:
+                path.insert(0, ((MAMBA, self._key(run, edge)), True))
+            self._pool.save(path, now_s)
 
     def save(self, run: Run, now_s: float) -> None:
         """A prefill has ended."""
@@ -186,7 +211,7 @@ class Cache:
         places.sort(reverse=True)
         self._pool.save([((group, self._key(run, at)), made) for at, group, made in places], now_s)
         superseded = run.superseded if run.prefill.placing else ()
-        self._pool.host.mark_spare((MAMBA, self._key(run, at)) for at in superseded)
+        self._pool.mark_spare([(MAMBA, self._key(run, at)) for at in superseded])
         if run.copies and run.copies.holders:
             hot_tokens, holders = run.copies
             cool = [(group, self._key(run, at)) for at, group, _ in places if at > hot_tokens]
@@ -203,8 +228,10 @@ class Cache:
         run.done_tokens = 0
 
     def reorder(self, run: Run, positions: Iterable[int], last: bool) -> None:
-        found = (self.pages.find(group, self._key(run, at)) for at in positions if at for group in self._mamba)
-        self.pages.reorder(found, last)
+        for position in filter(None, positions):
+            found = [self.pages.find(group, self._key(run, position)) for group in self._mamba]
+            if all(found):
+                self.pages.reorder(found, last)
 
     def _copy(self, table: Sequence[Page], place: int, reason: str) -> None:
         source = table[place]
@@ -220,7 +247,8 @@ class Cache:
             self._copied.append(copy)
 
     def _key(self, run: Run, position: int) -> int:
-        return run.keys[position // self._unit - 1]
+        place = position // self._unit - 1
+        return run.keys[place] if place < len(run.keys) else next(_answer_keys)
 
     def _reach(self, run: Run, held: Sequence[Masks], start: int) -> tuple[int, int]:
         """The hit, and that of attention alone."""
@@ -231,20 +259,39 @@ class Cache:
 
 
 class Endless:
-    """One infinite cache for the whole fleet. It resumes anywhere, at once, from every prompt that has arrived."""
+    """One infinite cache for the whole fleet. It resumes anywhere, at once, from every prompt and answer so far.
 
-    free_tokens = None
+    The running requests must still fit the device, where they share what they begin alike with.
+    """
+
     full = False
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, setup: Setup) -> None:
         self.layout = layout
+        self._unreserved_tokens = setup.pages * setup.page_tokens
+        self._state_tokens = setup.mamba_groups * setup.page_tokens
+        self._held_tokens: dict[Run, int] = {}
+
+    @property
+    def free_tokens(self) -> int:
+        return self._unreserved_tokens + sum(max(run.prefill.tokens - run.done_tokens, 0) for run in self._held_tokens)
 
     def look_up(self, run: Run) -> tuple[int, int]:
         return run.prefill.hit_tokens, run.prefill.hit_tokens
 
     def admit(self, run: Run, local: int, hit: int, reserved_tokens: int) -> bool:
+        recent = islice(reversed(self._held_tokens), COMPARED_RUNS)
+        shared = max((shared_units(run.keys, other.keys) for other in recent), default=0)
+        tokens = run.context_tokens + self._state_tokens - shared * self.layout.match_tokens
+        if tokens > self._unreserved_tokens:
+            return False
+        self._unreserved_tokens -= tokens
+        self._held_tokens[run] = tokens
         run.done_tokens = hit
         return True
+
+    def release(self, run: Run) -> None:
+        self._unreserved_tokens += self._held_tokens.pop(run)
 
     def advance(self, run: Run, end: int) -> bool:
         run.done_tokens = end
@@ -256,4 +303,4 @@ class Endless:
     def _nothing(self, *args: object, **options: object) -> None:
         pass
 
-    end_step = list = save = release = reorder = _nothing
+    end_step = list = save = save_answer = reorder = _nothing

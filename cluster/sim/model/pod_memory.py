@@ -1,4 +1,4 @@
-"""A model of what stands behind one pod's device: its host memory, its peers' and a store, and the links to them."""
+"""A model of what stands behind one pod's device: its memory and disk, its peers', a store, and the links to them."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,9 +13,20 @@ from cluster.sim.setup import Setup
 
 class PodMemory:
     def __init__(
-        self, setup: Setup, holders: Holders, host: Tier, store: Store | None, peers: Mapping[str, "PodMemory"]
+        self,
+        setup: Setup,
+        holders: Holders,
+        host: Tier,
+        disk: Tier | None,
+        store: Store | None,
+        peers: Mapping[str, "PodMemory"],
     ) -> None:
         self.host = host
+        self.disk = disk
+        self.drive = Link(setup.disk_pages_per_s)
+        if disk:
+            host.sibling = disk
+            disk.sibling = host
         self.inward = Link(setup.link_pages_per_s)
         self.outward = Link(setup.link_pages_per_s)
         self._bus = Link(setup.bus_pages_per_s)
@@ -45,20 +56,31 @@ class PodMemory:
 
     def save(self, path: Path, now_s: float) -> None:
         self.host.save(path)
+        if self.disk:
+            self.drive.carry(self.disk.save(path), now_s)
         if self._store:
             self._store.write(path, self.outward, now_s)
+
+    def mark_spare(self, entries: Sequence[Entry]) -> None:
+        self.host.mark_spare(entries)
+        if self.disk:
+            self.disk.mark_spare(entries)
 
     def tell_holders(self, holders: Iterable[str], path: Iterable[Entry], superseded: Iterable[Entry]) -> None:
         """Their copies of the spent checkpoints are spare, and those of what this pod now has of the path."""
         spare = [*superseded, *(entry for entry in path if entry in self.host)]
         for pod in holders:
-            self._peers[pod].host.mark_spare(spare)
+            self._peers[pod].mark_spare(spare)
 
     def _route(self, entry: Entry, sources: Sequence[str]) -> tuple[Link, ...]:
         if entry in self.host:
             return (self._bus,)
-        for pod in sources:
-            if entry in self._peers[pod].host:
-                return self._peers[pod].outward, self.inward, self._bus
+        if self.disk and entry in self.disk:
+            return self.drive, self._bus
+        for peer in map(self._peers.__getitem__, sources):
+            if entry in peer.host:
+                return peer.outward, self.inward, self._bus
+            if peer.disk and entry in peer.disk:
+                return peer.drive, peer.outward, self.inward, self._bus
         assert self._store
         return self._store.link, self.inward, self._bus

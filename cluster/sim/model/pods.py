@@ -10,7 +10,7 @@ from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import DEVICE, HOST
 from cluster.prefix.layout import Layout
 from cluster.sim.model.block_pool import BlockPool
-from cluster.sim.model.device_cache import Cache, Endless
+from cluster.sim.model.device_cache import Cache, Endless, Run
 from cluster.sim.model.pod_memory import PodMemory
 from cluster.sim.model.scheduler import Engine
 from cluster.sim.model.shared_store import NAMESPACES, Store
@@ -18,7 +18,7 @@ from cluster.sim.model.tier import Tier
 from cluster.sim.model.token_gaps import TokenGaps
 from cluster.sim.setup import MAMBA, Setup
 
-Memory = Literal["device", "host", "endless"]
+Memory = Literal["device", "host", "disk", "endless"]
 
 
 class SimulatedFleet:
@@ -26,8 +26,9 @@ class SimulatedFleet:
         """`store_share` of the memory behind the devices is a shared store, and the rest is host memory."""
         self.setup = setup
         self.holders = Holders(layout)
-        behind_pages = setup.host_ratio * setup.pages if memory == "host" else 0
-        self.pod_tokens = int(max(setup.pages, behind_pages)) * setup.page_tokens
+        behind_pages = setup.host_ratio * setup.pages if memory in ("host", "disk") else 0
+        disk_pages = setup.disk_ratio * setup.pages if memory == "disk" else 0
+        self.pod_tokens = int(max(setup.pages, behind_pages, disk_pages)) * setup.page_tokens
         store_pages = store_share * behind_pages * setup.pods
         self._store = Store(setup, store_pages) if store_pages else None
         self.store_keys: Container[int] = self._store or ()
@@ -35,6 +36,7 @@ class SimulatedFleet:
         self.engines: dict[str, Engine] = {}
         self.pools: dict[str, PodMemory] = {}
         self.gaps = TokenGaps()
+        self.ended: list[Run] = []  # for the caller to take
         prefill_setup = replace(setup, step_tokens=setup.prefill_pods_step_tokens)
         # The pods write to the tables themselves. Only `Holders.apply` would shard one.
         masks = cast(list[list[dict[int, int]]], self.holders.masks)
@@ -43,11 +45,14 @@ class SimulatedFleet:
             bit = self.holders.bit_of[pod]
             if behind_pages:
                 host = Tier((1 - store_share) * behind_pages, setup.entry_pages, masks[HOST], bit)
-                self.pools[pod] = PodMemory(setup, self.holders, host, self._store, self.pools)
+                disk = Tier(disk_pages, setup.entry_pages, masks[HOST], bit) if disk_pages else None
+                self.pools[pod] = PodMemory(setup, self.holders, host, disk, self._store, self.pools)
             pages = BlockPool(setup.pages, layout, masks[DEVICE], bit)
-            cache = Cache(layout, pages, masks[DEVICE], self.pools.get(pod), bit)
+            cache: Cache | Endless = Cache(layout, pages, masks[DEVICE], self.pools.get(pod), bit)
+            if memory == "endless":
+                cache = Endless(layout, setup)
             own_setup = prefill_setup if self.role(pod) == "prefill" else setup
-            self.engines[pod] = Engine(own_setup, Endless(layout) if memory == "endless" else cache, self.gaps)
+            self.engines[pod] = Engine(own_setup, cache, self.gaps, self.ended)
 
     def role(self, pod: str) -> Role | None:
         if not self.setup.prefill_pods:

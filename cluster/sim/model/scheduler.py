@@ -5,6 +5,7 @@ from itertools import count
 from math import ceil, inf
 
 from cluster.prefix.layout import floor_to
+from cluster.routing.cost import work_tokens
 from cluster.routing.order import Order
 from cluster.routing.placement import own_checkpoints
 from cluster.sim.model.device_cache import Cache, Endless, Run
@@ -16,14 +17,16 @@ MAX_STARVED = 3  # after that, a request computes what it lacks
 
 
 class Engine:
-    def __init__(self, setup: Setup, cache: Cache | Endless, gaps: TokenGaps) -> None:
+    def __init__(self, setup: Setup, cache: Cache | Endless, gaps: TokenGaps, ended: list[Run]) -> None:
         self._gaps = gaps
+        self._ended = ended
         self.cache = cache
         self.order = Order[Run](cache.layout)
         self.running: dict[Run, None] = {}  # from the first admitted
         self.announced: list[str] = []  # the tickets of prefills that have ended, for the router to take
         self._setup = setup
         self.now_s = 0.0
+        self.decode_step_s = setup.step_s  # of the last step that computed no prompt
         self._steps = 0
         self._restores: dict[Run, float] = {}  # with the time at which each ends
         # The scheduler knows of the restores that had ended by then. It plans a step while the one before runs.
@@ -36,6 +39,8 @@ class Engine:
         self._in_vain = False
         self._numbers = count()
         self._uncached_tokens = 0
+        self._decoded_tokens = 0  # the contexts of the decoding requests, halfway through their answers
+        self._step_work_tokens = 0.0
 
     @property
     def requests(self) -> int:
@@ -45,6 +50,22 @@ class Engine:
     def queued_tokens(self) -> int:
         begun = (run.prefill for run in (*self.running.keys() - self._decoders, *self._restores))
         return self._uncached_tokens - sum(prefill.start_tokens - prefill.hit_tokens for prefill in begun)
+
+    @property
+    def context_tokens(self) -> int:
+        return self._decoded_tokens + sum(prefill.tokens for prefill in self.order.prefills.values())
+
+    @property
+    def cold_tokens(self) -> int:
+        return sum(each.tokens - each.start_tokens for each in self.order.prefills.values() if each.cold)
+
+    @property
+    def queued_restores_s(self) -> float:
+        return sum(run.expected_restore_s for run in self.order.prefills)
+
+    @property
+    def free_tokens(self) -> int:
+        return self.cache.free_tokens - self.order.wanted_tokens
 
     def add(self, run: Run) -> None:
         self.now_s = max(self.now_s, run.prefill.arrived_s)
@@ -71,9 +92,13 @@ class Engine:
         setup = self._setup
         self._decode()
         decoders = len(self._decoders)
+        self._step_work_tokens = 0
         tokens, requests, rested = self._prefill(setup.step_tokens - decoders) if self.order.prefills else (0, 0, False)
         self.cache.end_step()
-        step_s = setup.step_s + setup.request_step_s * (decoders + requests) + tokens / setup.prefill_tokens_per_s
+        step_s = setup.step_s + setup.request_step_s * (decoders + requests)
+        step_s += self._step_work_tokens / setup.prefill_tokens_per_s + self._decoded_tokens / setup.device_tokens_per_s
+        if decoders and not tokens:
+            self.decode_step_s = step_s
         steps = 1
         if not (tokens or rested or self._ending):  # nothing changes until a page is needed, or something arrives
             until_s = min([until_s, *(end_s for end_s in self._restores.values() if end_s > self._reported_s)])
@@ -133,8 +158,9 @@ class Engine:
             end = self._chunk_end(run, start, budget_tokens - tokens)
             if end > start and self._advance(run, end):
                 run.prefill.done_tokens = end
-                tokens = tokens + end - start
-                requests = requests + 1
+                self._step_work_tokens += work_tokens(start, end, self._setup.doubling_tokens)
+                tokens += end - start
+                requests += 1
                 if end == run.prefill.tokens:
                     self._prefilled.append(run)
         self._in_vain = bool(resting) and not tokens
@@ -179,13 +205,17 @@ class Engine:
             for ended in (self._ending, self._prefilled):
                 ended[:] = [each for each in ended if each is not victim]
             if victim in self._decoders:
-                self._decoders.remove(victim)
+                self._stop_decoding(victim)
                 victim.preempted_s = self.now_s
                 self._decoding[:] = sorted(each for each in self._decoding if each[2] is not victim)
                 victim.prefill.reads = False  # it follows none
                 self.order.add(victim, victim.prefill)
                 self._uncached_tokens += victim.prefill.tokens - victim.prefill.hit_tokens
         return run in self.running
+
+    def _stop_decoding(self, run: Run) -> None:
+        self._decoders.remove(run)
+        self._decoded_tokens -= run.context_tokens
 
     def _end_step(self) -> None:
         for run in self._prefilled:
@@ -199,14 +229,18 @@ class Engine:
             self._uncached_tokens -= run.prefill.tokens - run.prefill.hit_tokens
             self.cache.save(run, self.now_s)
             self._decoders.add(run)
+            self._decoded_tokens += run.context_tokens
             self._plan_decoding(run, self._steps - 1)
         for run in self._ending:
+            self.cache.save_answer(run, self.now_s)
             self.cache.release(run)
             if run.prefill.placing:
                 own = own_checkpoints(self.cache.layout, run.prefill.tokens)
                 self.cache.reorder(run, [*own, *run.prefill.checkpoints], last=True)
             self.cache.reorder(run, run.superseded, last=False)
-            self._decoders.remove(run)
+            self._stop_decoding(run)
             del self.running[run]
+            run.ended_s = self.now_s
+            self._ended.append(run)
         self._prefilled = []
         self._ending = []

@@ -4,14 +4,14 @@ from collections import defaultdict
 
 
 class TokenGaps:
-    """A replay has millions of gaps and few lengths, so it keeps a count of each length. With no gaps, all are 0."""
+    """A replay has millions of gaps, so it keeps a count of each length, to 10 µs. With no gaps, all are 0."""
 
     def __init__(self) -> None:
         self._counts: defaultdict[float, int] = defaultdict(int)
 
     def add(self, gap_s: float, count: int) -> None:
         if count:
-            self._counts[gap_s] += count
+            self._counts[round(gap_s, 5)] += count
 
     @property
     def count(self) -> int:

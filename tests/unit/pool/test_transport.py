@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from cluster.pool import peers
-from cluster.pool.host import HostMemory
 from cluster.pool.slab import Slab
+from cluster.pool.table import TierTable
 from cluster.pool.transport import TransportFault, WrongChecksum, link, open_transport, rdma, reader
 from cluster.pool.transport.server import SlabServer
 from cluster.protocol.reports import PoolSettings
@@ -49,7 +49,7 @@ def pod(monkeypatch):
         transport = stack.enter_context(closing(open_transport(slab, settings, 0, on_scheduler_node)))
         address = transport.address
         if on_scheduler_node:
-            server = peers.PeerServer(node, key, "space", 1, HostMemory(1), folder, [""])
+            server = peers.PeerServer(node, key, "space", 1, TierTable(1), folder, [""])
             address = stack.enter_context(closing(server)).address
         return SimpleNamespace(memory=memory, transport=transport, read=transport.read, address=address)
 
@@ -100,7 +100,7 @@ def test_a_pod_opens_one_port_and_leaves_none_behind(tmp_path):
     before, key = listening_ports(), peers.peer_key("secret")
     settings = PoolSettings(host_bytes=4096, folder=str(tmp_path), peer_host=NODE, peer_key=key)
     ranks = [open_transport(Slab(4096, "cpu"), settings, rank, True) for rank in range(8)]
-    server = peers.PeerServer(NODE, key, "space", 1, HostMemory(1), str(tmp_path), [""] * 8)
+    server = peers.PeerServer(NODE, key, "space", 1, TierTable(1), str(tmp_path), [""] * 8)
     assert len(listening_ports() - before) == 1
     for each in (server, *ranks):
         each.close()
@@ -152,7 +152,7 @@ def test_a_source_that_goes_in_mid_read_fails_that_read_and_no_other(pod, stall)
 def test_a_source_lets_go_of_a_reader_that_takes_no_bytes(pod, monkeypatch):
     monkeypatch.setattr(link, "MAX_SILENCE_S", 1)
     source, threads = pod(), set(threading.enumerate())
-    with closing(link.Link(peers.attach(peers.peer_key("secret"), source.address, 0))) as frozen:
+    with closing(link.Link(peers.attach(peers.peer_key("secret"), source.address, peers.Attach(0)))) as frozen:
         frozen._connection.settimeout(20)
         frozen.receive(link.Welcome)
         frozen.send(link.Fetch([(0, SLAB_BYTES)] * 8, with_bytes=True))

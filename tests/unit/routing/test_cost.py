@@ -15,8 +15,8 @@ def pod(name, hit_tokens=0, match=None, prefill_tokens_per_s=10_000, store_token
     ("warm", "chosen", "reason"),
     [
         ({}, "warm", "prefix"),
-        ({"queued_tokens": 1599, "requests": 1}, "warm", "prefix"),
-        ({"queued_tokens": 1601, "requests": 1}, "cold", "busy"),
+        ({"queued_tokens": 1604, "requests": 1}, "warm", "prefix"),
+        ({"queued_tokens": 1605, "requests": 1}, "cold", "busy"),
         ({"requests": 4, "answer_tokens": 800}, "warm", "prefix"),
         ({"requests": 4, "answer_tokens": 800, "slots": 4}, "cold", "busy"),
         ({"requests": 4, "answer_tokens": 800, "free_tokens": 100}, "cold", "busy"),
@@ -65,6 +65,36 @@ def test_peers_are_weighed_against_computing_and_against_the_store(alone, peer_t
 )
 def test_a_restore_too_short_for_the_steps_that_it_waits_is_computed(tokens, requests, restores):
     assert pod("only", match=Match(0, tokens, tokens), requests=requests).restores == restores
+
+
+SESSION = 100_000
+BUSY_HOME = {"queued_tokens": 30_000, "requests": 2, "answer_tokens": 512, "free_tokens": 10**6}
+
+
+@pytest.mark.parametrize(
+    ("other", "chosen"),
+    [
+        ({}, "other"),
+        ({"requests": 3, "queued_restores_s": 3}, "home"),
+        ({"requests": 3, "answer_tokens": 768, "context_tokens": 9 * SESSION, "free_tokens": SESSION // 2}, "home"),
+        ({"requests": 1, "queued_tokens": 20_000}, "home"),
+    ],
+    ids=["idle", "its link has a queue", "its device is full", "it has prompts to compute"],
+)
+def test_a_session_moves_only_to_a_pod_with_a_free_link_and_room_for_it(other, chosen):
+    moved = pod("other", match=Match(0, SESSION, peer_tokens=SESSION), **{"free_tokens": 10**6} | other)
+    assert choose([moved, pod("home", SESSION, **BUSY_HOME)], SESSION + 500).pod == chosen
+
+
+def test_the_same_new_tokens_cost_more_after_a_long_context():
+    short, long = (cost_s(pod("only", hit), hit + 1000, 4) for hit in (0, 131_072))
+    assert long == pytest.approx(2 * short, rel=0.01)
+
+
+@pytest.mark.parametrize(("hit_tokens", "waited_tokens"), [(SESSION - 500, 16_384), (0, 300_000)])
+def test_only_a_cold_request_waits_for_all_the_cold_ones(hit_tokens, waited_tokens):
+    idle, busy = pod("idle", hit_tokens), pod("busy", hit_tokens, queued_tokens=300_000, cold_tokens=300_000)
+    assert cost_s(busy, SESSION, 4) - cost_s(idle, SESSION, 4) == pytest.approx(waited_tokens / 10_000)
 
 
 def test_a_local_hit_beats_a_longer_restore_that_waits_for_two_steps():

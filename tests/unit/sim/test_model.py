@@ -17,7 +17,7 @@ from tests.support.scheduler import IS_035, Engine, Index
 B = 64
 
 
-@pytest.mark.skipif(IS_035, reason="0.35 also keeps states from decoding")
+@pytest.mark.skipif(IS_035, reason="0.35 lists an answer's state only at its end")
 @pytest.mark.parametrize(
     ("mamba_groups", "unit", "placing"), [(3, 16, False), (3, 16, True), (3, B, False), (3, B, True), (0, B, False)]
 )
@@ -31,9 +31,12 @@ def test_the_models_hits_equal_the_real_schedulers(pages, mamba_groups, unit, pl
         prompt, answer_tokens = Prompt(tokens, salt), rng.choice([1, 1, 2, 5, 70, 200])
         places = range(unit, (len(tokens) - 1) // unit * unit, unit) if placing else []
         kept, superseded = (sorted(rng.sample(places, min(rng.randint(0, 2), len(places)))) for _ in range(2))
-        keys = index.keys(prompt)
+        keys, with_answer = index.keys(prompt), index.keys(Prompt([*tokens, *[7] * answer_tokens], salt))
         run = Run(
-            Prefill(keys, len(tokens), turn * 100, 0, list(kept), placing), keys, answer_tokens, superseded=superseded
+            Prefill(keys, len(tokens), turn * 100, 0, list(kept), placing),
+            with_answer,
+            answer_tokens,
+            superseded=superseded,
         )
         model.run_until(turn * 100)
         model.add(run)

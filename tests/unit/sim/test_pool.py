@@ -40,6 +40,16 @@ def test_restores_share_the_links_of_their_source_and_of_their_reader():
     assert pools["0"].restore(ENTRIES, ["1"], 0) == pytest.approx(100 * PAGE_S / 8)  # its own copy, over the bus
 
 
+def test_a_disk_holds_what_has_left_host_memory_and_is_read_at_its_own_speed():
+    setup = Setup(pods=2, pages=100, host_ratio=1, disk_gbit_per_s=12.5)
+    pools = SimulatedFleet(setup, setup.layout(512), "disk").pools
+    pools["0"].save(PATH, 0)
+    pools["0"].save([((ATTENTION, key), True) for key in range(1000, 1100)], 0)
+    assert not any(entry in pools["0"].host for entry in ENTRIES)
+    assert pools["0"].restore(ENTRIES, [], 10) == pytest.approx(10 + 200 * PAGE_S)
+    assert pools["1"].restore(ENTRIES, ["0"], 10) == pytest.approx(10 + 400 * PAGE_S)
+
+
 def test_a_write_takes_the_stores_bandwidth_and_is_found_only_once_it_has_ended():
     fleet = fleet_of(store_share=1, store_gbit_per_s=12.5)
     fleet.pools["0"].save(PATH, 0)
@@ -91,21 +101,19 @@ def test_a_prefill_takes_the_steps_that_the_router_counts(restored_blocks, busy)
 
 def play_at_random(policy, requests, setup, seed):
     """Each request goes to a pod at random, since the router is told that all others have a long queue."""
-    fleet = SimulatedFleet(setup, setup.layout(512), policy.memory, policy.store_share)
-    router, rng, runs = SimulatedRouter(policy, fleet), Random(seed), []
+    router, rng, runs = SimulatedRouter(policy, setup, 512), Random(seed), []
+    fleet = router.fleet
     for each in requests:
         fleet.run_until(each.at_s)
         wanted = rng.choice(list(fleet.engines))
         for pod, engine in fleet.engines.items():
             engine._uncached_tokens = 0 if pod == wanted else 10**7
-        pod, run = router.route(each)
-        fleet.engines[pod].add(run)
-        runs.append(run)
+        runs.append(router.send(each).first_leg)
     fleet.run_until(inf)
     return runs
 
 
-@pytest.mark.parametrize("name", ["warmpod", "warmpod-no-placement", "hybrid-index+store"])
+@pytest.mark.parametrize("name", ["warmpod", "warmpod+disk", "warmpod-no-placement", "hybrid-index+store"])
 @pytest.mark.parametrize("seed", range(3))
 def test_an_idle_fleet_that_evicts_hits_what_its_router_predicted(name, seed):
     rng, blocks, requests = Random(seed), [4] * 12, []
@@ -113,7 +121,7 @@ def test_an_idle_fleet_that_evicts_hits_what_its_router_predicted(name, seed):
         conversation = rng.randrange(len(blocks))
         blocks[conversation] += rng.randrange(3)
         requests.append(request(100 * turn, conversation, blocks[conversation]))
-    runs = play_at_random(NAMED[name], requests, Setup(pods=3, pages=50, host_ratio=1.2), seed)
+    runs = play_at_random(NAMED[name], requests, Setup(pods=3, pages=50, host_ratio=1.2, disk_ratio=1.6), seed)
     assert [run.hit_tokens for run in runs] == [run.prefill.hit_tokens for run in runs]
     assert sum(run.restored_tokens > 0 for run in runs) > 30
     assert any(run.hit_tokens == 0 for run in runs[100:])

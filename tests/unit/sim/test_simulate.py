@@ -64,7 +64,9 @@ def test_the_command_gives_a_row_for_each_policy_the_same_each_time(tmp_path):
 def test_a_lone_request_takes_its_steps_and_its_prefill(tmp_path):
     trace = read_trace(write(tmp_path, [line(0, list(range(20)), tokens=10_000)]))
     result = replay(NAMED["round-robin"], arrivals(trace, 1, 0), Setup(), 512)
-    assert result.ttft_mean_s == pytest.approx(10_000 / 20_000 + 3 * 0.01025)  # to 8192, to 9728, and to the end
+    prefill_s = 10_000 / 20_000 * (1 + 5000 / 131_072)
+    assert result.ttft_mean_s == pytest.approx(prefill_s + 3 * 0.01025)  # to 8192, to 9728, and to the end
+    assert result.tbt_mean_s == pytest.approx(0.01025 + 10_010 / 512 * 12 * 2**20 * 8 / 20_000e9, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", NAMED)
@@ -159,6 +161,8 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, last, message):
         (["--link-gbit-per-s", "inf"], "--link-gbit-per-s must be a finite"),
         (["--pages", 9], "needs --pages"),
         (["--page-tokens", 100], "multiple"),
+        (["--sessions", 4, "--rate", 1], "not both"),
+        (["--ttft-goal-s", "inf"], "--ttft-goal-s must be a finite"),
         (["--policy", "x"], "round-robin"),
     ],
 )

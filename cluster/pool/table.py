@@ -1,7 +1,8 @@
-"""What a pod's host memory holds, and what leaves it first.
+"""What a pod's host memory or its disk holds, and what leaves it first.
 
 Each rank's slab is cut into slots of one device block. An entry takes a slot for each engine group that it spans, and
-has the same slots on every rank. This table lives with the scheduler, and other threads read it for look-ups and peers.
+has the same slots on every rank. On a disk, slots only count the room.
+This table lives with the scheduler, and other threads read it for look-ups and peers.
 """
 
 import heapq
@@ -13,6 +14,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
+
+from cluster.pool.shortfall import Shortfall
 
 Slots = tuple[int, ...]
 Change = tuple[Literal["store", "remove"], str]
@@ -30,13 +33,14 @@ class Entry:
     wanted_until: float = 0
 
 
-class HostMemory:
+class TierTable:
     def __init__(self, slots: int) -> None:
         self.entries: dict[str, Entry] = {}
         self.arriving: set[str] = set()  # being copied here, from the device or from elsewhere
         self.changes: list[Change] = []  # for the index
         self.drops: list[str] = []  # for the workers
         self.used_slots = 0
+        self.shortfall = Shortfall(slots)
         # It counts evictions. Starting from the time keeps it above the count of an earlier pod at the same address.
         self.clock = time.time_ns()
         self._freed_at = [self.clock] * slots
@@ -75,6 +79,7 @@ class HostMemory:
             entry = self.entries[name] = Entry(slots, time.time_ns())
             self._move(name, entry, self._own)
             self.used_slots += len(slots)
+            self.shortfall.note_added(name)
             self.changes.append(("store", name))
 
     def abandon(self, name: str) -> None:
@@ -181,7 +186,10 @@ class HostMemory:
             entry = self.entries[name]
             if entry.wanted_until > time.monotonic():
                 self.use([name])
-            elif entry.queue is self._spare or entry.used_ns < used_before_ns:
+            elif entry.queue is self._spare:
+                self._evict(name, entry)
+            elif entry.used_ns < used_before_ns:
+                self.shortfall.note_evicted(name, len(entry.slots))
                 self._evict(name, entry)
             else:
                 return False

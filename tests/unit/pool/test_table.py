@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.pool import peers
-from cluster.pool.host import HostMemory
 from cluster.pool.store.names import entry_name
+from cluster.pool.table import TierTable
 
 NODE, KEY, SPACE = "127.0.0.1", peers.peer_key("secret"), "0" * 32
 
@@ -19,7 +19,7 @@ def put(host, name, slots=1):
 
 @given(st.lists(st.tuples(st.sampled_from(["put", "use", "spare", "pin", "unpin", "find"]), st.integers(0, 9))))
 def test_no_slot_is_given_twice_and_every_reuse_is_noticed(steps):
-    host, pinned, found = HostMemory(8), [], []
+    host, pinned, found = TierTable(8), [], []
     owner = {}  # of each slot: the entry whose bytes are there
     for action, number in steps:
         name = str(number)
@@ -43,7 +43,7 @@ def test_no_slot_is_given_twice_and_every_reuse_is_noticed(steps):
 
 
 def test_use_makes_a_spare_entry_a_normal_one_again():
-    host = HostMemory(3)
+    host = TierTable(3)
     for name in "abc":
         put(host, name)
     host.spare("bc")
@@ -54,7 +54,7 @@ def test_use_makes_a_spare_entry_a_normal_one_again():
 
 
 def test_of_two_pods_that_call_each_others_copy_spare_the_later_user_keeps_its_own():
-    earlier, later = HostMemory(1), HostMemory(1)
+    earlier, later = TierTable(1), TierTable(1)
     for host in (earlier, later):
         put(host, "a")
     earlier_ns, later_ns = earlier.use("a"), later.use("a")
@@ -64,12 +64,12 @@ def test_of_two_pods_that_call_each_others_copy_spare_the_later_user_keeps_its_o
 
 
 def test_a_new_pod_at_the_same_address_vouches_for_nothing_that_the_old_one_named():
-    clock = HostMemory(1).clock
-    assert not HostMemory(1).unchanged([0], clock)
+    clock = TierTable(1).clock
+    assert not TierTable(1).unchanged([0], clock)
 
 
 def test_only_a_pod_of_the_cluster_is_told_where_entries_are(tmp_path):
-    host, entry = HostMemory(1), entry_name(SPACE, 0, b"hash")
+    host, entry = TierTable(1), entry_name(SPACE, 0, b"hash")
     put(host, entry)
     server = peers.PeerServer(NODE, KEY, SPACE, 1, host, str(tmp_path), ["", "another-node:1"])
 
