@@ -125,7 +125,9 @@ class Steering:
 
     def _chunk_tokens(self, request: Any, start: int, tokens: int) -> int:
         if start < request.num_prompt_tokens:
-            tokens = 0 if request.request_id in self._resting else self._placer.clip(request, start, tokens)
+            name = request.request_id
+            waits = name in self._resting or self._order.turns_cold(name, start)
+            tokens = 0 if waits else self._placer.clip(request, start, tokens)
         return self._clip(request, start, tokens)  # type: ignore[no-any-return]
 
     def _end(self, request: Any) -> None:

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from cluster.prefix.layout import Layout
+from cluster.routing.cost import is_cold
 from cluster.routing.expect import MAX_LEADERS, shared_units
 from cluster.routing.placement import checkpoint_for, dropped_tokens, own_checkpoints, resumes_anywhere
 
@@ -44,12 +45,13 @@ class Prefill:
 
 
 class Order(Generic[Id]):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, warm_first: bool = True) -> None:
+        self._warm_first = warm_first
         self.prefills: dict[Id, Prefill] = {}
         self._layout = layout
         self._served: dict[str | None, int] = {}  # uncached tokens, for each tenant that has prefills here
         self._queued: Counter[str | None] = Counter()
-        self._latest_s = 0.0  # of the arrivals
+        self._latest_s = 0.0  # of the arrivals, which is all the clock that the order needs
         self._cold_ended_s = 0.0
 
     @property
@@ -73,6 +75,17 @@ class Order(Generic[Id]):
         self._latest_s = max(self._latest_s, prefill.arrived_s)
         self._served.setdefault(prefill.tenant, min(self._served.values(), default=0))
         self._queued[prefill.tenant] += 1
+
+    def turns_cold(self, name: Id, hit_tokens: int) -> bool:
+        """Takes the true hit of a prefill that is about to begin. If its session has been evicted, it must wait anew.
+
+        Or else too many sessions would count as warm for good, and each would be evicted while it waits.
+        """
+        prefill = self.prefills.get(name)
+        if not (prefill and self._warm_first and prefill.short_first) or prefill.cold or prefill.done_tokens:
+            return False
+        prefill.cold = hit_tokens < prefill.hit_tokens and is_cold(prefill.tokens, hit_tokens)
+        return prefill.cold
 
     def remove(self, name: Id) -> None:
         if prefill := self.prefills.pop(name, None):

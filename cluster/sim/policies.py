@@ -67,7 +67,8 @@ class SimulatedRouter:
         if not policy.peers:  # a split is a restore from another pod
             setup = replace(setup, prefill_pods=0)
         self._units_a_key = 1 if setup.mamba_groups else setup.page_tokens // unit_tokens  # vLLM hashes whole pages
-        fleet = SimulatedFleet(setup, setup.layout(unit_tokens * self._units_a_key), policy.memory, policy.store_share)
+        layout = setup.layout(unit_tokens * self._units_a_key)
+        fleet = SimulatedFleet(setup, layout, policy.memory, policy.store_share, policy.warm_first)
         self._policy = policy
         self.fleet = fleet
         self._layout = fleet.holders.layout

@@ -7,7 +7,7 @@ import pytest
 from cluster.prefix.keys import Prompt
 from cluster.protocol.hints import SchedulerHints
 from cluster.protocol.reports import PoolSettings
-from cluster.routing import order
+from cluster.routing import cost, order
 from cluster.routing.placement import checkpoint_for
 from tests.support.prompts import mixed_prompts, tokens
 from tests.support.scheduler import Engine, Index
@@ -140,6 +140,20 @@ def test_a_short_prefill_overtakes_a_long_one_that_is_not_yet_due(monkeypatch, s
     requests.append(engine.add(Prompt(tokens(300, 1)), scheduler_hints=scheduler_hints))
     engine.finish()
     assert next(iter(engine.hits)) == requests[first]
+
+
+@pytest.mark.parametrize("known_to_be_cold", [True, False], ids=["by the router", "evicted while it waited"])
+@pytest.mark.parametrize(("turn_s", "first"), [(30, "warm"), (0, "cold")])
+def test_a_cold_session_gives_way_to_a_warm_one_until_its_turn_is_due(monkeypatch, known_to_be_cold, turn_s, first):
+    monkeypatch.setattr(cost, "COLD_TOKENS", 1000)
+    monkeypatch.setattr(order, "MAX_OVERTAKEN_S", 0)
+    monkeypatch.setattr(order, "COLD_TURN_S", turn_s)
+    engine = Engine(HYBRID, unit=16)
+    cold_hints = SchedulerHints(0 if known_to_be_cold else 1984, short_first=True, cold=known_to_be_cold)
+    requests = {"cold": engine.add(Prompt(tokens(2000, 0)), scheduler_hints=cold_hints)}
+    requests["warm"] = engine.add(Prompt(tokens(900, 1)), scheduler_hints=SchedulerHints(short_first=True))
+    engine.finish()
+    assert next(iter(engine.hits)) == requests[first] and len(engine.hits) == 2
 
 
 def test_a_long_prefill_goes_on_when_the_short_one_has_no_room():

@@ -22,7 +22,9 @@ Memory = Literal["device", "host", "disk", "endless"]
 
 
 class SimulatedFleet:
-    def __init__(self, setup: Setup, layout: Layout, memory: Memory, store_share: float = 0) -> None:
+    def __init__(
+        self, setup: Setup, layout: Layout, memory: Memory, store_share: float = 0, warm_first: bool = True
+    ) -> None:
         """`store_share` of the memory behind the devices is a shared store, and the rest is host memory."""
         self.setup = setup
         self.holders = Holders(layout)
@@ -52,7 +54,7 @@ class SimulatedFleet:
             if memory == "endless":
                 cache = Endless(layout, setup)
             own_setup = prefill_setup if self.role(pod) == "prefill" else setup
-            self.engines[pod] = Engine(own_setup, cache, self.gaps, self.ended)
+            self.engines[pod] = Engine(own_setup, cache, self.gaps, self.ended, warm_first)
 
     def role(self, pod: str) -> Role | None:
         if not self.setup.prefill_pods:

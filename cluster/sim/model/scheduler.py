@@ -17,11 +17,13 @@ MAX_STARVED = 3  # after that, a request computes what it lacks
 
 
 class Engine:
-    def __init__(self, setup: Setup, cache: Cache | Endless, gaps: TokenGaps, ended: list[Run]) -> None:
+    def __init__(
+        self, setup: Setup, cache: Cache | Endless, gaps: TokenGaps, ended: list[Run], warm_first: bool
+    ) -> None:
         self._gaps = gaps
         self._ended = ended
         self.cache = cache
-        self.order = Order[Run](cache.layout)
+        self.order = Order[Run](cache.layout, warm_first)
         self.running: dict[Run, None] = {}  # from the first admitted
         self.announced: list[str] = []  # the tickets of prefills that have ended, for the router to take
         self._setup = setup
@@ -37,6 +39,7 @@ class Engine:
         self._ending: list[Run] = []
         self._prefilled: list[Run] = []
         self._in_vain = False
+        self._turned_cold = False  # a prefill did in this step, so the next has another order
         self._numbers = count()
         self._uncached_tokens = 0
         self._decoded_tokens = 0  # the contexts of the decoding requests, halfway through their answers
@@ -140,6 +143,7 @@ class Engine:
         ready = [run for run in ordered if run.prefill.ready]
         resting = set() if self._in_vain else set(ready) - turn - self._restores.keys()
         tokens = requests = 0
+        self._turned_cold = False
         for run in sorted(ready, key=lambda run: (run not in self.running, run not in self._restores)):
             waiting = run not in self.running
             if tokens >= budget_tokens or (waiting and len(self.running) >= self._setup.slots):
@@ -164,7 +168,7 @@ class Engine:
                 if end == run.prefill.tokens:
                     self._prefilled.append(run)
         self._in_vain = bool(resting) and not tokens
-        return tokens, requests, self._in_vain
+        return tokens, requests, self._in_vain or self._turned_cold
 
     def _chunk_end(self, run: Run, start: int, budget_tokens: int) -> int:
         """A state exists only where a chunk ends, so chunks end at block edges and at each checkpoint."""
@@ -180,6 +184,9 @@ class Engine:
     def _admit(self, run: Run, budget_tokens: int, resting: bool) -> bool:
         local, hit = self.cache.look_up(run)
         if hit == local and (resting or self._chunk_end(run, hit, budget_tokens) == hit):
+            return False
+        if hit == local and run.hit_tokens is None and self.order.turns_cold(run, hit):
+            self._turned_cold = True
             return False
         reserved = sum(max(each.prefill.tokens - each.done_tokens, 0) for each in (*self.running, *self._restores))
         if not self.cache.admit(run, local, hit, reserved * (hit > local)):
@@ -209,6 +216,7 @@ class Engine:
                 victim.preempted_s = self.now_s
                 self._decoding[:] = sorted(each for each in self._decoding if each[2] is not victim)
                 victim.prefill.reads = False  # it follows none
+                victim.prefill.cold = False
                 self.order.add(victim, victim.prefill)
                 self._uncached_tokens += victim.prefill.tokens - victim.prefill.hit_tokens
         return run in self.running
