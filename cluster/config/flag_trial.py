@@ -33,7 +33,7 @@ class FlagReport(Struct):
 
 def try_flag(parser: ArgumentParser, words: list[str]) -> FlagResult:
     """From now on, this parser raises `ValueError` where it would print its usage and exit."""
-    if not words[0].startswith("-"):
+    if words and not words[0].startswith("-"):
         return _stray(words[0])
     parser.error = _raise  # type: ignore[method-assign]
     try:

@@ -59,7 +59,7 @@ _OTHER_FLAGS = """
     --kv-transfer-config --mamba-block-size --mamba-cache-dtype --mamba-ssm-cache-dtype --master-addr --master-port
     --max-model-len --nnodes --no-enable-auto-tool-choice --no-enable-prefix-caching --no-enforce-eager --node-rank
     --pipeline-parallel-size --prefill-context-parallel-size --prefix-match-unit --quantization --spec-method
-    --speculative-config --tensor-parallel-size -cc -dp -n -pcp -pp -q -r -sc -tp
+    --speculative-config --tensor-parallel-size -cc -dp -ep -n -pcp -pp -q -r -sc -tp
 """
 SECOND_NAMES = {  # from vLLM 0.35 (utils/argparse_utils.py)
     "--device-memory-utilization": "--gpu-memory-utilization",
