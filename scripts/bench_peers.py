@@ -5,7 +5,6 @@ request without our hints runs as on stock vLLM. The peers reach the pods throug
 """
 
 import argparse
-import asyncio
 import json
 import subprocess
 import sys
@@ -15,40 +14,15 @@ from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 
-import aiohttp
 import zmq
-from aiohttp import web
-from msgspec import msgpack
-from redis import Redis
 
 from cluster.cli.tiny_model import write_tiny_model
-from cluster.index.schema import Names
-from cluster.launch.processes import free_port
 from cluster.launch.redis_server import ensure_redis, start_redis
-from cluster.protocol.pod_api import TOKEN_HEADER, token_for
-from cluster.protocol.pod_info import PodInfo
-from scripts.peers import peer
+from scripts.peers import SECRET, peer, pod_infos, relay
 from tests.support.prompts import tokens
 from tests.support.real import real_cluster
 
-SECRET = "benchmark"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def relay(url):
-    async def forward(request):
-        headers = {TOKEN_HEADER: token_for(SECRET, url), "content-type": "application/json"}
-        body = await request.read()
-        async with aiohttp.request(request.method, url + request.path, data=body, headers=headers) as reply:
-            return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
-
-    async def serve():
-        await asyncio.get_running_loop().create_server(web.Server(forward), "127.0.0.1", port)
-        await asyncio.Future()
-
-    port = free_port()
-    threading.Thread(target=asyncio.run, args=[serve()], daemon=True).start()
-    return f"http://127.0.0.1:{port}"
 
 
 def on_loopback(events):
@@ -72,8 +46,7 @@ def main(seeds, workloads):
         options = {"pod_groups": groups, "redis": redis_url, "environment": {"WARMPOD_SECRET": SECRET}}
         cluster = stack.enter_context(real_cluster(folder, str(model), ["--enable-scale-out"], **options))
         pods = cluster.pods()
-        redis = Redis.from_url(redis_url)
-        infos = [msgpack.decode(redis.get(Names("default").key("pods", pod["id"])), type=PodInfo) for pod in pods]
+        infos = pod_infos(cluster, redis_url)
         workers = [relay(info.url) for info in infos]
         streams = [on_loopback(events[info.group]) for info in infos]
         sources = [f"--kv-event-source={url}={stream}" for url, stream in zip(workers, streams, strict=True)]

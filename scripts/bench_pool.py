@@ -1,17 +1,12 @@
 """What the pooled cache gains and costs, on real engines. Run it from the checkout: python -m scripts.bench_pool
 
 A cluster with `--tier off` runs beside one with the cache, and they take turns, so both see the same machine.
-`--cache lmcache` puts LMCache in place of our pool, and needs that package installed.
+`--cache lmcache` puts LMCache in place of our pool.
 """
 
 import argparse
 import gc
-import importlib.util
-import json
-import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
@@ -19,14 +14,13 @@ from pathlib import Path
 from statistics import fmean, median
 
 from cluster.cli.tiny_model import write_tiny_model
-from cluster.launch.processes import die_with_parent, free_port
-from cluster.launch.ray_cluster import NO_REPORTS
 from cluster.launch.redis_server import ensure_redis, start_redis
 from cluster.pool.store.backends import open_backend
 from cluster.pool.store.names import Piece, entry_name, with_owner
 from cluster.prefix.keys import Prompt
 from cluster.protocol.reports import PoolSettings
 from cluster.protocol.tenancy import owner_tag
+from scripts.peers import LMCACHE_ENVIRONMENT, lmcache
 from tests.support.prompts import tokens
 from tests.support.real import real_cluster
 from tests.support.scheduler import Engine
@@ -34,7 +28,7 @@ from tests.support.scheduler import Engine
 DEVICE_BLOCKS = 40
 ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 OUR_CACHES = {"host": {"tier": "host"}, "store": {"tier": None, "peer_restore": False}}
-LMCACHE_GB = 1
+LMCACHE_BYTES = 1 << 30
 
 
 def ttft_s(cluster, prompt, pod=0, cached=None):
@@ -118,28 +112,9 @@ def look_up(folder, keys=37_000):
 
 
 @contextmanager
-def lmcache_flags(folder, chunk_tokens):
-    """Runs LMCache's server, whose connector is the only one of its own that takes hybrid models."""
-    port = free_port()
-    command = [sys.executable, "-m", "lmcache.v1.multiprocess.server", "--host=127.0.0.1", f"--port={port}"]
-    command += [f"--l1-size-gb={LMCACHE_GB}", f"--chunk-size={chunk_tokens}", "--eviction-policy=LRU"]
-    command += ["--supported-transfer-mode=auto", "--disable-observability"]
-    address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
-    connector = {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both", "kv_connector_extra_config": address}
-    environment = os.environ | NO_REPORTS | ONE_THREAD | {"LMCACHE_TRACK_USAGE": "false"}
-    with (folder / "lmcache.log").open("w") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, env=environment, preexec_fn=die_with_parent)
-    try:
-        yield ["--kv-transfer-config", json.dumps(connector)]
-    finally:
-        server.terminate()
-        server.wait()
-
-
-@contextmanager
 def warm_cluster(folder, more_flags=(), **settings):
     flags = ["--num-gpu-blocks-override", str(DEVICE_BLOCKS), "--max-model-len", "8192", *more_flags]
-    environment = ONE_THREAD | {"LMCACHE_TRACK_USAGE": "false"}
+    environment = ONE_THREAD | LMCACHE_ENVIRONMENT
     with real_cluster(folder, str(folder / "model"), flags, environment=environment, **settings) as cluster:
         cluster.ids = [pod["id"] for pod in cluster.pods()]
         for pod in range(settings["pods"]):
@@ -148,8 +123,6 @@ def warm_cluster(folder, more_flags=(), **settings):
 
 
 def main(width, cache):
-    if cache == "lmcache" and not importlib.util.find_spec("lmcache"):
-        sys.exit("LMCache is not installed")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if cache == "store":
@@ -158,7 +131,7 @@ def main(width, cache):
         plain = stack.enter_context(warm_cluster(folder, pods=1, tier="off"))
         if cache == "lmcache":
             block_tokens = plain.pods()[0]["block_tokens"]
-            flags = stack.enter_context(lmcache_flags(folder, block_tokens))
+            flags = stack.enter_context(lmcache(folder, block_tokens, LMCACHE_BYTES))
             pooled = stack.enter_context(warm_cluster(folder, flags, pods=2, tier="off"))
             restore(plain, pooled, cached=8000 // block_tokens * block_tokens)  # it keeps only whole blocks
         else:

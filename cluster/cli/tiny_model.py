@@ -35,7 +35,9 @@ CHAT_TEMPLATE = r"""
 """.strip()
 
 
-def write_tiny_model(kind: str, folder: Path, tokenizer_name: str | None = None, width: int = 256) -> None:
+def write_tiny_model(
+    kind: str, folder: Path, tokenizer_name: str | None = None, width: int = 256, context_tokens: int = CONTEXT_TOKENS
+) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -43,7 +45,7 @@ def write_tiny_model(kind: str, folder: Path, tokenizer_name: str | None = None,
     except (OSError, ValueError) as error:
         raise WarmpodError(f"Cannot load the tokenizer {tokenizer_name}: {error}") from error
     tokenizer.chat_template = CHAT_TEMPLATE
-    tokenizer.model_max_length = CONTEXT_TOKENS
+    tokenizer.model_max_length = context_tokens
     torch.manual_seed(0)
     if kind == "vision":
         add_image_marks(tokenizer)
@@ -66,7 +68,7 @@ def _config(kind: str, tokenizer: Any, width: int) -> Any:
         "num_hidden_layers": 4,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT_TOKENS,
+        "max_position_embeddings": tokenizer.model_max_length,
         "tie_word_embeddings": False,
         # Wider than usual, so that the best token stands clear of rounding noise and depends on the context.
         "initializer_range": 0.08,
