@@ -103,7 +103,7 @@ async def test_slow_peers_are_not_named_and_the_pods_own_memory_still_serves(
     hints = await hints_at(http, reader)
     assert (hints.predicted_tokens, hints.restore, hints.scheduler_hints.sources) == (hit_tokens, True, sources)
     speeds = (await status(http))["pods"][0]["pool"]["restore_tokens_per_s"]
-    assert speeds == {"host": None, "peer": peer_tokens_per_s, "store": None}
+    assert speeds == {"host": None, "disk": None, "peer": peer_tokens_per_s, "store": None}
 
 
 async def test_other_holders_are_named_on_a_device_hit_and_when_reading_is_skipped_but_not_for_a_hot_start(fleet):

@@ -54,6 +54,12 @@ def test_an_earlier_prompt_is_seen_up_to_where_it_differs_and_not_under_another_
     [
         ("evicted", CacheSetup(0, False, 16, True), ["tier: host"]),
         ("evicted", CacheSetup(1 << 30, False, 16, True), ["host_memory: 2GiB"]),
+        ("evicted", CacheSetup(1 << 30, False, 16, True, lacking_bytes=5 << 30), ["host_memory: 6GiB"]),
+        (
+            "evicted",
+            CacheSetup(1 << 30, False, 16, True, disk_bytes=8 << 30, lacking_bytes=3 << 30),
+            ["disk_size: 11GiB"],
+        ),
         ("below_unit", CacheSetup(0, False, 384, True), ["vllm_flags: --prefix-match-unit 16"]),
         ("below_unit", CacheSetup(0, False, 128, False), ["vllm_flags: --block-size 32"]),
         ("below_unit", CacheSetup(0, False, 16, True), []),
