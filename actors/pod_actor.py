@@ -103,7 +103,7 @@ def _pool(config: Config, group: Group, node_pods: int, info: PodInfo, secret: s
     return PoolSettings(
         host_bytes=host_bytes,
         disk_folder=f"{group.disk_cache}/warmpod-{config.name}" if group.disk_cache else "",
-        disk_bytes=group.disk_size or DISK_RATIO * host_bytes,
+        disk_bytes=int(group.disk_size or DISK_RATIO * host_bytes),
         store=config.store,
         partial_hits=config.enable_partial_hash_hits,
         peer_host=info.node if config.peer_restore else "",
