@@ -30,7 +30,7 @@ def cluster(folder, tiny_model):
 def only_on_disk(cluster, seed, pod):
     prompt, cold = next(decisive_prompts(cluster, 840, seed))
     cluster.complete(prompt, pod=pod)
-    for other in range(8):  # each takes over 2 MiB
+    for other in range(16):  # each takes over 1 MiB
         cluster.complete(tokens(840, f"{seed} {other}"), pod=pod)
     cluster.reset()
     return prompt, cold

@@ -1,5 +1,6 @@
 """Two Gated DeltaNet pods with the store that `serve` starts. `peer_restore` is off, so that they have to read it."""
 
+import json
 import signal
 from contextlib import suppress
 from itertools import islice
@@ -35,7 +36,9 @@ def store(cluster):
         for config in Path(process.cwd()).glob("redis-*.conf") if name_of(process) == "redis-server" else ():
             settings = dict(line.split(" ", 1) for line in config.read_text().splitlines())
             if "maxmemory" in settings:
-                client = Redis(host="127.0.0.1", port=int(settings["port"]), password=settings["requirepass"])
+                client = Redis(
+                    host="127.0.0.1", port=int(settings["port"]), password=json.loads(settings["requirepass"])
+                )
                 client.pid, client.config_file = client.info()["process_id"], config
                 return client
     raise AssertionError("no store was started")
