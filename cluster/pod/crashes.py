@@ -1,8 +1,28 @@
-"""Tells an engine that raised an error, which a request may have caused, from one that was killed."""
+"""Notices an engine's death, and tells one that raised an error, which a request may have caused, from a kill."""
 
-from typing import Any
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 from cluster.config.patching import replace_name
+
+T = TypeVar("T")
+POLL_S = 0.1
+
+
+async def unless_it_dies(engine: Any, work: Awaitable[T]) -> T:
+    """A dead engine leaves some calls unanswered, so this looks for its death."""
+    task = asyncio.ensure_future(work)
+    try:
+        while not (task.done() or engine.errored):
+            await asyncio.wait([task], timeout=POLL_S)
+        if task.done() and task.exception():
+            await asyncio.sleep(POLL_S)  # a request can hear of the death first
+        if engine.errored:
+            raise engine.dead_error
+        return task.result()
+    finally:
+        task.cancel()
 
 
 class Crashes:

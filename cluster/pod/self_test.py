@@ -11,6 +11,7 @@ from random import choices
 from vllm.utils.hashing import sha256_cbor
 
 from cluster.errors import WarmpodError, say
+from cluster.pod.crashes import unless_it_dies
 from cluster.pod.scores import Runs
 from cluster.pod.self_test_client import CheckFailed, Computed, NotServed, SelfTestClient
 from cluster.pod.supervisor.cause import CHECK_FAILED
@@ -23,7 +24,6 @@ from cluster.protocol.hints import SchedulerHints
 from cluster.routing.placement import dropped_tokens, entries_of, resumes_anywhere
 
 CHECK_S = 600  # a first request may compile kernels
-POLL_S = 0.1
 SHORT_TOKENS = 4
 LONG_TOKENS = 100
 MAX_SEARCHED_TOKENS = 8192  # for a prompt that hits, when the cache's layout is unknown
@@ -68,21 +68,10 @@ async def _run_checks(client: SelfTestClient) -> str | None:
 
 
 async def _watch(client: SelfTestClient, work: Awaitable[None]) -> None:
-    """A dead engine leaves some calls unanswered, so this looks for its death."""
-    task = asyncio.ensure_future(work)
-    deadline = time.monotonic() + CHECK_S
     try:
-        while not (task.done() or client.engine.errored) and time.monotonic() < deadline:
-            await asyncio.wait([task], timeout=POLL_S)
-        if task.done() and task.exception():
-            await asyncio.sleep(POLL_S)  # a request can hear of the death first
-        if client.engine.errored:
-            raise client.engine.dead_error
-        if not task.done():
-            raise CheckFailed(f"a request got no answer in {CHECK_S} s")
-        task.result()
-    finally:
-        task.cancel()
+        await asyncio.wait_for(unless_it_dies(client.engine, work), CHECK_S)
+    except TimeoutError:
+        raise CheckFailed(f"a request got no answer in {CHECK_S} s") from None
 
 
 async def check_isolation(client: SelfTestClient) -> None:

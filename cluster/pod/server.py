@@ -24,6 +24,7 @@ from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
 from cluster.pod.adapters import LiveAdapters
 from cluster.pod.control_sync import ControlSync
+from cluster.pod.crashes import unless_it_dies
 from cluster.pod.describe import describe_rank
 from cluster.pod.flow import Flow
 from cluster.pod.front import Front, handed_ids
@@ -97,7 +98,8 @@ class _Pod:
     async def start(self, app: ASGIApp) -> Front:
         engine = self.engine
         spec = self._spec
-        info = self._extend_api(replace(spec.info, tasks=tuple(await engine.get_supported_tasks())))
+        tasks = await unless_it_dies(engine, engine.get_supported_tasks())
+        info = self._extend_api(replace(spec.info, tasks=tuple(tasks)))
         flow = Flow(engine, 1, self._heartbeat, ranks_per_node(info))
         self._front = Front(engine, spec.secret, flow, resumes=spec.has_hook)
         self._heartbeat.phase = TESTING
@@ -111,7 +113,7 @@ class _Pod:
             self._front.own_salt = adapters.salt
         control = ControlCopy(self._redis, self._names, spec.secret)
         self._control_sync = ControlSync(control, self._ranks, adapters, spec.has_hook)
-        await self._control_sync.catch_up()
+        await unless_it_dies(engine, self._control_sync.catch_up())
         # This takes the place of vLLM's handler, which would stop the engine at once.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._front.drain)
         return self._front
