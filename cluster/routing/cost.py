@@ -13,6 +13,9 @@ CROWDED_SHARE = 1.15
 CROWDED_SLACK = 4
 # A restore leaves the device free for other requests, and its measure is noisy, so it gives way only when far slower.
 SLOWEST_RESTORE = 2
+# A moved prefix evicts others from its new pod at once, while its old copy leaves later. So however fast the link,
+# a move is priced at no less than this share of computing it.
+MIN_MOVE_SHARE = 0.125
 # A restore is reported with the output of the step in which it ends, and by then the next step has been launched.
 RESTORE_STEPS = 2
 # Attention makes a token dearer as its context grows. In a hybrid of 9B parameters it doubles the cost at about here.
@@ -142,7 +145,7 @@ def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
     own_s = work_tokens(pod.hit_tokens, prompt_tokens) / pod.speed.prefill_tokens_per_s
     waited_s = steps_s(pod) + _queue_s(pod, prompt_tokens) + _room_s(pod, prompt_tokens, fair_requests)
     if pod.restores and pod.restore_s:
-        own_s += pod.restore_s
+        own_s += max(pod.restore_s, MIN_MOVE_SHARE * pod.match.peer_tokens / pod.speed.prefill_tokens_per_s)
         waited_s += pod.queued_restores_s
     return waited_s + COMPUTE_WEIGHT * own_s
 

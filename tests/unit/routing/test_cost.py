@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from cluster.prefix.layout import CacheGroup, Layout, Scheme
@@ -106,6 +108,14 @@ def test_a_local_hit_beats_a_longer_restore_that_waits_for_two_steps():
 def test_each_checkpoint_above_the_hit_costs_a_step(hit_tokens, steps):
     hybrid, attention = (pod("only", hit_tokens, checkpoints=stops) for stops in ({512, 992}, ()))
     assert cost_s(hybrid, 1000, 4) - cost_s(attention, 1000, 4) == pytest.approx(steps * 0.02)
+
+
+@pytest.mark.parametrize(("queued_tokens", "chosen"), [(22_000, "home"), (28_000, "other")])
+def test_a_session_does_not_leave_a_short_queue_however_fast_the_link(queued_tokens, chosen):
+    home = pod("home", hit_tokens=100_000, queued_tokens=queued_tokens)
+    other = pod("other", match=Match(0, 100_000, peer_tokens=100_000))
+    other = replace(other, speed=replace(other.speed, peer_tokens_per_s=1e9))
+    assert choose([home, other], 100_100).pod == chosen
 
 
 def test_a_tie_goes_to_fewer_requests_and_then_to_the_pod_chosen_longest_ago():
