@@ -132,7 +132,8 @@ class Cluster(Client):
                 status = self.status()
             except httpx.HTTPError:
                 return False
-            return status["settled"] and len(self.pods()) == len(self._pods)
+            ready_pods = sum(pod["state"] == "ready" for pod in status["pods"])
+            return status["settled"] and ready_pods == len(self._pods) and status["state"] != "starting"
 
         wait_for(ready, timeout_s=float("inf"), pause_s=0.5)  # the stage has a limit
 
