@@ -111,9 +111,15 @@ async def test_a_pod_whose_hook_cannot_be_built_serves_without_it(start):
 
 
 async def test_a_pod_refuses_to_start_without_a_name_that_no_switch_covers(start):
-    prelude = FAULT.format(
-        module="vllm.v1.engine.core_client", body="    del module.BackgroundResources.validate_alive"
-    )
+    """The class has lost the method, while vLLM's own calls still work."""
+    body = """
+    validate = module.BackgroundResources.validate_alive
+    del module.BackgroundResources.validate_alive
+    def look_up(resources, name):
+        return validate.__get__(resources) if name == "validate_alive" else object.__getattribute__(resources, name)
+    module.BackgroundResources.__getattr__ = look_up
+    """
+    prelude = FAULT.format(module="vllm.v1.engine.core_client", body=body)
     with pytest.raises(WarmpodError, match=r"did not start: .*validate_alive"):
         async with start(prelude=prelude):
             pass
