@@ -18,6 +18,8 @@ from cluster.protocol.heartbeat import HEARTBEAT_VARIABLE, find_heartbeat
 from cluster.protocol.hints import SCHEDULER_HINTS, SchedulerHints
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
 
+STATE_COPIES = 2  # that a request's first step may make: of the state that it resumes from, and a checkpoint
+
 
 def pod_channel(rank: int) -> Send:
     """An ordered channel to the pod's server process. Its queue has no limit, so sending neither blocks nor drops."""
@@ -69,6 +71,17 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send]) -> type:
                 return super().schedule(*args, **kwargs)
             with self.warmpod.steering.step(self.warmpod.prefill_tokens_per_s):
                 return super().schedule(*args, **kwargs)
+
+        def _request_remaining_blocks(self, request: Any) -> int:
+            """What further restores must leave free for this request.
+
+            vLLM counts the copies of a restored state only once the restore has ended. It never preempts a request
+            that waits with its blocks, so a device that restores had filled by then would stand still for good.
+            """
+            managers = self.kv_cache_manager.coordinator.single_type_managers
+            state_blocks = sum("Mamba" in type(manager).__name__ for manager in managers)
+            blocks: int = super()._request_remaining_blocks(request)
+            return blocks + STATE_COPIES * state_blocks
 
         def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             outputs = super().update_from_output(scheduler_output, *args, **kwargs)

@@ -12,7 +12,7 @@ from tests.support.releases import FOLDERS
 NEWEST = max(FOLDERS)
 BETWEEN = sorted(FOLDERS.keys() - {NEWEST, "0.30.0"})
 QUICK = "answer_replay flag_lookups render next_turns profiles private_names self_test restore_steps"
-SLOW = "exports identity kv_role pool peers disk answers hand_over pins ranks split steering tokenizing"
+SLOW = "exports full_device identity kv_role pool peers disk answers hand_over pins ranks split steering tokenizing"
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.v1.engine.core:EngineCore", "scheduler"),
         (CORE_CLIENT, "call_utility_async"),
         (SCHEDULER, "add_request schedule update_from_output reset_prefix_cache get_num_unfinished_requests"),
-        (SCHEDULER, "vllm_config _mamba_block_aligned_split"),
+        (SCHEDULER, "vllm_config _mamba_block_aligned_split _request_remaining_blocks"),
         ("vllm.config:KVTransferConfig", "is_kv_consumer"),
         (REQUEST, "num_computed_tokens num_tokens"),
         (STEP, "total_num_scheduled_tokens num_scheduled_tokens"),
