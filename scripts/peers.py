@@ -37,7 +37,7 @@ SECRET = "benchmark"  # of a cluster whose pods another router is to reach
 
 
 def install(folder, packages):
-    if not folder.exists():
+    if not any(folder.glob("*.dist-info")):  # an install that failed leaves its folder
         command = ["-m", "uv", "pip", "install", "--quiet", "--no-deps", "--target", folder, *packages]
         subprocess.run([sys.executable, *command], check=True)
 
