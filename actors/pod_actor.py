@@ -15,7 +15,7 @@ from actors import directory
 from actors.environment import engine_environment
 from actors.follower_actor import start_followers
 from cluster.config.devices import data_parallel_size, host_tier_bytes, profile
-from cluster.config.flags import without_flag
+from cluster.config.flags import has_own_connector, without_flag
 from cluster.config.settings import DISK_RATIO, Config, Group
 from cluster.launch.serve_file import READY_FILE_VARIABLE
 from cluster.pod.spec import PodSpec
@@ -43,7 +43,10 @@ class PodActor:
             id=f"{group.name}-{secrets.token_hex(3)}",
             model=group.model,
             render_settings=RenderSettings(
-                group.model, tuple(without_flag(group.model_flags, "--hf-token")), group.revision
+                model=group.model,
+                flags=tuple(without_flag(group.model_flags, "--hf-token")),
+                revision=group.revision,
+                own_connector=has_own_connector(group.flags),
             ),
             group=group.name,
             launch=serve.get_replica_context().code_version or "",

@@ -96,6 +96,10 @@ def flag_names(flags: list[str]) -> set[str]:
     return {usual_name(written_name(word)) for word in flags if word.startswith("-")}
 
 
+def has_own_connector(flags: list[str]) -> bool:
+    return not flag_names(flags).isdisjoint({"--kv-transfer-config", "--kv-offloading-size"})
+
+
 def flag_of_each_word(flags: list[str]) -> list[str]:
     """The name, as written, of the flag that each word is or follows. It is empty before the first flag."""
     names = []

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ByteSize
 
 from cluster.config.devices import node_memory_bytes
-from cluster.config.flags import flag_names
+from cluster.config.flags import has_own_connector
 from cluster.config.keys import keys_out_of_environment
 from cluster.config.nodes import nodes_per_pod
 from cluster.config.roles import check_roles
@@ -120,8 +120,7 @@ def _start_services(config: Config, folder: Path, say: Say, stack: ExitStack) ->
         return url
 
     config.redis = config.redis or start_redis()
-    own_connector = {"--kv-transfer-config", "--kv-offloading-size"}
-    if config.tier is None and not all(flag_names(group.flags) & own_connector for group in config.groups):
+    if config.tier is None and not all(has_own_connector(group.flags) for group in config.groups):
         budget_bytes = config.store_size or int(node_memory_bytes() * OWN_STORE_SHARE)
         limit = f"maxmemory {int(budget_bytes / REDIS_FILL) + REDIS_OWN_BYTES}"
         config.tier = start_redis(limit)

@@ -26,7 +26,7 @@ from cluster.pod.rank import Rank, pod_gauges
 from cluster.pod.records import Records
 from cluster.pod.stream_handoff import HeldStreams
 from cluster.pod.tracker import TrackedRequest
-from cluster.prefix.keys import tenants_salt
+from cluster.prefix.keys import engine_salt
 from cluster.protocol import pod_api
 from cluster.protocol.handed_ids import text_digest
 from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS, Hints, decode_hints
@@ -176,7 +176,8 @@ class Front:
             hints = tracked.hints
             rank = _current_rank.get()
             rank.core.claim(request)
-            request.cache_salt = tenants_salt(hints.scheduler_hints.tenant, self.own_salt(request))
+            own_connector = rank.publisher.info.render_settings.own_connector
+            request.cache_salt = engine_salt(hints.scheduler_hints.tenant, self.own_salt(request), own_connector)
             for name in INTERNAL_FIELDS:  # a form's fields, unlike a JSON body's, come here unread
                 (getattr(request.params, "extra_args", None) or {}).pop(name, None)
             if hints.skip_reading:

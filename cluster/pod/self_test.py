@@ -16,7 +16,7 @@ from cluster.pod.scores import Runs
 from cluster.pod.self_test_client import CheckFailed, Computed, NotServed, SelfTestClient
 from cluster.pod.supervisor.cause import CHECK_FAILED
 from cluster.prefix.holders import Holders
-from cluster.prefix.keys import Prompt, prompt_keys, tenants_salt
+from cluster.prefix.keys import Prompt, engine_salt, prompt_keys
 from cluster.prefix.layout import Layout, floor_to
 from cluster.protocol.handed_ids import text_digest
 from cluster.protocol.heartbeat import Switch
@@ -284,7 +284,8 @@ def _tokens_to_hit(layout: Layout, unit_tokens: int) -> int:
 
 
 def _keys(client: SelfTestClient, layout: Layout, tokens: list[int]) -> list[int]:
-    return prompt_keys(Prompt(tokens, tenants_salt(client.tenant, None)), layout.scheme, sha256_cbor)
+    salt = engine_salt(client.tenant, None, client.info.render_settings.own_connector)
+    return prompt_keys(Prompt(tokens, salt), layout.scheme, sha256_cbor)
 
 
 def _predict(client: SelfTestClient, layout: Layout, tokens: list[int]) -> tuple[int, int]:

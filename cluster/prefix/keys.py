@@ -1,5 +1,6 @@
 """Prompts to cache keys, as vLLM's `get_request_block_hasher` makes them (v1/core/kv_cache_utils.py)."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,6 +46,14 @@ class Call:
 def tenants_salt(tenant: str | None, salt: str | None) -> str | None:
     """vLLM refuses an @ in a client's salt, so none can pass for a tenant's."""
     return salt if tenant is None else f"{tenant}@{salt or ''}"
+
+
+def engine_salt(tenant: str | None, salt: str | None, own_connector: bool) -> str | None:
+    """An operator's own connector may count on vLLM's rules for a salt. LMCache kills the engine over an @."""
+    salt = tenants_salt(tenant, salt)
+    if salt and own_connector:
+        return hashlib.sha256(salt.encode()).hexdigest()
+    return salt
 
 
 def adapters_salt(digest: str | None, salt: str | None) -> str | None:

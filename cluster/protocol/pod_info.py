@@ -30,6 +30,7 @@ class RenderSettings(Struct, frozen=True):
     model: str = ""
     flags: tuple[str, ...] = ()
     revision: str | None = None
+    own_connector: bool = False  # the operator's, in place of the pool
 
 
 class LoadedAdapter(Struct, frozen=True):

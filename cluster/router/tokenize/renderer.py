@@ -15,7 +15,7 @@ from msgspec import json
 from cluster.config.importing import importing_for_good
 from cluster.config.vllm_app import stop_at_first_bad_item
 from cluster.config.vllm_releases import installed_version
-from cluster.prefix.keys import Call, probes_of, tenants_salt
+from cluster.prefix.keys import Call, engine_salt, probes_of, tenants_salt
 from cluster.prefix.layout import Scheme
 from cluster.protocol.images import HeldImage, media_name
 from cluster.protocol.pod_info import RenderSettings
@@ -175,7 +175,7 @@ class Renderer:
                 each.known_tokens = min(each.known_tokens, shared_tokens)
 
         prompts = [
-            self._hash(each, call.reads_cache, schemes, tenant, id(dry_run))
+            self._hash(each, call.reads_cache, schemes, tenant, render_settings)
             for each, call in zip(expanded, calls, strict=False)
         ]
         whole = media_hash is None and all(each.known_tokens == len(each.prompt.tokens) for each in expanded)
@@ -224,10 +224,17 @@ class Renderer:
         return [await images.expand(call) if call.images else unexpanded(call) for call in calls]
 
     def _hash(
-        self, expanded: ExpandedPrompt, reads_cache: bool, schemes: Collection[Scheme], tenant: str | None, seed: int
+        self,
+        expanded: ExpandedPrompt,
+        reads_cache: bool,
+        schemes: Collection[Scheme],
+        tenant: str | None,
+        render_settings: RenderSettings,
     ) -> HashedPrompt:
         prompt = expanded.prompt
-        known = replace(prompt, tokens=prompt.tokens[: expanded.known_tokens], salt=tenants_salt(tenant, prompt.salt))
+        salt = engine_salt(tenant, prompt.salt, render_settings.own_connector)
+        known = replace(prompt, tokens=prompt.tokens[: expanded.known_tokens], salt=salt)
+        seed = id(self.dry_runs[render_settings])
         keys = {scheme: self._hashes.keys(known, scheme) for scheme in schemes}
         return HashedPrompt(len(prompt.tokens), keys, reads_cache, self._hashes.marks(known, seed))
 
