@@ -169,6 +169,14 @@ def has_recovered(cluster):
         return status["state"] == "ready" and not status["problems"] and len(status["routers"]) == 2
 
 
+def await_recovery(cluster, fault):
+    try:
+        wait_for(lambda: has_recovered(cluster), START_S, 0.5)
+    except AssertionError:
+        status = cluster.status()
+        sys.exit(f"No recovery from {fault}: {status['state']}, {len(status['routers'])} routers, {status['problems']}")
+
+
 def main(seed, requests, faults, only, loads):
     rng = random.Random(seed)
     slowest_s = 0
@@ -195,7 +203,7 @@ def main(seed, requests, faults, only, loads):
                     traffic.faults.append((fault, started := time.monotonic(), lambda over=over: over[0]))
                     harms += strike(hosts, cluster, fault, rng)
                     over[0] = time.monotonic()
-                    wait_for(lambda: has_recovered(cluster), START_S, 0.5)
+                    await_recovery(cluster, fault)
                     recovery_s = time.monotonic() - started
                     exact_s = traffic.seconds_until_exact()
                     slowest_s = max(slowest_s, exact_s)
