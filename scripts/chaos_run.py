@@ -122,12 +122,16 @@ class Traffic:
 
 
 def processes_of(hosts, part):
-    found = find_marked("WARMPOD_TEST_STORE", str(hosts.folder)) if part == "store" else []
-    found = hosts.index.processes() if part == "index" else found
+    if part in WORDS:
+        found = hosts.processes(HEAD) + hosts.processes(WORKER)
+    else:
+        found = hosts.index.processes() if part == "index" else find_marked("WARMPOD_TEST_STORE", str(hosts.folder))
     named = []
-    for process in found or hosts.processes(HEAD) + hosts.processes(WORKER):
+    for process in found:
         with suppress(psutil.Error):
-            if WORDS.get(part, "redis-server") in " ".join(process.cmdline()) and process.name() != "sh":
+            is_redis = process.name() == "redis-server"  # its supervisor has that word on its command line too
+            is_wanted = WORDS[part] in " ".join(process.cmdline()) if part in WORDS else is_redis
+            if is_wanted:
                 named.append(process)
     return named
 
