@@ -35,6 +35,10 @@ def hosts(tmp_path_factory):
         yield hosts
 
 
+def is_whole(hosts, pod):
+    return processes_of(hosts, HEAD, pod) and processes_of(hosts, WORKER, pod)
+
+
 def is_gone(hosts, pod):
     return not processes_of(hosts, HEAD, pod) and not processes_of(hosts, WORKER, pod)
 
@@ -44,7 +48,7 @@ class AcrossHosts:
         assert cluster.status()["problems"] == []
         for pod in cluster.pods():
             assert sorted(pod["nodes"]) == [HEAD, WORKER]
-            assert processes_of(hosts, HEAD, pod["pod"]) and processes_of(hosts, WORKER, pod["pod"])
+            assert is_whole(hosts, pod["pod"])
             log = cluster.http.get(f"/warmpod/pods/{pod['id']}/log").text
             assert "Application startup complete" in log and "(Node1 pid=" in log
 
@@ -71,6 +75,7 @@ class AcrossHosts:
     def test_killing_either_half_replaces_all_of_the_pod(self, hosts, cluster, half):
         pods = cluster.pods()
         pod, (first, further) = pods[0]["pod"], pods[0]["nodes"]
+        assert is_whole(hosts, pod)
         if half == "first":
             processes_of(hosts, first, pod)[0].parent().kill()  # its actor, which can then tell nobody
         else:
@@ -83,7 +88,7 @@ class AcrossHosts:
         old = {each["id"] for each in pods}
         *_, new = wait_for(lambda: [each for each in cluster.pods() if each["id"] not in old], START_S, 1)
         wait_for(lambda: cluster.status()["state"] == "ready", 60, 1)
-        assert processes_of(hosts, HEAD, new["pod"]) and processes_of(hosts, WORKER, new["pod"])
+        assert is_whole(hosts, new["pod"])
         answers = [cluster.complete(tokens(840, new["id"]), pod=new["id"]) for _ in range(2)]
         assert [(each.predicted, each.cached) for each in answers] == [(0, 0), (832, 832)]
 
@@ -132,6 +137,7 @@ class TestPipelineParallel(AcrossHosts):
 
     def test_when_ray_drains_the_further_node_the_pod_drains_and_both_halves_end(self, hosts, cluster):
         [pod] = cluster.pods()
+        assert is_whole(hosts, pod["id"])
         drain_node(hosts, pod["nodes"][1])
         wait_for(lambda: is_gone(hosts, pod["id"]), 120, 0.5)
         assert "Application shutdown complete" in (hosts.home(pod["node"]) / "logs" / f"{pod['id']}.log").read_text()

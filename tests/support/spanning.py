@@ -1,10 +1,11 @@
 """A Ray node on each of two hosts in namespaces, and `warmpod serve --ray` on the first."""
 
 import os
+import re
 import shutil
 import signal
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from functools import cache
 
 import psutil
 import yaml
@@ -14,6 +15,7 @@ from cluster.launch.ray_cluster import NO_REPORTS
 from cluster.launch.redis_server import keep_redis
 from tests.support.client import Client, wait_for
 from tests.support.hosts import HEAD, WORKER, ssh_hosts
+from tests.support.passing import cmdline_of
 from tests.support.real import ROOT, START_S
 
 REDIS = "redis://:hunter2@10.77.0.1:7000"
@@ -74,11 +76,22 @@ def drain_node(hosts, address):
     assert exit_code == 0, (hosts.home(HEAD) / "drain.txt").read_text()
 
 
+@cache
+def _leader_of(hosts, address, pod):
+    """The `vllm serve` that a pod's actor started on a host. Both halves have the port that the pod's log gives."""
+    [log] = (path for host in (HEAD, WORKER) for path in hosts.home(host).glob(f"logs/{pod}.log"))
+    *_, port = re.findall(r"'master_port': (\d+)", log.read_text())
+    servers = (each for each in hosts.processes(address) if f"--master-port {port} " in " ".join(cmdline_of(each)))
+    [leader] = (each.pid for each in servers if os.getpgid(each.pid) == each.pid)
+    return leader
+
+
 def processes_of(hosts, address, pod):
-    """A pod's processes on a host, which all write to its log. The one that its actor started comes first."""
+    """A pod's processes on a host, with its `vllm serve` first. Call it first while the pod is whole."""
+    leader = _leader_of(hosts, address, pod)
     found = []
-    for process in hosts.processes(address):
-        with suppress(OSError):
-            if Path(os.readlink(f"/proc/{process.pid}/fd/1")).name.startswith(f"{pod}."):
+    for process in sorted(hosts.processes(address), key=lambda each: each.pid != leader):
+        with suppress(OSError, psutil.Error):
+            if os.getpgid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
     return found
