@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 HASH_ALGORITHM = "sha256_cbor"  # the default pickles its input, and equal inputs can pickle differently
+CONNECTOR_FLAGS = {"--kv-transfer-config", "--kv-offloading-size"}
 DEFAULT_FLAGS = ("--prefix-caching-hash-algo", HASH_ALGORITHM, "--enable-prompt-tokens-details")  # later flags win
 # Each turns on vLLM's external or hybrid load balancing, in which one server reaches only some ranks (arg_utils.py).
 BALANCING_FLAGS = (
@@ -97,7 +98,7 @@ def flag_names(flags: list[str]) -> set[str]:
 
 
 def has_own_connector(flags: list[str]) -> bool:
-    return not flag_names(flags).isdisjoint({"--kv-transfer-config", "--kv-offloading-size"})
+    return not flag_names(flags).isdisjoint(CONNECTOR_FLAGS)
 
 
 def flag_of_each_word(flags: list[str]) -> list[str]:

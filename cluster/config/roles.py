@@ -3,7 +3,7 @@
 It knows only the settings. When pods run, status compares what their caches really are.
 """
 
-from cluster.config.flags import flag_json, flag_names, flag_value
+from cluster.config.flags import CONNECTOR_FLAGS, flag_json, flag_names, flag_value
 from cluster.config.settings import Config, Group
 from cluster.errors import WarmpodError
 
@@ -22,7 +22,7 @@ CACHE_FLAGS: dict[tuple[str, ...], str | None] = {
     ("--mamba-block-size",): None,
     ("--prefix-match-unit",): None,
 }
-POOLLESS_FLAGS = {"--kv-transfer-config", "--kv-offloading-size", "--no-enable-prefix-caching"}
+POOLLESS_FLAGS = {*CONNECTOR_FLAGS, "--no-enable-prefix-caching"}
 
 
 def check_roles(config: Config) -> None:
