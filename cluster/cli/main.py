@@ -14,11 +14,10 @@ import typer
 from typer import Argument, Option
 
 from cluster import __version__
-from cluster.cli import changing
+from cluster.cli import changing, simulate
 from cluster.cli.demo import send_traffic, writing_model
 from cluster.cli.logs import print_log
 from cluster.cli.remote import LOCAL_URL, AdminKey, AsJson, Remote, Url, ViewKey
-from cluster.cli.simulate import simulate
 from cluster.cli.table import new_console, new_table, print_explanation, print_findings, print_status
 from cluster.cli.usage import usage
 from cluster.cli.verify import verify as run_checks
@@ -66,7 +65,7 @@ class Target(StrEnum):
 deploy = typer.Typer(help="Launch a fleet.", no_args_is_help=True)
 app.add_typer(deploy, name="deploy")
 app.add_typer(changing.app)
-app.command()(simulate)
+app.add_typer(simulate.app)
 app.command()(usage)
 
 

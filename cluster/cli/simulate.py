@@ -34,7 +34,10 @@ BAR_CHARACTERS = 20
 SEARCH_REPLAYS = 6  # that a search usually takes
 MAX_SESSIONS = 100_000
 
+app = typer.Typer()
 
+
+@app.command()
 def simulate(
     context: typer.Context,
     trace: Annotated[Path, Argument(help="A Mooncake or recorded trace, an agent's conversation, or a folder.")],
