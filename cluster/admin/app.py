@@ -25,6 +25,7 @@ from cluster.admin.warming import Warmer
 from cluster.config.settings import Config
 from cluster.errors import WarmpodError
 from cluster.index import leases
+from cluster.index.accounts import Accounts
 from cluster.index.control_state import ControlCopy
 from cluster.index.mirror import Mirror
 from cluster.index.redis_support import RedisWatch
@@ -60,6 +61,7 @@ from cluster.router.router_lease import TICK_S, RouterLease
 from cluster.router.runtime import Runtime
 from cluster.router.sender import Sender
 from cluster.router.streams.handoff import StreamPaths
+from cluster.router.tenant_limits import TenantLimits
 from cluster.router.tokenize.renderer import Renderer
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 from cluster.routing.plan import Planner
@@ -158,11 +160,14 @@ class RouterApp:
         retries = Retries(self.fleet.count_healthy)
         recorder = Recorder(config.record) if config.record else None
         streams = StreamPaths(self._behind_our_proxy, config.resume_streams)
-        self.handler = Handler(reader, queues, self.fleet, planner, sender, retries, recorder, streams)
+        limits = TenantLimits(Accounts(self.redis, self.names, self._inflight.router_id), self._access.policy_of)
+        self.handler = Handler(reader, limits, queues, self.fleet, planner, sender, retries, recorder, streams)
         self._usage = Usage(self._call_ledger)
         shared = SharedRecords(self.redis, self.names, self._inflight.router_id)
         late = LateSummaries(self._http, self._mirror)
-        self._journal = Journal(config.access_log, Spans(self._mirror), self._usage, shared, late)
+        self._journal = Journal(
+            config.access_log, Spans(self._mirror), self._usage, shared, late, limits, recorder, self.fleet.served_name
+        )
 
     def _build_for_operators(self) -> None:
         config = self._config
@@ -222,6 +227,7 @@ class RouterApp:
             tasks.create_task(self._counts.run())
             tasks.create_task(self._warmer.keep_pins())
             tasks.create_task(self._journal.run())
+            tasks.create_task(self.handler.limits.accounts.run())
             tasks.create_task(carry_over(self.redis, self._config.name, self._usage))
             tasks.create_task(self._note_lost_pods())
             tasks.create_task(self._tidy())

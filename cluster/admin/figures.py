@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from cluster.admin.advice import CacheSetup, advise
-from cluster.index.counters import TTFT_BOUNDS, USAGE_FIELDS, Counters, quantile
+from cluster.index.counters import TOKEN_GAP_BOUNDS, TTFT_BOUNDS, USAGE_FIELDS, Counters, quantile
 from cluster.index.mirror import MirroredPod
 from cluster.routing.reasons import HABITS, LABELS
 
@@ -19,6 +19,7 @@ POOL_FAULTS = (
     "peer_errors",
     "reused_slots",
 )
+SERVICE_COUNTS = ("requests", "errors", "invalid", "refusals", "preemptions", "retries")
 
 
 def figures(counters: Counters) -> dict[str, Any]:
@@ -32,11 +33,9 @@ def figures(counters: Counters) -> dict[str, Any]:
         "computed": {reason: counters.computed.get(reason, 0) for reason in LABELS},
         "habits": {habit: counters.habits.get(habit, 0) for habit in HABITS},
         "prefill_saved_s": round(counters.saved_s, 3),
-        "ttft_s": {
-            "mean": round(counters.ttft_s / counters.requests, 6) if counters.requests else None,
-            "p50": quantile(TTFT_BOUNDS, counters.ttft_buckets, 0.5),
-            "p90": quantile(TTFT_BOUNDS, counters.ttft_buckets, 0.9),
-        },
+        "ttft_s": _spread(TTFT_BOUNDS, counters.ttft_buckets, counters.ttft_s),
+        "preemptions": counters.preemptions,
+        "recomputed_tokens": counters.recomputed_tokens,
         "pool_faults": {name: getattr(counters, name) for name in POOL_FAULTS},
         "peers": {
             "restores": counters.peer_restores,
@@ -54,6 +53,27 @@ def figures(counters: Counters) -> dict[str, Any]:
             "exact": counters.exact_predictions,
             "error_tokens": counters.prediction_error_tokens,
         },
+    }
+
+
+def service_rows(counters: Counters) -> list[dict[str, Any]]:
+    """One for each tenant, class and model that has had a request."""
+    rows = []
+    for name, service in sorted(counters.service.items()):
+        if service.requests:
+            row: dict[str, Any] = dict(zip(("tenant", "class", "model"), name.split(" ", 2), strict=True))
+            row |= {count: getattr(service, count) for count in SERVICE_COUNTS}
+            row["ttft_s"] = _spread(TTFT_BOUNDS, service.ttft_buckets, service.ttft_s)
+            row["token_gap_s"] = _spread(TOKEN_GAP_BOUNDS, service.token_gap_buckets, service.token_gap_s)
+            rows.append(row)
+    return rows
+
+
+def _spread(bounds: tuple[float, ...], buckets: list[int], sum_s: float) -> dict[str, float | None]:
+    return {
+        "mean": round(sum_s / sum(buckets), 6) if any(buckets) else None,
+        "p50": quantile(bounds, buckets, 0.5),
+        "p90": quantile(bounds, buckets, 0.9),
     }
 
 

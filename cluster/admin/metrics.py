@@ -11,7 +11,7 @@ import aiohttp
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from cluster.index.counters import ROUTING_BOUNDS, TTFT_BOUNDS, USAGE_FIELDS, Counters
+from cluster.index.counters import ROUTING_BOUNDS, TOKEN_GAP_BOUNDS, TTFT_BOUNDS, USAGE_FIELDS, Counters
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import whole_id
 
@@ -129,10 +129,33 @@ class _Ours:
             yield _family(f"tenant_{name}_total", "As in the `usage` that clients got.", "tenant model", by_tenant)
         counters = self._totals
         yield _histogram(
-            "ttft", "From arrival to the first token.", TTFT_BOUNDS, counters.ttft_buckets, counters.ttft_s
+            "ttft", "From arrival to the first token.", TTFT_BOUNDS, "", {(): (counters.ttft_buckets, counters.ttft_s)}
         )
+        routing = {(): (counters.routing_buckets, counters.routing_s)}
+        yield _histogram("routing", "To render and choose.", ROUTING_BOUNDS, "", routing)
+        yield _family("preemptions_total", "Requests that an engine paused.", "", {(): counters.preemptions})
+        recomputed = {(): counters.recomputed_tokens}
+        yield _family("recomputed_tokens_total", "Computed again after a preemption.", "", recomputed)
+        yield from self._by_service()
+
+    def _by_service(self) -> Iterator[Metric]:
+        labels = "tenant class model"
+        services = {tuple(name.split(" ", 2)): service for name, service in self._totals.service.items()}
+        for name, meaning in {
+            "requests": "Requests that have ended in any way.",
+            "errors": "Requests that failed through no fault of their own.",
+            "invalid": "Requests that were turned down for what they asked.",
+            "refusals": "Requests that got 429.",
+            "preemptions": "Times that a request was paused.",
+            "retries": "Times that a request was sent again.",
+        }.items():
+            counts = {key: getattr(service, name) for key, service in services.items()}
+            yield _family(f"service_{name}_total", meaning, labels, counts)
+        ttfts = {key: (service.ttft_buckets, service.ttft_s) for key, service in services.items()}
+        yield _histogram("service_ttft", "From arrival to the first token.", TTFT_BOUNDS, labels, ttfts)
+        gaps = {key: (service.token_gap_buckets, service.token_gap_s) for key, service in services.items()}
         yield _histogram(
-            "routing", "To render and choose.", ROUTING_BOUNDS, counters.routing_buckets, counters.routing_s
+            "service_token_gap", "Each request's mean time between tokens.", TOKEN_GAP_BOUNDS, labels, gaps
         )
 
 
@@ -144,7 +167,13 @@ def _family(name: str, meaning: str, labels: str, values: dict[Any, Any]) -> Met
     return family
 
 
-def _histogram(name: str, meaning: str, bounds: tuple[float, ...], buckets: list[int], sum_s: float) -> Metric:
+def _histogram(
+    name: str, meaning: str, bounds: tuple[float, ...], labels: str, values: dict[Any, tuple[list[int], float]]
+) -> Metric:
+    """Each value has the buckets and the sum."""
     edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
-    counts = accumulate(buckets + [0] * (len(edges) - len(buckets)))
-    return HistogramMetricFamily(f"warmpod_{name}_seconds", meaning, list(zip(edges, counts, strict=True)), sum_s)
+    family = HistogramMetricFamily(f"warmpod_{name}_seconds", meaning, labels=labels.split())
+    for key, (buckets, sum_s) in values.items():
+        counts = accumulate(buckets + [0] * (len(edges) - len(buckets)))
+        family.add_metric(key, list(zip(edges, counts, strict=True)), sum_s)
+    return family

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import to_builtins
 from redis import RedisError
 
-from cluster.admin.figures import advice_for, figures, usage_rows
+from cluster.admin.figures import advice_for, figures, service_rows, usage_rows
 from cluster.admin.status import Status
 from cluster.config.settings import Config
 from cluster.index import leases
@@ -24,7 +24,7 @@ HOUR_S = 3600
 MAX_POINTS = 120
 SHOWN_REQUESTS = 30
 UNAVAILABLE = dict.fromkeys(
-    ["now", "since", "focus", "totals", "gone", "usage", "series", "recent", "advice", "events"]
+    ["now", "since", "focus", "totals", "gone", "usage", "service", "series", "recent", "advice", "events"]
 )
 
 
@@ -81,6 +81,7 @@ class Overview:
             "pods": [row | figures(counters[row["id"]]) for row in rows],
             "gone": figures(counters[TOTALS] - sum((counters[row["id"]] for row in rows), Counters())),
             "usage": await self._usage_since(since, ever.get(USAGE)),
+            "service": service_rows(counters[TOTALS]),
             "events": [event for event in status["events"] if event["at"] >= since and _is_about(event, pod)],
         }
         if choice.request_id:

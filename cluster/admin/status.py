@@ -9,7 +9,7 @@ from msgspec import to_builtins
 from redis import RedisError
 
 from cluster import __version__
-from cluster.admin.figures import advice_for, figures, usage_by_tenant
+from cluster.admin.figures import advice_for, figures, service_rows, usage_by_tenant
 from cluster.admin.mixed_weights import mixed_weights
 from cluster.admin.pin_status import pin_problems, pin_rows
 from cluster.admin.shortages import Shortage, pods_are_changing, routers_are_changing, routers_bottleneck
@@ -108,6 +108,7 @@ class Status:
             "tenants": usage_by_tenant(
                 self._usage.totals or Counters(), self._lease.control_sync.access.keyring.tenants
             ),
+            "service": service_rows(totals),
             "pins": pins,
             "events": to_builtins(reading.events),
             "advice": advice_for(totals, pods.values(), self._config.placement),

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from cluster.config.settings import Config, FleetSettings
 
 # A pod's server is given the cluster's secret and the servers' URLs on its standard input.
-OUR_SECRETS = re.compile(r"WARMPOD_(SECRET|SECRETS_DIR|REDIS_URL|\w+_(KEY|PASSWORD)(_\d+)?)")
+OUR_SECRETS = re.compile(r"WARMPOD_(SECRET|SECRETS_DIR|REDIS_URL|TENANTS|\w+_(KEY|PASSWORD)(_\d+)?)")
 
 
 def without_keys(config: Config) -> Config:
@@ -25,7 +25,7 @@ def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
 def keys_out_of_environment(config: Config) -> Iterator[None]:
     """No process that starts meanwhile inherits a key, whatever its variable is called."""
     keys = {config.api_key, config.admin_key, config.view_key}
-    keys.update(key for tenant_keys in config.tenants.values() for key in tenant_keys)
+    keys.update(key for tenant in config.tenants.values() for key in tenant.keys)
     hidden = {name: value for name, value in os.environ.items() if value in keys}
     for name in hidden:
         del os.environ[name]

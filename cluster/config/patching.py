@@ -1,5 +1,7 @@
 """The one way in which warmpod patches vLLM. Each patch says which gap upstream it fills."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -8,3 +10,13 @@ def replace_name(holder: Any, attribute: str, replacement: Any) -> Any:
     original = getattr(holder, attribute)
     setattr(holder, attribute, replacement)
     return original
+
+
+@contextmanager
+def replaced(holder: Any, attribute: str, replacement: Any) -> Iterator[Any]:
+    """The same, for the time of a block."""
+    original = replace_name(holder, attribute, replacement)
+    try:
+        yield original
+    finally:
+        setattr(holder, attribute, original)

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
 from cluster.config import credentials
+from cluster.config.classes import RequestClass
 from cluster.config.flag_text import flag_words
 from cluster.config.flags import REFUSED_FLAGS, SHARED_FLAGS, flag_names
 from cluster.config.store_urls import REDIS_SCHEMES, check_servers, store_urls
@@ -125,6 +126,27 @@ class Group(PodGroup):
         return self.max_pods or self.min_pods
 
 
+class Tenant(_Section):
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    keys: Keys
+    request_class: Annotated[RequestClass, BeforeValidator(lambda name: str(name).lower())] = Field(
+        default="standard", alias="class"
+    )  # its highest, and its default
+    max_requests: Count | None = None  # at once
+    tokens_per_minute: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_bare_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return {"keys": given}
+        return {name: value for name, value in given.items() if value is not None}  # a key with nothing after it
+
+    def with_keys(self, keys: Iterable[str]) -> Self:
+        return self.model_copy(update={"keys": list(keys)})
+
+
 class Autoscaling(_Section):
     queue_s: Annotated[float, Field(gt=0)] = 2  # the prefill that may wait at each pod
     up_after_s: Annotated[float, Field(ge=0)] = 15
@@ -223,7 +245,7 @@ class Config(_Pods):
     api_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.API_KEY), repr=False)
     admin_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.ADMIN_KEY), repr=False)
     view_key: Text | None = Field(default_factory=lambda: credentials.find(credentials.VIEW_KEY), repr=False)
-    tenants: dict[Name, Keys] = Field(default={}, repr=False)
+    tenants: dict[Name, Tenant] = Field(default={}, repr=False)
     key_grace_s: Annotated[float, Field(ge=0)] = 600  # a key that was taken away still works for this long
     pin_share: Annotated[float, Field(ge=0, le=0.9)] = 0.2  # of each pod's device cache
     limits: Limits = Limits()
@@ -284,9 +306,8 @@ class Config(_Pods):
             raise ValueError("give `model` and `pod_groups` in each of the `models`, not beside them")
         if len({group.name for group in self.groups}) < len(self.groups):
             raise ValueError("each of the `pod_groups` and `models` needs a name of its own")
-        keys = [key for keys in self.tenants.values() for key in set(keys)] + list(
-            {self.api_key, self.admin_key} - {None}
-        )
+        keys = [key for tenant in self.tenants.values() for key in set(tenant.keys)]
+        keys += filter(None, {self.api_key, self.admin_key})
         if len(set(keys)) < len(keys):
             raise ValueError("tenants: a key can belong to only one tenant, and cannot be the API or admin key as well")
         if self.view_key in keys:
@@ -308,7 +329,9 @@ class Config(_Pods):
             raise WarmpodError(f"{self.host} would serve the network with no key: set --api-key, or --allow-no-key")
 
     def with_secrets(self) -> Self:
-        tenants = {name: list(map(credentials.expand_whole, keys)) for name, keys in self.tenants.items()}
+        tenants = {
+            name: each.with_keys(map(credentials.expand_whole, each.keys)) for name, each in self.tenants.items()
+        }
         redis = self.redis and as_redis_url(credentials.expand(self.redis))
         tier = self.tier and ",".join(map(credentials.expand, self.store_urls or [self.tier]))
         if urls := store_urls(tier):  # one variable may hold several

@@ -12,6 +12,7 @@ from vllm.v1.request import RequestStatus
 
 from cluster.config.patching import replace_name
 from cluster.config.vllm_releases import V35, installed_version, release_of
+from cluster.engine.managers import is_mamba
 from cluster.prefix.layout import floor_to
 
 
@@ -19,7 +20,7 @@ def guard_chunks(scheduler: Any) -> None:
     if not scheduler.need_mamba_block_aligned_split:
         return
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-    mamba = [each for each in managers if "Mamba" in type(each).__name__]
+    mamba = [each for each in managers if is_mamba(each)]
     _split_at_true_block_edges(scheduler, mamba)
     if not scheduler.mamba_has_prefill_checkpoint_blocks:
         return

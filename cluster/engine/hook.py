@@ -3,14 +3,17 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import zmq
 from msgspec import json, msgpack
 
+from cluster.config.classes import LEVELS
 from cluster.config.vllm_releases import has_ascend_030
 from cluster.engine.chunks import guard_chunks
 from cluster.engine.kv_role import keep_chunks_aligned
+from cluster.engine.managers import is_mamba
 from cluster.engine.pace import Pace
 from cluster.engine.reporter import Reporter, Send
 from cluster.engine.unwritten import UnwrittenPages
@@ -51,12 +54,17 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send]) -> type:
             request.warmpod_checkpoints = request.warmpod_superseded = ()
             request.warmpod_exported = 0
             request.warmpod_owner = request.warmpod_pin = request.warmpod_movable_tail = None
-            known = request.request_id in self.requests  # then it is more input for a running session
-            super().add_request(request)
+            if request.request_id in self.requests:  # then it is more input for a running session
+                return super().add_request(request)  # type: ignore[no-any-return]
             text = (request.trace_headers or {}).get(SCHEDULER_HINTS)
-            if known or not text or request.request_id not in self.requests:
+            scheduler_hints = json.decode(text, type=SchedulerHints) if text else SchedulerHints()
+            request.warmpod_tenant = scheduler_hints.tenant
+            request.warmpod_level = LEVELS[scheduler_hints.request_class]
+            request.warmpod_is_batch = scheduler_hints.request_class == "batch"  # a promotion changes only its level
+            self.warmpod.preemption.add(request)
+            super().add_request(request)
+            if not text or request.request_id not in self.requests:
                 return
-            scheduler_hints = json.decode(text, type=SchedulerHints)
             if self.warmpod.owners:
                 self.warmpod.owners.add(request, scheduler_hints)
             if self.warmpod.steering:
@@ -67,10 +75,16 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send]) -> type:
                 self.warmpod_pace.wait()
             self.warmpod.begin_step()
             self.warmpod_pages.prefills.clear()
-            if not (self.warmpod.steering and self.warmpod.steering.busy):
-                return super().schedule(*args, **kwargs)
-            with self.warmpod.steering.step(self.warmpod.prefill_tokens_per_s):
-                return super().schedule(*args, **kwargs)
+            steering = self.warmpod.steering
+            preemption = self.warmpod.preemption
+            with ExitStack() as arranged:
+                if steering and steering.busy:
+                    arranged.enter_context(steering.step(self.warmpod.prefill_tokens_per_s))
+                if preemption.has_several_classes:
+                    arranged.enter_context(preemption.step())
+                step = super().schedule(*args, **kwargs)
+            preemption.end_step(step)
+            return step
 
         def _request_remaining_blocks(self, request: Any) -> int:
             """What further restores must leave free for this request.
@@ -79,7 +93,7 @@ def hooked(scheduler_cls: type, open_channel: Callable[[int], Send]) -> type:
             that waits with its blocks, so a device that restores had filled by then would stand still for good.
             """
             managers = self.kv_cache_manager.coordinator.single_type_managers
-            state_blocks = sum("Mamba" in type(manager).__name__ for manager in managers)
+            state_blocks = sum(map(is_mamba, managers))
             blocks: int = super()._request_remaining_blocks(request)
             return blocks + STATE_COPIES * state_blocks
 

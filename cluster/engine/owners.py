@@ -1,9 +1,11 @@
-"""Knows whose prompt each device block holds, so that a purge can free one tenant's."""
+"""Knows whose prompt each device block holds, so that a purge can free one tenant's, and eviction can choose."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from cluster.config.patching import replace_name
+from cluster.engine.batch_blocks import BatchBlocks
 from cluster.engine.pins import PinnedBlocks
 from cluster.prefix.layout import Layout
 from cluster.protocol.hints import SchedulerHints
@@ -20,7 +22,9 @@ class BlockOwners:
         self._on_swept = on_swept
         self.pins = PinnedBlocks(self._pool, layout)
         self._tags: list[bytes | None] = [None] * self._pool.num_gpu_blocks
+        self._batch_blocks = BatchBlocks(self._pool)
         self._allocating: bytes | None = None
+        self._allocating_for_batch = False
         self._purges = Purges({})
         self._purged_requests: set[str] = set()  # they go on caching until they end
         # vLLM keeps no owner of a block, and can neither pin one nor reset only a part of its cache.
@@ -61,11 +65,18 @@ class BlockOwners:
 
     def _allocate_for(self, request: Any, *args: Any, **options: Any) -> Any:
         self._allocating = request.warmpod_owner
-        return self._allocate(request, *args, **options)
+        self._allocating_for_batch = request.warmpod_is_batch
+        blocks = self._allocate(request, *args, **options)
+        if blocks is not None and (hit := options.get("new_computed_blocks")):
+            self._batch_blocks.note_used(chain(*hit.blocks), request.warmpod_is_batch)
+        return blocks
 
     def _take_blocks(self, count: int, *args: Any, **options: Any) -> Any:
+        if self._allocating_for_batch:
+            self._batch_blocks.step_forward(count)
         self.pins.step_aside(count)
         blocks = self._take(count, *args, **options)
+        self._batch_blocks.note_allocated(blocks, self._allocating_for_batch)
         for block in blocks:
             self._tags[block.block_id] = self._allocating
         self.pins.lose(block.block_id for block in blocks)

@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 from cluster.config.patching import replace_name
-from cluster.prefix.layout import Layout
-from cluster.routing.placement import dropped_tokens, entries_of, resumes_after_answers
+from cluster.prefix.layout import Layout, floor_to
+from cluster.routing.placement import dropped_tokens, entries_of, resumes_after_answers, resumes_anywhere
 
 
 class Placer:
     """A request's positions are in its `warmpod_checkpoints`."""
 
-    def __init__(self, manager: Any, layout: Layout) -> None:
+    def __init__(self, manager: Any, layout: Layout, may_be_preempted: Callable[[Any], bool]) -> None:
+        self._may_be_preempted = may_be_preempted
         self._layout = layout
         self._pool = manager.block_pool
         coordinator = manager.coordinator
@@ -24,9 +25,12 @@ class Placer:
         ]
         self._stops = any(group.kind == "mamba" for group in layout.groups)
         # From vLLM 0.35, a request that ends leaves the state at its answer's last block edge by itself.
-        has_own_rule = any(hasattr(each, "keep_decode_resume_state") for _, each in self._managers)
-        self._keeps_answers = resumes_after_answers(layout) and self._stops and not has_own_rule
+        self._has_own_rule = any(hasattr(each, "keep_decode_resume_state") for _, each in self._managers)
+        self._keeps_answers = resumes_after_answers(layout) and self._stops and not self._has_own_rule
         self._keeps_answers &= not dropped_tokens(layout)
+        self._smallest_block = min(group.block_tokens for group in layout.groups)
+        self._cached_tokens: dict[str, int] = {}  # for each answer that may be preempted, at its last full block
+        self._held: dict[str, list[Any]] = {}  # and the blocks of the checkpoint that it would go on from
         self._queue = self._pool.free_block_queue
         # vLLM keeps checkpoints only where it chooses, and a request cannot ask for one.
         self._cache_blocks = replace_name(coordinator, "cache_blocks", self._cache_with_checkpoints)
@@ -38,30 +42,69 @@ class Placer:
         return int(min(stops, default=tokens)) if self._stops else tokens
 
     def reorder(self, request: Any, positions: Iterable[int], last: bool) -> None:
-        unit = self._layout.scheme.unit_tokens
         requeue = self._queue.append_n if last else self._queue.prepend_n
-        for position in positions:
+        for block in self._blocks_at(request, positions):
+            if not block.ref_cnt:
+                self._queue.remove(block)
+                requeue([block])
+
+    def release(self, request: Any) -> None:
+        """Call it when a request has ended, or has been preempted."""
+        self._cached_tokens.pop(request.request_id, None)
+        if blocks := self._held.pop(request.request_id, None):
+            self._pool.free_blocks(blocks)
+
+    def _blocks_at(self, request: Any, checkpoints: Iterable[int]) -> Iterator[Any]:
+        unit = self._layout.scheme.unit_tokens
+        for position in checkpoints:
             for group in self._layout.groups:
                 for at in entries_of(group, position):
                     if 0 < at <= len(request.block_hashes) * unit:
-                        found = self._pool.get_cached_block(request.block_hashes[at // unit - 1], group.engine_groups)
-                        for block in (block for block in found or () if not block.ref_cnt):
-                            self._queue.remove(block)
-                            requeue([block])
+                        block_hash = request.block_hashes[at // unit - 1]
+                        yield from self._pool.get_cached_block(block_hash, group.engine_groups) or ()
 
     def _cache_with_checkpoints(self, request: Any, tokens: int) -> None:
         block = self._layout.block_tokens
+        in_answer = tokens > request.num_prompt_tokens
+        if in_answer and self._may_be_preempted(request) and not resumes_anywhere(self._layout):
+            return self._cache_resumable_answer(request, tokens)
         decoding = request.num_computed_tokens >= request.num_prompt_tokens
-        ends_answer_block = self._keeps_answers and tokens > request.num_prompt_tokens and tokens % block == 0
+        ends_answer_block = self._keeps_answers and in_answer and tokens % block == 0
         # A block that decoding fills loses the entries inside it, which are then made again.
         if not (request.warmpod_checkpoints or ends_answer_block) or (decoding and tokens % block):
             return self._cache_blocks(request, tokens)  # type: ignore[no-any-return]
-        edges = [at for at in request.warmpod_checkpoints if at % block == 0]
-        if ends_answer_block:
-            edges.append(tokens)
         if ends_answer_block and tokens - block > request.num_prompt_tokens:
             self.reorder(request, [tokens - block], last=False)
+        self._cache_at(request, tokens, answer_edges=[tokens] if ends_answer_block else [])
+
+    def _cache_resumable_answer(self, request: Any, tokens: int) -> None:
+        """Keeps a checkpoint at each block edge, and holds the last: vLLM would free it, and evict it when short."""
+        name = request.request_id
+        block = self._layout.block_tokens
+        cached_tokens = floor_to(tokens, self._smallest_block)
+        decoding = request.num_computed_tokens >= request.num_prompt_tokens
+        if decoding and self._cached_tokens.get(name) == cached_tokens:
+            return self._cache_blocks(request, tokens)  # type: ignore[no-any-return]
+        self._cached_tokens[name] = cached_tokens
+        edge = floor_to(tokens, block)
+        # A window's blocks are cached as they fill, which is before the edges that need them.
+        self._cache_at(request, tokens, answer_edges=[edge - block, edge, edge + block])
+        # With speculation, a hit ends some way before the last edge.
+        edges = [
+            at for at in {floor_to(edge - dropped_tokens(self._layout), block), edge} if at > request.num_prompt_tokens
+        ]
+        earlier = self._held.get(name, [])
+        self._held[name] = list(self._blocks_at(request, edges))
+        self._pool.touch(self._held[name])
+        self._pool.free_blocks(earlier)
+        if edges and min(edges) - block > request.num_prompt_tokens and self._stops:
+            self.reorder(request, [min(edges) - block], last=False)
+
+    def _cache_at(self, request: Any, tokens: int, answer_edges: list[int]) -> None:
+        placed = [at for at in request.warmpod_checkpoints if at % self._layout.block_tokens == 0]
+        answer_edges = [at for at in answer_edges if at > request.num_prompt_tokens]
         for kind, manager in self._managers:
+            edges = placed if kind == "mamba" and self._has_own_rule else placed + answer_edges
             cache = partial(self._cache_group, manager.cache_blocks, kind, tokens, edges)
             replace_name(manager, "cache_blocks", cache)
         try:

@@ -1,8 +1,9 @@
 """Tells the pod its cache's layout, each change to it, each prompt's hit, and the engine's load."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,9 @@ from msgspec import msgpack
 from cluster.engine.events import EventTap
 from cluster.engine.inspect import probe_keys, read_layout
 from cluster.engine.kv_role import prepare_for_restores
+from cluster.engine.managers import is_mamba
 from cluster.engine.owners import BlockOwners
+from cluster.engine.preemption import Preemption
 from cluster.engine.speed import Speedometer
 from cluster.engine.steering import Steering
 from cluster.errors import Unsupported
@@ -49,6 +52,8 @@ class Reporter:
                 self._open_pool()
             except Unsupported as reason:
                 self._hello.problems.append(f"has no pooled cache: {reason}")
+        is_due = self.steering.is_due if self.steering else lambda request_id: True
+        self.preemption = Preemption(scheduler, self._keeping_cache, is_due)
         self._greet()
 
     def _greet(self) -> None:
@@ -75,6 +80,17 @@ class Reporter:
         self._tiers = self._scheduler.connector.open_tiers(self._hello.layout)
         self._hello.pool = self._tiers.info
         self._hello.problems += self._tiers.problems
+
+    @contextmanager
+    def _keeping_cache(self, request: Any) -> Iterator[None]:
+        """Around a preemption. From vLLM 0.35, an answer's last state is listed only once it has been freed."""
+        if self._tiers:
+            self._tiers.saver.note_preempting(request)
+        yield
+        if self._tiers:
+            self._tiers.saver.note_preempted(request)
+        if self.steering:
+            self.steering.placer.release(request)
 
     def apply_control(self, purge_times_ms: dict[str, int], pins: list[str]) -> None:
         purges = Purges(purge_times_ms)
@@ -144,6 +160,7 @@ class Reporter:
         if (
             prefilled
             or prefills
+            or self.preemption.counts
             or time.monotonic() - self._reported_at > SIGN_OF_LIFE_S
             or (self._tap and self._tap.waiting)
             or (self._tiers and self._tiers.has_news(self._load.storing))
@@ -177,7 +194,7 @@ class Reporter:
         scheduler = self._scheduler
         managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         # A Mamba group takes a few blocks for each request, however long it is.
-        blocks_per_token = sum(1 / each.block_size for each in managers if "Mamba" not in type(each).__name__)
+        blocks_per_token = sum(1 / each.block_size for each in managers if not is_mamba(each))
         free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
         wanted_tokens = self.steering.wanted_tokens if self.steering else 0
         self._load.free_tokens = int(free_blocks / blocks_per_token) - wanted_tokens if blocks_per_token else None
@@ -197,6 +214,8 @@ class Reporter:
         self._measure_load()
         events, unreadable = self._tap.take() if self._tap else ([], 0)
         report = Report(events, prefills, self._load, {"unreadable_events": unreadable} if unreadable else {})
+        report.counts |= self.preemption.counts
+        self.preemption.counts.clear()
         if self._tiers:
             self._tiers.fill(report)
         if self.owners and self.owners.pins.changed:

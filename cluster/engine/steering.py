@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from cluster.config.classes import STANDARD
 from cluster.config.patching import replace_name
 from cluster.engine.placer import Placer
 from cluster.prefix.layout import Layout
@@ -21,15 +22,17 @@ class Steering:
         self._scheduler = scheduler
         self._layout = layout
         self._order = Order[str](layout)
-        self._reorders = scheduler.policy.value == "fcfs"  # an operator's priorities win
+        self._by_priority = scheduler.policy.value != "fcfs"
+        self._top_level = STANDARD  # of all requests so far
         self._requests: dict[str, Any] = {}
         self._resting: set[str] = set()  # the prefills that this step leaves out
+        self._turn: set[str] | None = None  # with fewer than two prefills there are no turns
         self._served = False
         self._restored = scheduler.finished_recving_kv_req_ids
         self._queues = [scheduler.waiting]
         if hasattr(scheduler, "async_kv_waiting"):  # from vLLM 0.35, for requests that expect a restore
             self._queues.append(scheduler.async_kv_waiting)
-        self._placer = Placer(scheduler.kv_cache_manager, layout)
+        self.placer = Placer(scheduler.kv_cache_manager, layout, self._may_be_preempted)
         # A scheduler's subclass can choose neither where a chunk ends nor which block is evicted first.
         # This is the last call that sets a chunk's length, for running and waiting requests alike.
         in_036 = "_clip_prefill_chunk_end"
@@ -58,21 +61,30 @@ class Steering:
         needs_its_tail = scheduler_hints.for_decode_pod or scheduler_hints.pin or unbroken or tail == edge
         if is_later_turn and not needs_its_tail:
             request.warmpod_movable_tail = tail
-        self._placer.reorder(request, request.warmpod_checkpoints, last=True)
-        if self._reorders:
-            prefill = Prefill(
-                request.block_hashes, request.num_prompt_tokens, now_s, min(scheduler_hints.hit_tokens, tail)
-            )
-            prefill.checkpoints = request.warmpod_checkpoints
-            prefill.placing = request.warmpod_placing and not unbroken
-            prefill.tenant = scheduler_hints.tenant
+        self.placer.reorder(request, request.warmpod_checkpoints, last=True)
+        self._top_level = min(self._top_level, request.warmpod_level)
+        prefill = Prefill(request.block_hashes, request.num_prompt_tokens, now_s, min(scheduler_hints.hit_tokens, tail))
+        prefill.checkpoints = request.warmpod_checkpoints
+        prefill.placing = request.warmpod_placing and not unbroken
+        if self._by_priority:  # within a class, an operator's priorities win
+            prefill.reads = prefill.short_first = False
+        else:
             params = request.sampling_params or request.pooling_params
             prefill.reads = not params.skip_reading_prefix_cache
+            prefill.tenant = scheduler_hints.tenant
             prefill.short_first = scheduler_hints.short_first
             prefill.cold = scheduler_hints.cold
-            self._order.add(request.request_id, prefill)
-            if prefill.leader:
-                self._fix_tail(prefill.leader)
+        prefill.level = request.warmpod_level
+        self._order.add(request.request_id, prefill)
+        if prefill.leader:
+            self._fix_tail(prefill.leader)
+
+    def is_due(self, name: str) -> bool:
+        """Whether a request that waits would start in this step, if it had a slot."""
+        return self._turn is None or name in self._turn or name not in self._order.prefills
+
+    def _may_be_preempted(self, request: Any) -> bool:
+        return bool(request.warmpod_level > self._top_level)
 
     def _fix_tail(self, leader: Prefill) -> None:
         """Its follower, and the router, may count on that checkpoint."""
@@ -87,20 +99,23 @@ class Steering:
         for name, prefill in list(prefills.items()):
             request = self._requests[name]
             prefill.done_tokens = request.num_computed_tokens or None
+            prefill.level = request.warmpod_level
             prefill.ready = request.status in RUNNABLE or name in self._restored
             if request.num_computed_tokens >= prefill.tokens:
                 self._order.remove(name)
         if len(prefills) < 2:
             self._resting = set()
+            self._turn = None
             yield
             return
         ordered, turn = self._order.arrange(scheduler.max_num_scheduled_tokens, tokens_per_s)
+        self._turn = turn
         waiting = {each.request_id: queue for queue in self._queues for each in queue if each.request_id in prefills}
         # Those whose turn it was may lack blocks or a slot. Then every other step is open to all.
         last_turn_was_wasted = bool(self._resting) and not self._served
         self._served = False
-        resting = (name for name in ordered if name in waiting or self._requests[name].status == RequestStatus.RUNNING)
-        self._resting = set() if last_turn_was_wasted else set(resting) - turn
+        running = {name for name in prefills if self._requests[name].status == RequestStatus.RUNNING}
+        self._resting = set() if last_turn_was_wasted else (running | (waiting.keys() & ordered)) - turn
         for queue in self._queues:
             queue.remove_requests([self._requests[name] for name in waiting if waiting[name] is queue])
         for name in ordered:
@@ -127,14 +142,15 @@ class Steering:
         if start < request.num_prompt_tokens:
             name = request.request_id
             waits = name in self._resting or self._order.turns_cold(name, start)
-            tokens = 0 if waits else self._placer.clip(request, start, tokens)
+            tokens = 0 if waits else self.placer.clip(request, start, tokens)
         return self._clip(request, start, tokens)  # type: ignore[no-any-return]
 
     def _end(self, request: Any) -> None:
         self._free(request)
+        self.placer.release(request)
         if self._requests.pop(request.request_id, None) and request.warmpod_placing:
             # vLLM frees a checkpoint once the request is past it, and so would evict it long before its attention.
             own = own_checkpoints(self._layout, request.num_prompt_tokens)
-            self._placer.reorder(request, [*own, *request.warmpod_checkpoints], last=True)
-            self._placer.reorder(request, request.warmpod_superseded, last=False)
+            self.placer.reorder(request, [*own, *request.warmpod_checkpoints], last=True)
+            self.placer.reorder(request, request.warmpod_superseded, last=False)
         self._order.remove(request.request_id)

@@ -8,13 +8,14 @@ checkpoint that has outlived its attention. Such a request waits one step here, 
 from typing import Any
 
 from cluster.config.patching import replace_name
+from cluster.engine.managers import is_mamba
 
 
 class UnwrittenPages:
     def __init__(self, manager: Any) -> None:
         self._manager = manager
         groups = enumerate(manager.coordinator.single_type_managers)
-        self._attention = [(index, each.block_size) for index, each in groups if "Mamba" not in type(each).__name__]
+        self._attention = [(index, each.block_size) for index, each in groups if not is_mamba(each)]
         self.prefills: list[tuple[str, int]] = []  # this step's requests, each with the position that it starts from
         self._allocate = replace_name(manager, "allocate_slots", self._allocate_unless_unwritten)
 

@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct, field, msgpack
 from redis import WatchError
 
+from cluster.config.classes import RequestClass
 from cluster.config.flags import Adapter
 from cluster.index import leases
 from cluster.index.schema import RECORDS_KEPT_S, Names
@@ -27,11 +28,18 @@ class Grant(Struct, frozen=True):
     until: float | None = None  # set once the key has been taken away
 
 
+class TenantPolicy(Struct, frozen=True):
+    request_class: RequestClass = "standard"  # its highest, and its default
+    max_requests: int | None = None
+    tokens_per_minute: int | None = None
+
+
 class Keyring(Struct):
     read_at: float  # when the keys were read from where they came; the later of two keyrings wins
     grants: dict[bytes, Grant]  # by a key's digest, which is keyed with the cluster's secret
     tenants: list[str]
     keyless_until: float = 0  # a cluster that was open serves inference with no key for a while
+    policies: dict[str, TenantPolicy] = field(default_factory=dict)  # by tenant, while any key of it works
 
 
 class Pin(Struct):

@@ -3,16 +3,34 @@
 import operator
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from itertools import starmap, zip_longest
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
+T = TypeVar("T")
 USAGE_FIELDS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
 # Upper bounds of the histograms' buckets, in seconds. A last bucket takes the rest.
 TTFT_BOUNDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 60)
 ROUTING_BOUNDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1)
+TOKEN_GAP_BOUNDS = (0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5)
+
+
+class Service(Struct, omit_defaults=True):
+    """How one tenant's requests of one class fared with one model."""
+
+    requests: int = 0
+    errors: int = 0  # it failed through no fault of its own
+    invalid: int = 0  # it was turned down for what it asked
+    refusals: int = 0  # it got 429
+    preemptions: int = 0
+    retries: int = 0
+    ttft_s: float = 0
+    ttft_buckets: list[int] = field(default_factory=list)
+    token_gap_s: float = 0  # each request counts once, with its mean
+    token_gap_buckets: list[int] = field(default_factory=list)
 
 
 class Counters(Struct, omit_defaults=True):
@@ -46,35 +64,42 @@ class Counters(Struct, omit_defaults=True):
     taken_over_bytes: int = 0  # from draining pods
     peer_errors: int = 0
     reused_slots: int = 0
+    preemptions: int = 0
+    recomputed_tokens: int = 0  # by preempted requests, when they went on
     # A decode pod counts these. The prefill pod counts the prompt's hit and its computed tokens.
     split_requests: int = 0
     failed_splits: int = 0  # the prefill pod failed
     split_tail_tokens: int = 0  # computed after the restore from the prefill pod
     read_ahead_bytes: int = 0  # while the prefill pod was still computing
     usage: dict[str, list[int]] = field(default_factory=dict)  # `USAGE_FIELDS`, by a tenant, a space and a model
+    service: dict[str, Service] = field(default_factory=dict)  # by a tenant, a class and a model, with spaces between
 
     @property
     def hit_tokens(self) -> int:
         return self.hbm_hit_tokens + self.external_hit_tokens
 
     def __add__(self, other: Self) -> Self:
-        return self._combine(operator.add, other)
+        return _combine(operator.add, self, other)
 
     def __sub__(self, other: Self) -> Self:
-        return self._combine(lambda ours, theirs: max(ours - theirs, 0), other)
+        return _combine(lambda ours, theirs: max(ours - theirs, 0), self, other)
 
     def __or__(self, other: Self) -> Self:
-        return self._combine(max, other)
+        return _combine(max, self, other)
 
-    def _combine(self, operation: Callable[[Any, Any], Any], other: Self) -> Self:
-        def combine(ours: Any, theirs: Any) -> Any:
-            if isinstance(ours, list) or isinstance(theirs, list):
-                return list(starmap(operation, zip_longest(ours or (), theirs or (), fillvalue=0)))
-            if isinstance(ours, dict):
-                return {key: combine(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs}
-            return operation(ours, theirs)
 
-        return type(self)(*map(combine, astuple(self), astuple(other)))
+def _combine(operation: Callable[[Any, Any], Any], ours: T, theirs: T) -> T:
+    """What only `ours` has stays as it is, so adding one request costs the same however many tenants there are."""
+    combined: Any
+    if isinstance(ours, Struct) and isinstance(theirs, Struct):
+        combined = type(ours)(*map(partial(_combine, operation), astuple(ours), astuple(theirs)))
+    elif isinstance(ours, list) and isinstance(theirs, list):
+        combined = list(starmap(operation, zip_longest(ours, theirs, fillvalue=0)))
+    elif isinstance(ours, dict) and isinstance(theirs, dict):
+        combined = ours | {key: _combine(operation, ours.get(key, type(each)()), each) for key, each in theirs.items()}
+    else:
+        combined = operation(ours, theirs)
+    return combined  # type: ignore[no-any-return]
 
 
 def one_in_bucket(bounds: tuple[float, ...], seconds: float) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import DecodeError, Raw, Struct, field, msgpack
 from msgspec.structs import asdict, replace
 
+from cluster.config.classes import RequestClass
 from cluster.index.counters import Counters
 from cluster.prefix.holdings import Change
 from cluster.prefix.key_log import STEP_KEYS, Steps, in_steps
@@ -89,6 +90,8 @@ class RequestRecord(Struct, kw_only=True):
     request_id: str
     trace_id: str | None = None
     tenant: str | None = None
+    request_class: RequestClass | None = field(default=None, name="class")
+    user: str | None = None  # as the body names them
     model: str | None = None
     route: str
     status: int
@@ -101,6 +104,10 @@ class RequestRecord(Struct, kw_only=True):
     cached_tokens: int | None = None
     output_tokens: int | None = None
     miss: str | None = None  # the reason for most of its computed tokens
+    preemptions: int | None = None
+    retries: int = 0  # how often it was sent again, after a pod had failed with it
+    ttft_s: float | None = None
+    token_gap_s: float | None = None  # the mean time between its tokens
     queue_s: float | None = None
     prefill_s: float | None = None
     decode_s: float | None = None

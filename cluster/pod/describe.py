@@ -33,6 +33,7 @@ def describe_rank(info: PodInfo, args: Namespace, engine: Any, hello: Hello) -> 
         traces=TraceExport(args.otlp_traces_endpoint, protocol) if args.otlp_traces_endpoint else None,
         context_tokens=engine.model_config.max_model_len,
         slots=engine.vllm_config.scheduler_config.max_num_seqs,
+        has_priorities=engine.vllm_config.scheduler_config.policy == "priority",
         layout=hello.layout,
         can_pin=hello.layout is not None,
         pool=hello.pool,

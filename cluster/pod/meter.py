@@ -47,3 +47,6 @@ def add_output(summary: Summary, tracked: TrackedRequest) -> None:
         summary.queue_s = scheduled_at - min(each.queued_ts for each in times)
         summary.prefill_s = max(first_token_at - scheduled_at, 0)
         summary.decode_s = max(each.last_token_ts for each in times) - first_token_at
+        summary.preemptions = sum(each.num_preemptions for each in times)
+        if gaps := sum(max(each.num_generation_tokens - 1, 0) for each in times):
+            summary.token_gap_s = sum(each.last_token_ts - each.first_token_ts for each in times) / gaps

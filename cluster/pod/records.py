@@ -110,9 +110,9 @@ class Records:
         if not summary.prompt_tokens:
             return
         total_s = hints.routing_s + time.monotonic() - tracked.opened_at
-        late = LateSummary(
-            summary, tracked.request_id, tracked.route, tenant_name(hints.scheduler_hints.tenant), total_s
-        )
+        tenant = tenant_name(hints.scheduler_hints.tenant)
+        late = LateSummary(summary, tracked.request_id, tracked.route, tenant, total_s)
+        late.request_class = hints.scheduler_hints.request_class
         if tracked.unclaimed:
             self._offer(late)
         else:

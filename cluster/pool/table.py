@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
+from cluster.config.classes import BATCH_CACHE_SHARE
 from cluster.pool.shortfall import Shortfall
 
 Slots = tuple[int, ...]
@@ -31,6 +32,7 @@ class Entry:
     queue: Queue | None = None  # in none while a restore reads it
     readers: int = 0
     wanted_until: float = 0
+    is_batch: bool = False  # only batch work has used it
 
 
 class TierTable:
@@ -48,6 +50,9 @@ class TierTable:
         self._spare: Queue = OrderedDict()  # a peer has a newer copy, or they are of no more use
         self._inherited: Queue = OrderedDict()  # from a pod that drained, and not used since
         self._own: Queue = OrderedDict()
+        self._batch: Queue = OrderedDict()  # they leave before other classes' entries, down to their share
+        self._batch_slots = 0
+        self._kept_batch_slots = BATCH_CACHE_SHARE * slots
         self._lock = threading.RLock()
 
     # On the scheduler's thread.
@@ -55,7 +60,7 @@ class TierTable:
     def allocate(self, counts: list[int], used_before_ns: Iterable[float] | None = None) -> list[Slots]:
         """Slots for as many of some entries as there is room for, from the first. `counts` are their sizes in slots.
 
-        An entry evicts the spare ones, and those last used before its `used_before_ns`.
+        An entry evicts the spare ones, batch work's, and those last used before its `used_before_ns`.
         """
         needed = 0
         fitting = []
@@ -73,11 +78,12 @@ class TierTable:
         for slot in slots:
             heapq.heappush(self._free, slot)
 
-    def add(self, name: str, slots: Slots) -> None:
+    def add(self, name: str, slots: Slots, is_batch: bool = False) -> None:
         with self._lock:
             self.arriving.discard(name)
-            entry = self.entries[name] = Entry(slots, time.time_ns())
-            self._move(name, entry, self._own)
+            entry = self.entries[name] = Entry(slots, time.time_ns(), is_batch=is_batch)
+            self._move(name, entry, self._batch if is_batch else self._own)
+            self._batch_slots += len(slots) * is_batch
             self.used_slots += len(slots)
             self.shortfall.note_added(name)
             self.changes.append(("store", name))
@@ -94,8 +100,19 @@ class TierTable:
             for name in names:
                 if entry := self.entries.get(name):
                     entry.used_ns = now_ns
-                    self._move(name, entry, self._own)
+                    self._move(name, entry, self._batch if entry.is_batch else self._own)
         return now_ns
+
+    def claim(self, names: Iterable[str]) -> None:
+        """These are no longer batch work's alone."""
+        if not self._batch_slots:
+            return
+        with self._lock:
+            for name in names:
+                if (entry := self.entries.get(name)) and entry.is_batch:
+                    entry.is_batch = False
+                    self._batch_slots -= len(entry.slots)
+                    self.use([name])
 
     def inherit(self, name: str, used_ns: int) -> None:
         """An entry that a draining pod handed over keeps its age. Give them from the most recently used."""
@@ -140,7 +157,7 @@ class TierTable:
             being_read = [name for name, entry in self.entries.items() if entry.queue is None]
             queues = reversed(self._own.items()), reversed(self._inherited.items())
             kept = [name for name, _ in heapq.merge(*queues, key=lambda item: -item[1].used_ns)]
-            return being_read + kept + (list(reversed(self._spare)) if with_spare else [])
+            return being_read + kept + list(reversed(self._batch)) + (list(reversed(self._spare)) if with_spare else [])
 
     # On any thread.
 
@@ -186,7 +203,7 @@ class TierTable:
             entry = self.entries[name]
             if entry.wanted_until > time.monotonic():
                 self.use([name])
-            elif entry.queue is self._spare:
+            elif entry.queue is self._spare or entry.is_batch:
                 self._evict(name, entry)
             elif entry.used_ns < used_before_ns:
                 self.shortfall.note_evicted(name, len(entry.slots))
@@ -198,7 +215,9 @@ class TierTable:
     def _next_to_leave(self) -> str | None:
         if self._spare:
             return next(iter(self._spare))
-        firsts = (next(iter(queue)) for queue in (self._inherited, self._own) if queue)
+        if self._batch and self._batch_slots > self._kept_batch_slots:
+            return next(iter(self._batch))
+        firsts = (next(iter(queue)) for queue in (self._inherited, self._own, self._batch) if queue)
         return min(firsts, key=lambda name: self.entries[name].used_ns, default=None)
 
     def _evict(self, name: str, entry: Entry) -> None:
@@ -209,5 +228,6 @@ class TierTable:
             self._freed_at[slot] = self.clock
         self.free(entry.slots)
         self.used_slots -= len(entry.slots)
+        self._batch_slots -= len(entry.slots) * entry.is_batch
         self.drops.append(name)
         self.changes.append(("remove", name))

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field, json
 
+from cluster.config.classes import RequestClass
 from cluster.protocol.images import ImageQuestion
 
 # Hints reach the scheduler among a request's trace headers, which every release carries and no client can add to.
@@ -47,6 +48,7 @@ class SchedulerHints(Struct):
     for_decode_pod: bool = False  # report the prompt's pages as they are saved
     max_cached_tokens: int | None = None  # what was cached before the prefill pod began
     pin: PinHint | None = None  # keep the prompt's blocks
+    request_class: RequestClass = "standard"
 
 
 class Hints(Struct):

@@ -1,11 +1,12 @@
 """What a pod tells routers: what it is, and how loaded."""
 
-from operator import add
+from operator import add, sub
 from typing import Literal
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
+from cluster.config.classes import RequestClass
 from cluster.config.settings import Role
 from cluster.prefix.layout import Layout
 from cluster.protocol.hints import Hints
@@ -90,6 +91,7 @@ class PodInfo(Struct, kw_only=True):
     tasks: tuple[str, ...] = ()
     context_tokens: int = 0
     slots: int = 0
+    has_priorities: bool = False  # vLLM's priority scheduling is on
     layout: Layout | None = None  # without one the pod is routed by load
     pool: PoolInfo | None = None
     tokenizer: str = ""  # its fingerprint, if the pod takes a router's token ids
@@ -136,8 +138,8 @@ class EngineLoad(Struct):
     peer_tokens_per_s: float | None = None
 
 
-class RouterLoad(Struct):
-    """One router's requests on one pod."""
+class Load(Struct):
+    """Some requests on one pod."""
 
     requests: int = 0
     queued_tokens: int = 0
@@ -147,22 +149,51 @@ class RouterLoad(Struct):
     cold_tokens: int = 0  # the part of `queued_tokens` that gives way to warm requests
     queued_restores_s: float = 0
 
-    def __add__(self, other: "RouterLoad") -> "RouterLoad":
-        return RouterLoad(*map(add, astuple(self), astuple(other)))
+    def __add__(self, other: "Load") -> "Load":
+        return Load(*map(add, self._figures, other._figures))
 
-    def count_request(self, hints: Hints, sign: int) -> None:
-        """`sign` is 1 when it begins, and -1 when it ends."""
-        self.requests += sign
-        self.extra_weight += sign * (hints.weight - 1)
-        self.answer_tokens += sign * hints.answer_tokens * hints.weight
-        self.context_tokens += sign * hints.context_tokens
+    def __sub__(self, other: "Load") -> "Load":
+        return Load(*map(sub, self._figures, other._figures))
 
-    def count_prefill(self, hints: Hints, sign: int) -> None:
-        self.queued_tokens += sign * hints.compute_tokens
-        self.queued_restores_s += sign * hints.restore_s
-        if hints.scheduler_hints.cold:
-            self.cold_tokens += sign * hints.compute_tokens
+    @property
+    def _figures(self) -> tuple[float, ...]:
+        return astuple(self)[: len(Load.__struct_fields__)]
 
     @property
     def weight(self) -> int:
         return self.requests + self.extra_weight
+
+
+class RouterLoad(Load):
+    """One router's requests on one pod."""
+
+    by_class: dict[RequestClass, Load] = field(default_factory=dict)  # the parts of it that are not `standard`
+
+    def count_request(self, hints: Hints, sign: int) -> None:
+        """`sign` is 1 when it begins, and -1 when it ends."""
+        for load in self._loads_with(hints):
+            load.requests += sign
+            load.extra_weight += sign * (hints.weight - 1)
+            load.answer_tokens += sign * hints.answer_tokens * hints.weight
+            load.context_tokens += sign * hints.context_tokens
+
+    def count_prefill(self, hints: Hints, sign: int) -> None:
+        for load in self._loads_with(hints):
+            load.queued_tokens += sign * hints.compute_tokens
+            load.queued_restores_s += sign * hints.restore_s
+            if hints.scheduler_hints.cold:
+                load.cold_tokens += sign * hints.compute_tokens
+
+    def ahead_of(self, request_class: RequestClass) -> Load:
+        """The requests of that class and of higher ones. The others give way to it."""
+        if request_class == "interactive":
+            return self.by_class.get("interactive") or Load()
+        if request_class == "standard" and "batch" in self.by_class:
+            return self - self.by_class["batch"]
+        return self
+
+    def _loads_with(self, hints: Hints) -> list[Load]:
+        request_class = hints.scheduler_hints.request_class
+        if request_class == "standard":
+            return [self]
+        return [self, self.by_class.setdefault(request_class, Load())]

@@ -13,6 +13,8 @@ from typing import Any
 
 from msgspec import Struct, field, json
 
+from cluster.config.classes import RequestClass
+
 END_WAIT_S = 5  # for an abandoned request to stop, before its summary is left to any router
 SUMMARY_HEADER = "x-warmpod-summary"  # on an answer that was whole before its first byte
 # In a stream it is a comment. JSON escapes its line ends, so no text can pass for one.
@@ -28,6 +30,8 @@ class Summary(Struct):
     queue_s: float | None = None
     prefill_s: float | None = None
     decode_s: float | None = None
+    token_gap_s: float | None = None  # the mean time between a sequence's tokens
+    preemptions: int | None = None
     miss: str | None = None  # the reason for most of its computed tokens
     model: str = ""  # the adapter's name, or the model's first
     counts: dict[str, Any] = field(default_factory=dict)  # its part of the totals, by the field of `Counters`
@@ -42,6 +46,7 @@ class LateSummary(Struct):
     route: str
     tenant: str
     total_s: float
+    request_class: RequestClass = "standard"
 
 
 def as_header(summary: Summary) -> str:

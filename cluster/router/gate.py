@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from cluster.index.control_state import TenantPolicy
 from cluster.protocol.tenancy import tenant_name
 from cluster.router.browsers import ALLOW_ORIGIN, answer_preflight, origin_headers
 from cluster.router.checks.access import Access
@@ -66,6 +67,7 @@ class Gate:
         is_pinned = bool(client.headers.get("x-warmpod-pod"))
         tenant = self.access.require_admin(client.headers) if is_pinned else self.access.require_client(client.headers)
         entry.tenant = tenant_name(tenant)
+        entry.usual_class = (self.access.policy_of(tenant) or TenantPolicy()).request_class
         body = await self._own_answer(client, tenant, is_pinned)
         if body is None:
             return await self.handler.handle(client, tenant, entry, send)
@@ -91,7 +93,10 @@ class Gate:
     async def _send(self, send: Send, entry: JournalEntry, origin: str | None, message: Message) -> None:
         if message["type"] == "http.response.start":
             entry.status = message["status"]
-            if origin and ALLOW_ORIGIN not in (headers := MutableHeaders(scope=message)):
+            headers = MutableHeaders(scope=message)
+            if entry.request:
+                headers.update(self.handler.headers_for(entry.request))
+            if origin and ALLOW_ORIGIN not in headers:
                 headers.update(origin_headers(origin, self.handler.fleet.mirror.ready_infos()))
         elif not message.get("more_body"):
             entry.whole = True

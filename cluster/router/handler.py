@@ -1,16 +1,17 @@
-"""The story of one inference request: check, queue, tokenize, plan, send, retry."""
+"""The story of one inference request: check, limit, queue, tokenize, plan, send, retry."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 
 from starlette.requests import Request
 from starlette.types import Scope, Send
 
+from cluster.config.classes import CLASS_HEADER, WINDOW_HEADER
 from cluster.protocol.stream_handoff import OVERTAKING_S, until_disconnected
-from cluster.router.admission import AdmissionQueues
+from cluster.router.admission import AdmissionQueues, QueuedRequest
 from cluster.router.checks.reader import RequestReader
 from cluster.router.checks.routes import pods_with_route
 from cluster.router.live_fleet import LiveFleet
@@ -22,14 +23,18 @@ from cluster.router.retries import Failures, Retries
 from cluster.router.sender import Sender
 from cluster.router.streams.handoff import StreamPaths
 from cluster.router.streams.relay import PrefillReceipt, Relay
+from cluster.router.tenant_limits import TenantLimits
 from cluster.routing.plan import Plan, Planner
 from cluster.routing.request import Attempt, Prefilled, RoutedRequest
 from cluster.routing.split import tell_decode_pod
+
+BATCH_RENDERINGS = 2  # at once, so that a job's burst of long prompts keeps no other class from being tokenized
 
 
 @dataclass
 class Handler:
     reader: RequestReader
+    limits: TenantLimits
     queues: AdmissionQueues
     fleet: LiveFleet
     planner: Planner
@@ -37,6 +42,7 @@ class Handler:
     retries: Retries
     recorder: Recorder | None
     streams: StreamPaths
+    _batch_renderings: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(BATCH_RENDERINGS))
 
     async def handle(self, client: Request, tenant: str | None, entry: JournalEntry, send: Send) -> None:
         """It raises a `Refusal` only while the client has been sent nothing."""
@@ -58,16 +64,26 @@ class Handler:
         needs_no_engine = scope["method"] != "POST" or request.path.endswith("/cancel")
         if needs_no_engine and not request.body_bytes:
             return await self._forward(scope, request, send, on_committed=request.drop_body)
-        queue = self.queues.of(request.model)
-        async with queue.admission(request.tenant, request.weight, request.body_bytes) as uncount_body:
+        priority = request.priority if request.priority and self.fleet.has_priorities(request.model) else 0
+        queued = QueuedRequest(request.tenant, request.weight, request.body_bytes, request.request_class, priority)
+        async with self.limits.admission(request), self.queues.of(request.model).admission(queued) as uncount_body:
 
             def free_body() -> None:
                 request.drop_body()
                 uncount_body()
 
             if not needs_no_engine:
-                await self.reader.tokenize(request)
+                async with self._batch_renderings if request.request_class == "batch" else nullcontext():
+                    await self.reader.tokenize(request)
             await self._forward(scope, request, send, on_committed=free_body)
+
+    def headers_for(self, request: RoutedRequest) -> dict[str, str]:
+        """For whatever answer it gets."""
+        headers = {CLASS_HEADER: str(request.request_class)} | self.limits.headers(request.tenant, request.path)
+        if request.request_class == "batch":
+            window = self.queues.of(request.model).batch_window(request.tenant)
+            headers[WINDOW_HEADER] = str(window * self.fleet.count_routers())
+        return headers
 
     async def _forward(
         self, scope: Scope, request: RoutedRequest, send: Send, on_committed: Callable[[], None]
@@ -91,6 +107,7 @@ class Handler:
             if request.prefilled:
                 tell_decode_pod(plan.hints, plan.pod, request.prefilled, request.prompt_tokens)
             request.attempt = Attempt(plan.pod, plan.hints)
+            request.sendings += 1
             outcome = await self.sender.send(scope, request, plan, relay)
             if outcome == "answered":
                 return
@@ -119,13 +136,14 @@ class Handler:
         if request.pinned:
             plan = self._plan_pinned(request, failures)
         else:
-            ready = pods_with_route(request.path, self.fleet.ready_for(request.model), self.fleet.load)
-            plan = self.planner.plan(request, ready, failures.pods)
+            ready = self.fleet.ready_for(request.model, request.request_class)
+            plan = self.planner.plan(request, pods_with_route(request.path, ready, ready.load), failures.pods)
         if plan is None:
             raise Refusal(503, NO_POD)
         self.planner.remember(request, plan)
+        self.limits.planned(request, (plan.prefill or plan).hints.predicted_tokens)
         if self.recorder and not failures.pods:
-            self.recorder.add(request, plan)
+            self.recorder.note(request, plan)
         return plan
 
     def _plan_pinned(self, request: RoutedRequest, failures: Failures) -> Plan | None:
@@ -137,5 +155,5 @@ class Handler:
             raise Refusal(404, f"No ready pod has the id {request.pinned}.")
         if pod.info.id in failures.pods:
             return None
-        ready = self.fleet.ready_for(request.model)
+        ready = self.fleet.ready_for(request.model, request.request_class)
         return self.planner.plan_among(request, ready, [pod.info], compared=ready.infos)

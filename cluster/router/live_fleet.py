@@ -3,8 +3,10 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
+from functools import partial
 from statistics import median
 
+from cluster.config.classes import RequestClass
 from cluster.config.settings import Config
 from cluster.index.mirror import Mirror, MirroredPod
 from cluster.index.schema import STORE_LAYOUT
@@ -12,7 +14,7 @@ from cluster.pool.store.names import namespaces
 from cluster.prefix.holders import Holders
 from cluster.prefix.holdings import DEVICE
 from cluster.prefix.layout import Layout
-from cluster.protocol.pod_info import PodInfo, RouterLoad
+from cluster.protocol.pod_info import Load, PodInfo, RouterLoad
 from cluster.protocol.ranks import whole_id
 from cluster.router.inflight import InflightRequests
 from cluster.router.pod_watch import PodWatch
@@ -48,8 +50,8 @@ class LiveFleet:
         self._inflight = inflight
         self._watch = watch
         self.models = list(dict.fromkeys(group.model for group in config.groups))
-        self._count_routers = count_routers
-        self._ready: dict[str | None, ReadyPods] = {}  # by a request's `model`
+        self.count_routers = count_routers
+        self._ready: dict[tuple[str | None, RequestClass], ReadyPods] = {}  # by a request's `model`
         self._peers: dict[tuple[Holders, int, str], int] = {}  # by the holders, their version and the peer space
         self._kept_version = mirror.version
         self._kept_at = 0.0
@@ -60,13 +62,15 @@ class LiveFleet:
         self.cordoned = pods
         self._ready = {}
 
-    def ready_for(self, model: str | None) -> ReadyPods:
+    def ready_for(self, model: str | None, request_class: RequestClass = "standard") -> ReadyPods:
+        """With the loads that a request of that class meets."""
         self._forget_stale()
-        if model not in self._ready:
+        if (model, request_class) not in self._ready:
             pods = self._pods_of(model)
             pods = [pod for pod in pods if whole_id(pod.info) not in self.cordoned] or pods
-            self._ready[model] = ReadyPods([pod.info for pod in pods], _speeds(pods), self.load)
-        return self._ready[model]
+            load = partial(self.load, request_class=request_class)
+            self._ready[model, request_class] = ReadyPods([pod.info for pod in pods], _speeds(pods), load)
+        return self._ready[model, request_class]
 
     def slots(self, model: str) -> int:
         """Of the ready pods that answer for one of the config's models."""
@@ -77,12 +81,21 @@ class LiveFleet:
         return ReadyPods(infos, {}, self.load).answering.slots
 
     def own_slots(self, model: str) -> float:
-        return self.slots(model) / self._count_routers()
+        return self.slots(model) / self.count_routers()
 
     def model_of(self, name: str | None) -> str:
         """The config's model that serves a request with this `model`, or else the first."""
         infos = self.ready_for(name).infos
         return infos[0].model if infos and infos[0].model in self.models else self.models[0]
+
+    def served_name(self, name: str | None) -> str:
+        """As usage names a request's `model`. It is never a client's own text."""
+        for info in self.ready_for(name).infos:
+            return name if name and name in info.adapters else next(iter(info.names), info.model)
+        return self.models[0]
+
+    def has_priorities(self, model: str | None) -> bool:
+        return any(info.has_priorities for info in self.ready_for(model).infos)
 
     def count_healthy(self, model: str | None, failed: Container[str]) -> int:
         avoided = self.avoided
@@ -102,19 +115,20 @@ class LiveFleet:
     def avoided(self) -> set[str]:
         return self._watch.avoided
 
-    def known_load(self, pod: MirroredPod) -> RouterLoad:
-        """Our own requests as they are now, and other routers' as the pod last gave them."""
+    def known_load(self, pod: MirroredPod, request_class: RequestClass = "batch") -> Load:
+        """Our own requests as they are now, and other routers' as the pod last gave them, down to that class."""
         shares = [share for router, share in pod.latest.shares.items() if router != self._inflight.router_id]
         if ours := self._inflight.shares.get(pod.info.id):
             shares.append(ours)
-        load = sum(shares, RouterLoad())
+        load = sum((share.ahead_of(request_class) for share in shares), Load())
         load.queued_tokens = max(load.queued_tokens - pod.latest.engine.prefilled_tokens, 0)
         return load
 
-    def load(self, pod: str) -> PodLoad:
+    def load(self, pod: str, request_class: RequestClass = "standard") -> PodLoad:
         """Routers see the same pods, so each of the others has likely just sent as much there as we have."""
-        latest = self.mirror.pods[pod].latest
-        known = self.known_load(self.mirror.pods[pod])
+        mirrored = self.mirror.pods[pod]
+        latest = mirrored.latest
+        known = self.known_load(mirrored, request_class)
         load = PodLoad(
             weight=known.weight,
             queued_tokens=known.queued_tokens,
@@ -125,9 +139,14 @@ class LiveFleet:
             cold_tokens=min(known.cold_tokens, known.queued_tokens),
             queued_restores_s=known.queued_restores_s,
         )
-        ours = self._inflight.shares.get(pod)
-        if ours and (other_routers := self._count_routers() - 1):
-            reported = latest.shares.get(self._inflight.router_id, RouterLoad())
+        share = self._inflight.shares.get(pod) or RouterLoad()
+        if request_class == "interactive" or share.by_class or any(each.by_class for each in latest.shares.values()):
+            lower = self.known_load(mirrored) - known
+            load.lower_weight = lower.weight
+            load.lower_context_tokens = lower.context_tokens
+        ours = share.ahead_of(request_class)
+        if ours.requests and (other_routers := self.count_routers() - 1):
+            reported = latest.shares.get(self._inflight.router_id, RouterLoad()).ahead_of(request_class)
             unseen_requests = other_routers * max(ours.requests - reported.requests, 0)
             load.weight += unseen_requests
             load.answer_tokens += unseen_requests * ours.answer_tokens // ours.weight

@@ -1,6 +1,7 @@
 """The router's own refusals, in the format of the API that was called."""
 
 import json
+from math import ceil
 from typing import Any
 
 from starlette.responses import Response
@@ -18,13 +19,17 @@ _TYPES = {
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, retry: bool = True) -> None:
+    def __init__(self, status: int, message: str, retry: bool = True, retry_after_s: float = RETRY_AFTER_S) -> None:
         super().__init__(message)
         self.status = status
         self._retry = retry
+        self._retry_after_s = retry_after_s
 
     def response(self, path: str) -> Response:
-        headers = {"retry-after": str(RETRY_AFTER_S)} if self.status in (429, 503) else None
+        headers = {}
+        if self.status in (429, 503):
+            headers["retry-after"] = str(ceil(self._retry_after_s))
+            headers["retry-after-ms"] = str(ceil(1000 * self._retry_after_s))
         if not self._retry:
             headers = {"x-should-retry": "false"}  # the OpenAI and Anthropic clients obey it
         return Response(json.dumps(self._body(path)), self.status, headers, "application/json")

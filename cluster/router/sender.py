@@ -62,6 +62,7 @@ class Sender:
         """Counts the answer as its pod's load already, lest all the prompts now in prefill choose the same pod."""
         hints = Hints("", "", answer_tokens=plan.hints.answer_tokens, weight=plan.hints.weight)
         hints.context_tokens = plan.hints.context_tokens
+        hints.scheduler_hints.request_class = plan.hints.scheduler_hints.request_class
         inflight = self._inflight.open(plan.pod.id, hints, prompts=[])
         try:
             yield

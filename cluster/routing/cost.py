@@ -18,6 +18,7 @@ SLOWEST_RESTORE = 2
 MIN_MOVE_SHARE = 0.125
 # A restore is reported with the output of the step in which it ends, and by then the next step has been launched.
 RESTORE_STEPS = 2
+PREEMPTION_STEPS = 2  # until a preempted request's blocks are free
 # Attention makes a token dearer as its context grows. In a hybrid of 9B parameters it doubles the cost at about here.
 DOUBLING_TOKENS = 131_072
 COLD_TOKENS = 16_384  # the least that a cold request computes
@@ -94,6 +95,9 @@ class Candidate:
     context_tokens: int = 0  # of its requests' prompts, in all
     cold_tokens: int = 0  # the part of `queued_tokens` that gives way to warm requests
     queued_restores_s: float = 0
+    # Requests of lower classes are in none of the figures above, but for `free_tokens`. They can be preempted.
+    lower_requests: int = 0
+    lower_context_tokens: int = 0
     restore_s: float = field(init=False)
     restore_wait_s: float = field(init=False)  # for the steps of other requests
     restores: bool = field(init=False)
@@ -120,7 +124,11 @@ class Decision:
 def choose(candidates: Sequence[Candidate], prompt_tokens: int, mean_requests: float | None = None) -> Decision:
     """`mean_requests` is the fleet's, when the candidates are only some of it."""
     fair_requests = fair_share(candidates, mean_requests)
-    best = min(candidates, key=lambda pod: (cost_s(pod, prompt_tokens, fair_requests), pod.requests, pod.last_chosen))
+
+    def rank(pod: Candidate) -> tuple[float, int, int, int]:
+        return cost_s(pod, prompt_tokens, fair_requests), pod.requests, pod.lower_requests, pod.last_chosen
+
+    best = min(candidates, key=rank)
     longest = max(candidate.hit_tokens for candidate in candidates)
     if best.hit_tokens > best.match.local_tokens:
         reason = "restore"
@@ -144,6 +152,8 @@ def steps_s(pod: Candidate) -> float:
 def cost_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
     own_s = work_tokens(pod.hit_tokens, prompt_tokens) / pod.speed.prefill_tokens_per_s
     waited_s = steps_s(pod) + _queue_s(pod, prompt_tokens) + _room_s(pod, prompt_tokens, fair_requests)
+    if pod.lower_requests:
+        waited_s += _preemption_s(pod, prompt_tokens)
     if pod.restores and pod.restore_s:
         own_s += max(pod.restore_s, MIN_MOVE_SHARE * pod.match.peer_tokens / pod.speed.prefill_tokens_per_s)
         waited_s += pod.queued_restores_s
@@ -159,13 +169,21 @@ def _queue_s(pod: Candidate, prompt_tokens: int) -> float:
     return tokens * (1 + mean_context / DOUBLING_TOKENS) / pod.speed.prefill_tokens_per_s
 
 
+def _preemption_s(pod: Candidate, prompt_tokens: int) -> float:
+    """For lower classes to give way. A preempted request's context must later be restored."""
+    lacking_tokens = 0 if pod.free_tokens is None else min(prompt_tokens - pod.free_tokens, pod.lower_context_tokens)
+    if lacking_tokens > 0:
+        return PREEMPTION_STEPS * pod.speed.step_s + lacking_tokens / pod.speed.host_tokens_per_s
+    return pod.speed.step_s if pod.requests + pod.lower_requests >= pod.slots else 0
+
+
 def _room_s(pod: Candidate, prompt_tokens: int, fair_requests: float) -> float:
     """For answers that must end before it has a slot and room for its whole context, and for crowding the pod."""
     if not pod.requests:
         return 0
     must_end: float = pod.requests + 1 - pod.slots
-    if pod.free_tokens is not None and prompt_tokens > pod.free_tokens:
+    if pod.free_tokens is not None and prompt_tokens > (room_tokens := pod.free_tokens + pod.lower_context_tokens):
         mean_context = max(pod.context_tokens / pod.requests, 1)
-        must_end = max(must_end, ceil((prompt_tokens - pod.free_tokens) / mean_context))
+        must_end = max(must_end, ceil((prompt_tokens - room_tokens) / mean_context))
     answers_waited = max(must_end, 0) / min(pod.requests, pod.slots) + max(pod.requests + 1 - fair_requests, 0)
     return answers_waited * pod.answer_tokens / pod.requests * pod.speed.step_s

@@ -16,6 +16,8 @@ from cluster.routing.expect import UnannouncedPrompts
 
 @dataclass(slots=True)
 class PodLoad:
+    """As a request meets it: lower classes count only in the last two fields."""
+
     weight: int  # of its requests
     queued_tokens: int  # uncached prompt tokens that it has yet to compute
     answer_tokens: int  # what its requests are expected to generate, in all
@@ -24,6 +26,8 @@ class PodLoad:
     context_tokens: int = 0  # of its requests' prompts, in all
     cold_tokens: int = 0  # the part of `queued_tokens` that gives way to warm requests
     queued_restores_s: float = 0
+    lower_weight: int = 0
+    lower_context_tokens: int = 0
 
     def candidate(
         self, pod: str, match: Match, speed: Speed, slots: int, last_chosen: int, checkpoints: Collection[int] = ()
@@ -42,6 +46,8 @@ class PodLoad:
             context_tokens=self.context_tokens,
             cold_tokens=self.cold_tokens,
             queued_restores_s=self.queued_restores_s,
+            lower_requests=self.lower_weight,
+            lower_context_tokens=self.lower_context_tokens,
         )
 
 
@@ -81,7 +87,7 @@ class ReadyPods:
     def __init__(self, infos: list[PodInfo], speeds: Mapping[str, Speed], load: Callable[[str], PodLoad]) -> None:
         self.infos = infos
         self.speeds = speeds
-        self._load = load
+        self.load = load
         self.by_id = {info.id: info for info in infos}
         self._prefilling: dict[tuple[str | None, str | None], ReadyPods] = {}  # by the other pod's role and space
         self._masks: dict[tuple[Holders, int], int] = {}
@@ -118,7 +124,7 @@ class ReadyPods:
         return self._masks[holders, holders.version]
 
     def _subset(self, infos: list[PodInfo]) -> "ReadyPods":
-        return ReadyPods(infos, self.speeds, self._load)
+        return ReadyPods(infos, self.speeds, self.load)
 
     @cached_property
     def mean_weight(self) -> float:
@@ -127,9 +133,13 @@ class ReadyPods:
     @cached_property
     def idlest(self) -> list[str]:
         """The quarter with the least work."""
-        order = sorted(self._loads, key=lambda pod: (self._loads[pod].queued_tokens, self._loads[pod].weight))
+        order = sorted(self._loads, key=lambda pod: _busyness(self._loads[pod]))
         return order[: len(order) // 4 + 1]
 
     @cached_property
     def _loads(self) -> dict[str, PodLoad]:
-        return {pod: self._load(pod) for pod in self.by_id}
+        return {pod: self.load(pod) for pod in self.by_id}
+
+
+def _busyness(load: PodLoad) -> tuple[int, int, int]:
+    return load.queued_tokens, load.weight, load.lower_weight

@@ -1,4 +1,8 @@
-"""The order of one engine's prefills: short ones first, cached sessions before cold ones, and a shared prefix once."""
+"""The order of one engine's prefills.
+
+Higher classes go first. Within a class, short prefills go first and cached sessions before cold ones. A shared prefix
+is computed once.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -6,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
 
+from cluster.config.classes import STANDARD
 from cluster.prefix.layout import Layout
 from cluster.routing.cost import is_cold
 from cluster.routing.expect import MAX_LEADERS, shared_units
@@ -34,6 +39,7 @@ class Prefill:
     short_first: bool = True
     cold: bool = False
     tenant: str | None = None
+    level: int = STANDARD
     done_tokens: int | None = None  # once it has its blocks
     ready: bool = True  # false while it waits for a restore or a grammar
     leader: "Prefill | None" = None
@@ -63,7 +69,7 @@ class Order(Generic[Id]):
     def add(self, name: Id, prefill: Prefill) -> None:
         """It follows the earlier prefill that spares it most, which may get a checkpoint for that."""
         leaders = islice(reversed(self.prefills.values()), MAX_LEADERS if prefill.reads else 0)
-        spared = [(self._spared(prefill, leader), leader) for leader in leaders]
+        spared = [(self._spared(prefill, leader), leader) for leader in leaders if leader.level <= prefill.level]
         position, leader = max(spared, key=lambda pair: pair[0], default=(0, None))
         if leader and position and position >= prefill.hit_tokens:
             prefill.leader = leader
@@ -100,11 +106,12 @@ class Order(Generic[Id]):
     def arrange(self, budget_tokens: int, tokens_per_s: float) -> tuple[list[Id], set[Id]]:
         """The prefills that follow none, the most urgent first, and those of them that the next step should serve.
 
-        A step serves those that fit in it whole, or else the first alone. A hybrid's prefill takes up to three steps
-        however short it is, and each would otherwise last as long as a full chunk of another's.
+        A step serves those that fit in it whole, or else the first alone, and never those of two classes. A hybrid's
+        prefill takes up to three steps however short it is, and each would otherwise last as long as a full chunk of
+        another's.
         """
         due: dict[Prefill, float] = {}
-        earliest = list(islice(self.prefills.items(), MAX_ARRANGED))
+        earliest = sorted(self.prefills.items(), key=_level)[:MAX_ARRANGED]
         cold_due_s = self._cold_ended_s
         for _, prefill in earliest:
             if prefill.leader and (prefill.leader.done_tokens or 0) >= prefill.awaited_tokens:
@@ -118,20 +125,21 @@ class Order(Generic[Id]):
         free = (pair for pair in earliest if not pair[1].leader)
         ordered = sorted(free, key=lambda pair: due[pair[1]])
         ordered = self._by_tenant(ordered) if len(self._served) > 1 else ordered
+        ordered.sort(key=_level)
+        ready = [pair for pair in ordered if pair[1].ready]
         turn: set[Id] = set()
-        for name, prefill in ordered:
-            if prefill.ready:
-                budget_tokens -= prefill.tokens - prefill.start_tokens
-                if budget_tokens < 0 and turn and prefill.short_first:
-                    break
-                turn.add(name)
+        for name, prefill in ready:
+            budget_tokens -= prefill.tokens - prefill.start_tokens
+            if prefill.level > _level(ready[0]) or (budget_tokens < 0 and turn and prefill.short_first):
+                break
+            turn.add(name)
         return [name for name, _ in ordered], turn
 
     def _by_tenant(self, ordered: list[tuple[Id, Prefill]]) -> list[tuple[Id, Prefill]]:
         """Each tenant gets an equal share of the tokens, however many it has queued."""
         served = dict(self._served)
         place = {}
-        for _, prefill in ordered:
+        for _, prefill in sorted(ordered, key=_level):
             served[prefill.tenant] = place[prefill] = served[prefill.tenant] + prefill.tokens - prefill.hit_tokens
         return sorted(ordered, key=lambda pair: place[pair[1]])
 
@@ -144,3 +152,7 @@ class Order(Generic[Id]):
             position = max((each for each in own if each <= position), default=0)
         promised = position in leader.checkpoints or position in own
         return position if position - leader.start_tokens >= (1 if promised else MIN_AWAITED_TOKENS) else 0
+
+
+def _level(pair: tuple[object, Prefill]) -> int:
+    return pair[1].level

@@ -166,7 +166,7 @@ class Planner:
     def _candidate(self, info: PodInfo, match: Match, ready: ReadyPods, request: RoutedRequest) -> Candidate:
         last_chosen = self._last_chosen.get(info.id, 0)
         stops = chunk_stops(info.layout, request.prompt_tokens) if info.layout else ()
-        load = self._fleet.load(info.id)
+        load = ready.load(info.id)
         return load.candidate(info.id, match, ready.speeds[info.id], info.slots, last_chosen, stops)
 
     def _miss_bounds(
@@ -210,6 +210,7 @@ class Planner:
         scheduler_hints = SchedulerHints(
             placing=self._placing, short_first=self._short_first, tenant=request.cache_tenant, pin=request.pin
         )
+        scheduler_hints.request_class = request.request_class
         if len(prompts) != 1 or not layout or not fleet.predicts(pod):
             return scheduler_hints
         scheduler_hints.hit_tokens = hit_tokens

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from cluster.config.classes import RequestClass
 from cluster.prefix.layout import Scheme
 from cluster.protocol.hints import Hints, PinHint
 from cluster.protocol.images import ImageQuestion
@@ -95,6 +96,15 @@ class RoutedRequest:
     carried: bool = False  # the proxy has been told to collect the rest of its stream from the pod
     broken_by: str | None = None  # why its answer ended in the middle
     body_bytes: int = 0  # also after `drop_body`
+    request_class: RequestClass = "standard"
+    priority: int = 0  # for vLLM's priority scheduling
+    user: str | None = None  # as the body names them
+    sendings: int = 0  # to pods that were to answer it
+    trace_lines: list[dict[str, Any]] = field(default_factory=list)  # for the recorder, once its answer has ended
+    shared_bytes: list[int] = field(default_factory=list)  # later requests' bodies begin with so much of this one
+    # Against its tenant's tokens a minute:
+    reserved_tokens: int | None = None  # until it is planned
+    booked_tokens: dict[int, float] = field(default_factory=dict)  # by the second at which they stop counting
 
     def drop_body(self) -> None:
         """Frees all that grows with the prompt. The request cannot be sent again afterwards."""

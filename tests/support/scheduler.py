@@ -214,7 +214,7 @@ class Engine:
             for event in message.events:
                 self._contents.apply(event)
 
-    def add(self, prompt, answer_tokens=1, hints=None, scheduler_hints=None, **options):
+    def add(self, prompt, answer_tokens=1, hints=None, scheduler_hints=None, priority=0, **options):
         hints = {SCHEDULER_HINTS: msgspec.json.encode(scheduler_hints).decode()} if scheduler_hints else hints
         request = Request(
             str(next(self._ids)),
@@ -225,6 +225,7 @@ class Engine:
             lora_request=prompt.lora and LoRARequest(prompt.lora[0], 1, prompt.lora[1]),
             block_hasher=self._hasher,
             trace_headers=hints,
+            priority=priority,
             mm_features=[_image(item) for item in prompt.media],
         )
         self.answers[request.request_id] = []

@@ -124,4 +124,5 @@ def _may_restore(request: Any) -> bool:
         if hasattr(request, "skip_reading_external_kv")
         else request.skip_reading_prefix_cache
     )
-    return not (skips or NO_RESTORE in (request.trace_headers or ()))
+    is_quicker_to_compute = NO_RESTORE in (request.trace_headers or ()) and not request.num_preemptions
+    return not (skips or is_quicker_to_compute)

@@ -13,7 +13,7 @@ from cluster.pool.peers import PeerClient
 from cluster.pool.store.names import entry_name, with_owner
 from cluster.pool.table import TierTable
 from cluster.prefix.layout import Layout, floor_to
-from cluster.routing.placement import entries_of, resumes_after_answers
+from cluster.routing.placement import dropped_tokens, entries_of, resumes_after_answers
 
 
 @dataclass
@@ -33,6 +33,7 @@ class _Shared(NamedTuple):
     holders: list[str]
     hot_entries: int  # so many of the first are never spare
     superseded: list[str]
+    is_batch: bool  # then it stays in host memory, lest it push other classes' entries from the disk or the store
 
 
 @dataclass
@@ -41,6 +42,7 @@ class _RunningSave:
 
     copies: list[Copy] = field(default_factory=list)
     pinned: list[Any] = field(default_factory=list)
+    batch_entries: set[str] = field(default_factory=set)  # among those of the copies
     paths: list[_Shared] = field(default_factory=list)
     ended_legs: list[str] = field(default_factory=list)  # requests for a decode pod that have nothing more to save
     answers: list[bool] = field(default_factory=list)  # from each rank
@@ -103,10 +105,11 @@ class Saver:
             last.pinned += flight.pinned
         else:
             self._land(flight)
+        lasting = [path.entries for path in flight.paths if not path.is_batch]
         if self._disk:
-            work.disk = self._disk.plan(work.number, [path.entries for path in flight.paths], self._host)
+            work.disk = self._disk.plan(work.number, lasting, self._host)
         if self._has_store:
-            work.writes = [path.entries for path in flight.paths]
+            work.writes = list(lasting)
             if self._hand_over_s and self._host.entries:
                 work.writes.append(self._host.by_worth(with_spare=True))
             work.write_s = self._hand_over_s
@@ -172,31 +175,53 @@ class Saver:
         else:
             self._share(request, path)
 
+    def note_preempting(self, request: Any) -> None:
+        """Saves the request's blocks that host memory lacks, since it will go on from them."""
+        path = self._path(request)
+        path.seen_blocks = [0] * len(self._layout.groups)
+        self._note_blocks(request, path, request.num_computed_tokens)
+
+    def note_preempted(self, request: Any) -> None:
+        """Call it before any block is allocated again."""
+        path = self._path(request)
+        for edge in self._last_edges(request):
+            if self._note_cached_checkpoint(request, path, edge) and not dropped_tokens(self._layout):
+                break
+        self._next.batch_entries.difference_update(path.entries)
+        self._host.claim(path.entries)
+
     def note_answers(self) -> None:
         """Call it before a step is planned. vLLM lists an answer's last state only once the request has been freed."""
         for request, path in self._answered:
             for edge in self._answer_edges(request):
-                if self._note_cached_states(request, path, edge):
+                if self._note_cached_checkpoint(request, path, edge):
                     break
             self._share(request, path)
         self._answered.clear()
 
     def _answer_edges(self, request: Any) -> range:
-        """The last two, since the steps that were in flight at its end may have run past one."""
+        """Where a chat's next turn may hit."""
         layout = self._layout
         if not (resumes_after_answers(layout) and any(group.kind == "mamba" for group in layout.groups)):
             return range(0)
+        return self._last_edges(request)
+
+    def _last_edges(self, request: Any) -> range:
+        """The last two of an answer, since the steps that were in flight at its end may have run past one."""
+        layout = self._layout
         last_edge = floor_to(len(request.block_hashes) * layout.scheme.unit_tokens, layout.block_tokens)
         return range(last_edge, request.num_prompt_tokens, -layout.block_tokens)[:2]
 
-    def _note_cached_states(self, request: Any, path: _Path, position: int) -> bool:
-        block_hash = request.block_hashes[position // self._layout.scheme.unit_tokens - 1]
+    def _note_cached_checkpoint(self, request: Any, path: _Path, position: int) -> bool:
+        unit = self._layout.scheme.unit_tokens
         for index, group in enumerate(self._layout.groups):
-            if group.kind == "mamba":
-                blocks = self._manager.block_pool.get_cached_block(block_hash, group.engine_groups)
+            for at in entries_of(group, position):
+                is_hashed = at <= len(request.block_hashes) * unit
+                pool = self._manager.block_pool
+                blocks = is_hashed and pool.get_cached_block(request.block_hashes[at // unit - 1], group.engine_groups)
                 if not blocks:
                     return False
-                self._note(request, path, index, position, blocks)
+                self._note(request, path, index, at, blocks)
         return True
 
     def _path(self, request: Any) -> _Path:
@@ -256,6 +281,8 @@ class Saver:
             self._host.arriving.add(entry)
             self._manager.block_pool.touch(blocks)
             self._next.pinned += blocks
+            if request.warmpod_is_batch:
+                self._next.batch_entries.add(entry)
             ids = tuple(block.block_id for block in blocks)
             self._next.copies.append(Copy(entry, self._layout.groups[group].engine_groups, ids))
 
@@ -270,7 +297,8 @@ class Saver:
                 for entry, at in path.superseded.items()
                 if at > scheduler_hints.hot_tokens and entry not in path.entries
             ]
-            self._next.paths.append(_Shared(entries, scheduler_hints.holders, hot_entries, superseded))
+            shared = _Shared(entries, scheduler_hints.holders, hot_entries, superseded, request.warmpod_is_batch)
+            self._next.paths.append(shared)
 
     def receive(self, outcome: Outcome) -> None:
         self._unanswered_writes -= len(outcome.written)
@@ -283,14 +311,16 @@ class Saver:
         self._manager.block_pool.free_blocks(reversed(flight.pinned))
         for copy in flight.copies:
             if all(flight.answers):
-                self._host.add(copy.entry, copy.slots)
+                self._host.add(copy.entry, copy.slots, is_batch=copy.entry in flight.batch_entries)
             else:
                 self._host.abandon(copy.entry)
                 self._host.free(copy.slots)
         self.saved_legs += flight.ended_legs
         for path in flight.paths:
+            if not path.is_batch:
+                self._host.claim(path.entries)
             used_ns = self._host.use(reversed(path.entries))  # its end leaves before its start, which it needs
-            if self._peers and path.holders:
+            if self._peers and path.holders and not path.is_batch:
                 held = [entry for entry in reversed(path.entries[path.hot_entries :]) if entry in self._host.entries]
                 for holder in path.holders:
                     in_background(self._peers.tell_spare(holder, path.superseded + held, used_ns))

@@ -37,8 +37,8 @@ def for_a_fleet(config: Config, nodes: int) -> tuple[Config, dict[str, str]]:
         name = f"{STORE_PASSWORD}_{place + 1}" if place else STORE_PASSWORD
         store_urls[place], secrets[name] = _take_password("tier", url, name)
     changes["tier"] = ",".join(store_urls) or config.tier
-    changes["tenants"] = {tenant: list(keys) for tenant, keys in config.tenants.items()}
-    places = [(keys, place) for keys in changes["tenants"].values() for place in range(len(keys))]
+    changes["tenants"] = {name: tenant.with_keys(tenant.keys) for name, tenant in config.tenants.items()}
+    places = [(tenant.keys, place) for tenant in changes["tenants"].values() for place in range(len(tenant.keys))]
     for number, (keys, place) in enumerate(places, 1):
         if not credentials.REFERENCE.fullmatch(keys[place]):
             name = f"WARMPOD_TENANT_KEY_{number}"

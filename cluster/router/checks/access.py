@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from starlette.datastructures import Headers
 
 from cluster.config.settings import Config
-from cluster.index.control_state import ControlCopy, Grant, Keyring
+from cluster.index.control_state import ControlCopy, Grant, Keyring, TenantPolicy
 from cluster.protocol.tenancy import tenant_name
 from cluster.router.refusal import Refusal
 
@@ -40,9 +40,17 @@ class Access:
             config.api_key: Grant("client", usual_tenant),
             config.admin_key: Grant("admin", usual_tenant),
         }
-        grants |= {key: Grant("client", tenant) for tenant, keys in config.tenants.items() for key in keys}
+        grants |= {key: Grant("client", name) for name, tenant in config.tenants.items() for key in tenant.keys}
         by_digest = {self._digest(key.encode()): grant for key, grant in grants.items() if key}
-        return Keyring(read_at, by_digest, list(config.tenants))
+        policies = {
+            name: TenantPolicy(tenant.request_class, tenant.max_requests, tenant.tokens_per_minute)
+            for name, tenant in config.tenants.items()
+        }
+        return Keyring(read_at, by_digest, list(config.tenants), policies=policies)
+
+    def policy_of(self, tenant: str | None) -> TenantPolicy | None:
+        """The API key has none."""
+        return self.keyring.policies.get(tenant, TenantPolicy()) if tenant else None
 
     def require_client(self, headers: Headers) -> str | None:
         """Returns the caller's tenant."""
@@ -98,4 +106,6 @@ def succeed(old: Keyring, new: Keyring, grace_s: float) -> Keyring:
         if until > now:
             retired[digest] = replace(grant, until=until)
     keyless_until = min(old.keyless_until, now + grace_s) if old.grants else now + grace_s
-    return replace(new, grants=retired | new.grants, keyless_until=keyless_until)
+    retired_tenants = {grant.tenant for grant in retired.values()}
+    policies = {name: policy for name, policy in old.policies.items() if name in retired_tenants} | new.policies
+    return replace(new, grants=retired | new.grants, keyless_until=keyless_until, policies=policies)

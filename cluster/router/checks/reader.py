@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.requests import Request
 
@@ -11,7 +12,9 @@ from cluster.config.settings import Limits
 from cluster.router.checks.access import Access
 from cluster.router.checks.body import model_of, parse_body, why_no_object
 from cluster.router.checks.fit import check_fit
+from cluster.router.checks.forks import add_fork_anchors, shared_bytes_of
 from cluster.router.checks.routes import RENDERED_ROUTES, generates, implied_route
+from cluster.router.checks.service import class_of, priority_of, user_of
 from cluster.router.checks.uploads import Uploads
 from cluster.router.checks.weight import answer_limit, check_logprobs, weigh
 from cluster.router.refusal import NO_POD, Refusal
@@ -45,6 +48,11 @@ class RequestReader:
             request.prompt_tokens = 0
             request.answer_limit = UNLIMITED_TOKENS
         self._check_logprobs(request, prompt_tokens=0)
+        body = request.body or {}
+        request.request_class = class_of(client.headers, body, self.access.policy_of(tenant))
+        request.priority = priority_of(client.headers, body)
+        request.user = user_of(body)
+        request.shared_bytes = shared_bytes_of(client.headers)
         return request
 
     def release(self, request: RoutedRequest) -> None:
@@ -75,9 +83,9 @@ class RequestReader:
         too_long: list[str] = []
         for render_settings, schemes in schemes_by_render_settings.items():
             try:
-                request.renderings[render_settings] = await self.renderer.render(
-                    render_settings, request.path, request.raw, request.body, schemes, request.cache_tenant
-                )
+                render = partial(self.renderer.render, render_settings, request.path, tenant=request.cache_tenant)
+                rendering = request.renderings[render_settings] = await render(request.raw, request.body, schemes)
+                await add_fork_anchors(request, rendering, partial(render, schemes=schemes))
             except TooLong as error:
                 too_long.append(str(error))
             except Exception as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,19 +10,24 @@ from msgspec import convert
 from starlette.datastructures import MutableHeaders
 from starlette.types import Scope
 
-from cluster.index.counters import Counters
+from cluster.config.classes import RequestClass
+from cluster.index.counters import TOKEN_GAP_BOUNDS, TTFT_BOUNDS, Counters, Service, one_in_bucket
 from cluster.index.schema import RequestRecord
 from cluster.protocol.pod_api import REQUEST_ID_HEADER
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.summary import END_WAIT_S, LateSummary, Summary
+from cluster.router.checks.routes import RENDERED_ROUTES
 from cluster.router.records.late_summaries import LateSummaries
 from cluster.router.records.line_file import LineFile
+from cluster.router.records.recorder import Recorder
 from cluster.router.records.shared_records import SharedRecords
 from cluster.router.records.spans import Spans
 from cluster.router.records.usage import Usage
+from cluster.router.tenant_limits import TenantLimits, cost_of
 from cluster.routing.request import Attempt, Prefilled, RoutedRequest
 
 CLIENT_LEFT = 499  # as nginx has it
+LEFT = "The client left."
 MAX_TEXT_CHARS = 200
 
 
@@ -34,6 +40,7 @@ class JournalEntry:
     span: Any
     began_at: float = field(default_factory=time.monotonic)
     tenant: str | None = None  # its name, if the key was good
+    usual_class: RequestClass | None = None  # its tenant's, for a request whose body was refused
     request: RoutedRequest | None = None
     status: int = CLIENT_LEFT  # until the client has been sent one
     error: str | None = None
@@ -42,8 +49,19 @@ class JournalEntry:
 
 class Journal:
     def __init__(
-        self, access_log: str | None, spans: Spans, usage: Usage, shared: SharedRecords, late: LateSummaries
+        self,
+        access_log: str | None,
+        spans: Spans,
+        usage: Usage,
+        shared: SharedRecords,
+        late: LateSummaries,
+        limits: TenantLimits,
+        recorder: Recorder | None,
+        served_name: Callable[[str | None], str],
     ) -> None:
+        self._limits = limits
+        self._recorder = recorder
+        self._served_name = served_name
         self.spans = spans
         self.usage = usage
         self.shared = shared
@@ -84,41 +102,46 @@ class Journal:
         record = _record(entry, request)
         attempt = request.attempt
         if attempt and not (entry.whole or entry.error or request.broken_by):
-            task = asyncio.create_task(self._add_abandoned(record, entry.span, attempt, request.prefilled))
+            task = asyncio.create_task(self._add_abandoned(record, entry.span, request, attempt))
             self._asking.add(task)
             task.add_done_callback(self._asking.discard)
         else:
-            self._add(record, entry.span, _fill_in(record, attempt, request.prefilled))
+            self._add(record, entry.span, request, _fill_in(record, attempt, request.prefilled))
 
-    async def _add_abandoned(
-        self, record: RequestRecord, span: Any, attempt: Attempt, prefilled: Prefilled | None
-    ) -> None:
+    async def _add_abandoned(self, record: RequestRecord, span: Any, request: RoutedRequest, attempt: Attempt) -> None:
         """A summary that came with the answer may be that of its first prompts only."""
         if not attempt.hints.background:
             attempt.summary = await self._late.of_ticket(attempt.pod, attempt.hints.ticket) or attempt.summary
-        self._add(record, span, _fill_in(record, attempt, prefilled))
+        self._add(record, span, request, _fill_in(record, attempt, request.prefilled))
 
     def _add_claimed(self, pod: PodInfo, late: LateSummary) -> None:
         record = RequestRecord(
             at=time.time(),
             request_id=late.request_id[:MAX_TEXT_CHARS],
             tenant=late.tenant,
+            request_class=late.request_class,
             route=late.route[:MAX_TEXT_CHARS],
             status=200,
             pod=pod.id,
             total_s=round(late.total_s, 6),
         )
-        self._add(record, None, _take_counts(record, late.summary, None))
+        self._add(record, None, RoutedRequest(), _take_counts(record, late.summary, None))
 
-    def _add(self, record: RequestRecord, span: Any, counters: Counters) -> None:
-        """Nothing is counted in any other place, so the three always agree."""
+    def _add(self, record: RequestRecord, span: Any, request: RoutedRequest, counters: Counters) -> None:
+        """Nothing is counted in any other place, so they all agree."""
         if span:
             self.spans.end(span, record)
         if self._file:
             self._file.add(record)
+        if self._recorder:
+            self._recorder.add(request.trace_lines, record)
+        tokens = record.prompt_tokens or 0, record.cached_tokens or 0, record.output_tokens or 0
         if record.prompt_tokens and record.tenant and record.model:
-            counts = 1, record.prompt_tokens, record.cached_tokens or 0, record.output_tokens or 0
-            self.usage.add(record.at, record.tenant, record.model, counts)
+            self.usage.add(record.at, record.tenant, record.model, (1, *tokens))
+        self._limits.settle(record.tenant, request.booked_tokens, cost_of(*tokens))
+        if record.request_class and record.route in RENDERED_ROUTES:
+            model = record.model if record.prompt_tokens else self._served_name(record.model)
+            counters.service = {f"{record.tenant} {record.request_class} {model}": _service(record)}
         self.shared.add(record, counters)
 
 
@@ -127,6 +150,8 @@ def _record(entry: JournalEntry, request: RoutedRequest) -> RequestRecord:
         at=time.time(),
         request_id=entry.request_id,
         tenant=entry.tenant,
+        request_class=request.request_class if entry.request else entry.usual_class,
+        user=request.user,
         model=request.model and request.model[:MAX_TEXT_CHARS],
         route=entry.route,
         status=entry.status,
@@ -139,6 +164,7 @@ def _record(entry: JournalEntry, request: RoutedRequest) -> RequestRecord:
         return record
     record.model = record.model or next(iter(attempt.pod.names), attempt.pod.model)
     record.pod = attempt.pod.id
+    record.retries = request.sendings - 1
     record.reason = attempt.hints.reason
     record.predicted_tokens = attempt.hints.predicted_tokens
     return record
@@ -163,11 +189,31 @@ def _take_counts(record: RequestRecord, summary: Summary, of_prefill_pod: Summar
     record.cached_tokens = summary.cached_tokens
     record.output_tokens = summary.output_tokens
     record.miss = summary.miss
+    record.preemptions = summary.preemptions
+    record.token_gap_s = summary.token_gap_s and round(summary.token_gap_s, 6)
     counters = convert(summary.counts, Counters)
+    record.ttft_s = round(counters.ttft_s, 6) if counters.requests else None
     if summary.is_counted_by_prefill_pod and of_prefill_pod:
         record.miss = of_prefill_pod.miss
         counters += convert(of_prefill_pod.counts, Counters)
     return counters
+
+
+def _service(record: RequestRecord) -> Service:
+    service = Service(requests=1, preemptions=record.preemptions or 0, retries=record.retries)
+    if record.status == 429:
+        service.refusals = 1
+    elif 400 <= record.status < CLIENT_LEFT:
+        service.invalid = 1
+    elif record.error not in (None, LEFT):
+        service.errors = 1
+    if record.ttft_s is not None:
+        service.ttft_s = record.ttft_s
+        service.ttft_buckets = one_in_bucket(TTFT_BOUNDS, record.ttft_s)
+    if record.token_gap_s is not None:
+        service.token_gap_s = record.token_gap_s
+        service.token_gap_buckets = one_in_bucket(TOKEN_GAP_BOUNDS, record.token_gap_s)
+    return service
 
 
 def _error(entry: JournalEntry, request: RoutedRequest) -> str | None:
@@ -175,5 +221,5 @@ def _error(entry: JournalEntry, request: RoutedRequest) -> str | None:
     if error := entry.error or request.broken_by:
         return error[:MAX_TEXT_CHARS]
     if not (entry.whole or (request.attempt and request.attempt.summary)):
-        return "The client left."
+        return LEFT
     return "The engine refused the request." if entry.status >= 400 else None

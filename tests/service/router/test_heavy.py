@@ -6,7 +6,7 @@ import pytest
 from starlette.responses import Response
 
 from cluster.config.settings import Config
-from cluster.router.admission import AdmissionQueue
+from cluster.router.admission import AdmissionQueue, QueuedRequest
 from cluster.router.checks.weight import weigh
 from cluster.router.refusal import Refusal
 from tests.support.fake import eventually, settled
@@ -43,16 +43,16 @@ class Crowd:
             {},
         )
 
-    async def _stay(self, name, tenant, weight):
+    async def _stay(self, name, tenant, weight, options):
         try:
-            async with self.queue.admission(tenant, weight, 0):
+            async with self.queue.admission(QueuedRequest(tenant, weight, 0, **options)):
                 self.inside.append(name)
                 await asyncio.Future()
         except Refusal:
             self.refused.append(name)
 
-    async def come(self, *names, tenant=None, weight=1):
-        self.tasks |= {name: asyncio.create_task(self._stay(name, tenant, weight)) for name in names}
+    async def come(self, *names, tenant=None, weight=1, **options):
+        self.tasks |= {name: asyncio.create_task(self._stay(name, tenant, weight, options)) for name in names}
         await self._turns()
 
     async def leave(self, *names):
