@@ -8,7 +8,7 @@ from starlette.responses import Response
 RETRY_AFTER_S = 2
 NO_POD = "No pod can take the request now. `warmpod status` says why."
 _TYPES = {
-    **dict.fromkeys([400, 405, 409, 415], "invalid_request_error"),
+    **dict.fromkeys([400, 405, 409, 415, 426], "invalid_request_error"),
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
