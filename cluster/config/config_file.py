@@ -2,13 +2,16 @@
 
 import difflib
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from yaml.resolver import Resolver
 
 from cluster.config.flag_text import flag_words
+from cluster.config.flags import LOOKED_UP
 from cluster.config.settings import (
     Autoscaling,
     Aws,
@@ -20,6 +23,8 @@ from cluster.config.settings import (
     PodGroup,
     PodTemplates,
 )
+from cluster.config.text_files import decode_text
+from cluster.config.variables import refuse_variables
 from cluster.errors import WarmpodError
 
 LONE_DASH = re.compile(r"-(?:[ \t]+#|[ \t]*[\r\n\0])")
@@ -58,6 +63,9 @@ class _YamlLoader(yaml.SafeLoader):
         for key, value in node.value:
             if key.value == "vllm_flags" and isinstance(value, yaml.ScalarNode):
                 _keep_line_ends(value)
+            if key.value == "vllm_flags" and isinstance(value, yaml.MappingNode):
+                for _, setting in value.value:
+                    _guess_types(setting, kinds=(":bool",))
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
             seen.append(key.value)
@@ -73,6 +81,20 @@ def _keep_line_ends(flags: yaml.ScalarNode) -> None:
     if flags.style != ">":
         raise yaml.MarkedYAMLError(problem="write flags with comments after `vllm_flags: |`", problem_mark=start)
     flags.value = str(start.buffer)[start.pointer : end.pointer].partition("\n")[2]
+
+
+def _guess_types(node: yaml.Node, kinds: tuple[str, ...]) -> None:
+    """In vLLM's own YAML, true and false make a switch. A mapping becomes JSON, so its numbers count too."""
+    if isinstance(node, yaml.MappingNode):
+        for _, inner in node.value:
+            _guess_types(inner, kinds=(":bool", ":int", ":float"))
+    elif isinstance(node, yaml.SequenceNode):
+        for inner in node.value:
+            _guess_types(inner, kinds)
+    elif isinstance(node, yaml.ScalarNode) and node.style is None:
+        tag = Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
+        if tag.endswith(kinds):
+            node.tag = tag
 
 
 def _without_empty_keys(settings: Any, section: type[BaseModel]) -> Any:
@@ -110,7 +132,7 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        settings = yaml.load(path.read_bytes(), _YamlLoader)
+        settings = yaml.load(decode_text(str(path), path.read_bytes()), _YamlLoader)
     except OSError as error:
         raise WarmpodError(f"Cannot read {path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key
@@ -122,6 +144,10 @@ def _read(path: Path) -> dict[str, Any]:
         raise WarmpodError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):
         raise WarmpodError(f"{path} must hold settings such as `model: NAME`")
+    try:
+        refuse_variables(settings)
+    except ValueError as error:
+        raise WarmpodError(f"{path}: {error}") from error
     return settings
 
 
@@ -129,8 +155,18 @@ def _describe(fault: Any) -> str:
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
         known = next((SECTIONS[step] for step in fault["loc"][-2::-1] if step in SECTIONS), Config).model_fields
-        close = difflib.get_close_matches(str(fault["loc"][-1]).lower(), known, n=1)
-        hint = f"did you mean `{close[0]}`?" if close else f"the keys are {', '.join(known)}"
-        return f"unknown key `{place}` ({hint})"
+        return f"unknown key `{place}` ({_hint(str(fault['loc'][-1]), known)})"
     message = fault["msg"].removeprefix("Value error, ")
     return f"{place}: {message}" if place else str(message)
+
+
+def _hint(unknown: str, known: Collection[str]) -> str:
+    key = unknown.lower().lstrip("-").replace("-", "_")
+    close = difflib.get_close_matches(key, known, n=1)
+    hint = f"did you mean `{close[0]}`?" if close else f"the keys are {', '.join(known)}"
+    if key in known or "vllm_flags" not in known:
+        return hint
+    for_vllm = "vLLM's own settings go under `vllm_flags`"
+    if "-" in unknown or f"--{key.replace('_', '-')}" in LOOKED_UP:
+        return for_vllm
+    return hint if close else f"{for_vllm}; {hint}"

@@ -5,6 +5,7 @@ its argument names. vLLM logs to standard output, and may crash where it is inst
 """
 
 import difflib
+import os
 import sys
 from argparse import ArgumentParser
 from math import prod
@@ -15,6 +16,7 @@ from msgspec import Struct, json
 
 from cluster.config.devices import RANK_FLAGS
 from cluster.config.flags import TOKEN_FLAGS, flag_of_each_word, usual_name, words_by_flag, written_name
+from cluster.config.importing import importing_for_good
 from cluster.errors import WarmpodError
 
 # A model's config checks this against the device, and a router has none.
@@ -95,8 +97,10 @@ def _in_full(word: str) -> str:
 
 
 if __name__ == "__main__":
-    from cluster.config.vllm_args import VLLM_VERSION, new_parser
+    with importing_for_good():
+        from cluster.config.vllm_args import VLLM_VERSION, new_parser
 
     asked = json.decode(sys.stdin.buffer.read(), type=list[list[str]])
     report = try_flags(new_parser(), VLLM_VERSION, asked)
     Path(sys.argv[1]).write_bytes(json.encode(report))
+    os._exit(0)  # Python's own exit would free each object of torch and vLLM

@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
+HASH_FLAG = "--prefix-caching-hash-algo"
 HASH_ALGORITHM = "sha256_cbor"  # the default pickles its input, and equal inputs can pickle differently
 CONNECTOR_FLAGS = {"--kv-transfer-config", "--kv-offloading-size"}
-DEFAULT_FLAGS = ("--prefix-caching-hash-algo", HASH_ALGORITHM, "--enable-prompt-tokens-details")  # later flags win
+DEFAULT_FLAGS = (HASH_FLAG, HASH_ALGORITHM, "--enable-prompt-tokens-details")  # later flags win
 # Each turns on vLLM's external or hybrid load balancing, in which one server reaches only some ranks (arg_utils.py).
 BALANCING_FLAGS = (
     *("--data-parallel-external-lb", "-dpe", "--data-parallel-multi-port-external-lb", "-dpm"),
@@ -25,11 +26,11 @@ RANK_PLACING_FLAGS = (
 )
 # vLLM flags that warmpod cannot honour, and what to do instead.
 REFUSED_FLAGS = {
-    "--model": "give the model as MODEL, or as `model` in the config file",
-    "--host": "pods choose their own address; give --host before the --",
-    "--port": "pods choose their own port; give --port before the --",
-    "--api-key": "the router checks keys; give --api-key before the --",
-    "--config": "list vLLM's flags under `vllm_flags`",
+    "--model": "give the model as `model` in the config file, or as warmpod's MODEL",
+    "--host": "pods choose their own; give the endpoint's as `host` in the config file, or as warmpod's own --host",
+    "--port": "pods choose their own; give the endpoint's as `port` in the config file, or as warmpod's own --port",
+    "--api-key": "the router checks keys; give it as `api_key` in the config file, or as warmpod's own --api-key",
+    "--config": "put that file's settings under `vllm_flags` in warmpod's config file, as they are",
     **dict.fromkeys(BALANCING_FLAGS, "routers choose each request's rank; give only --data-parallel-size"),
     **dict.fromkeys(RANK_PLACING_FLAGS, "a pod places its ranks itself; give only --data-parallel-size"),
     "--enable-elastic-ep": "a pod keeps its number of ranks; let `max_pods` add pods instead",
@@ -68,7 +69,7 @@ SECOND_NAMES = {  # from vLLM 0.35 (utils/argparse_utils.py)
     "--disable-prefix-caching": "--no-enable-prefix-caching",
 }
 # Every flag that warmpod looks for must be here, so that its abbreviations are found too.
-LOOKED_UP = {*_OTHER_FLAGS.split(), *REFUSED_FLAGS, *TOKEN_FLAGS, *FILE_FLAGS, *SECOND_NAMES}
+LOOKED_UP = {*_OTHER_FLAGS.split(), *REFUSED_FLAGS, *TOKEN_FLAGS, *FILE_FLAGS, *SECOND_NAMES, HASH_FLAG}
 
 
 class Adapter(msgspec.Struct, frozen=True):

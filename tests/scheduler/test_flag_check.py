@@ -9,11 +9,13 @@ import sys
 from functools import cache, partial
 
 import pytest
+import yaml
 from vllm.config import ParallelConfig
 
 from cluster.config.config_file import load_config
 from cluster.config.devices import devices_per_pod
 from cluster.config.flag_check import check_flags
+from cluster.config.flag_text import flag_words
 from cluster.config.flag_trial import flags_for_rendering, try_flags
 from cluster.config.settings import Config
 from cluster.config.vllm_args import VLLM_VERSION, new_parser
@@ -93,6 +95,17 @@ def test_the_devices_that_we_count_are_vllms_world_size(line):
     assert devices_per_pod(flags) == ParallelConfig(**sizes, distributed_executor_backend="mp").world_size_across_dp > 1
 
 
+@pytest.mark.parametrize("on", [True, False])
+def test_a_mapping_of_flags_means_what_it_does_to_vllm(tmp_path, on):
+    switches = [
+        action.option_strings[0] for action in parser()._actions if action.nargs in (0, "?") and action.option_strings
+    ]
+    settings = {name[2:]: on for name in switches if name.startswith("--") and not name.startswith("--no-")}
+    settings |= {"max-model-len": 4096, "served-model-name": ["a", "b"], "hf-overrides": {"a": [1, True, "2"]}}
+    (tmp_path / "vllm.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+    assert flag_words(settings) == parser().load_config_file(str(tmp_path / "vllm.yaml"))
+
+
 def test_ranks_that_only_vllm_can_see_are_not_rendered_as_one_device():
     later = new_parser()
     later.add_argument("--shards", dest="tensor_parallel_size", type=int)
@@ -155,7 +168,7 @@ def test_the_command_prints_only_the_file_or_only_the_mistake_whichever_release_
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     good = render("--tensor-parallel 2 --novel", "--allow-flag", "novel")
-    assert (good.returncode, good.stderr) == (0, "")
+    assert (good.returncode, good.stderr) == (0, "Loading vLLM to check the flags\n")
     assert good.stdout.startswith("# Deploy it")
     bad = render("--tensor-paralel-size 4 --max-model-len banana", path=releases.FOLDERS["0.35.0"])
     assert (bad.returncode, bad.stdout) == (1, "")

@@ -78,7 +78,7 @@ def test_the_command_line_wins_and_its_vllm_flags_come_last(load):
         ("model: m\ntier: s3://bucket", "tier: must be off, host"),
         ("model: m\ntier: redis://a\nredis: redis://a", "a server apart from `redis`"),
         ("model: m\nhost_memory: 16", "host_memory: Input should be greater"),
-        ("model: é".encode("cp1252"), "not valid YAML"),
+        ("model: é".encode("cp1252"), "Save the file with the encoding UTF-8"),
     ],
 )
 def test_a_mistake_is_named(load, text, cause):

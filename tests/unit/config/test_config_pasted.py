@@ -1,6 +1,8 @@
 """Config files as people write them, and flags as they paste them."""
 
+import re
 import shlex
+from textwrap import indent
 
 import pytest
 from hypothesis import given
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from cluster.config.config_file import load_config
 from cluster.config.devices import devices_per_pod
 from cluster.config.flag_text import flag_words
+from cluster.config.flag_warnings import flag_warnings
 from cluster.config.flags import Adapter, adapters_in
 from cluster.errors import WarmpodError
 
@@ -117,3 +120,99 @@ def test_adapters_are_read_in_each_of_vllms_spellings():
 def test_a_dash_needs_no_quotes(load, line):
     config = load(f"{line}\npod_groups:\n-\n  name: a")
     assert (config.access_log, config.groups[0].name) == ("-", "a")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("vllm_flags: --served-model-name $MODEL_NAME", "vllm_flags: warmpod does not expand $MODEL_NAME."),
+        ("vllm_flags: --download-dir ${HF_HOME}/x", "expand ${HF_HOME}."),
+        ("vllm_flags: --served-model-name \"it's $name's\"", "expand $name."),
+        ("vllm_flags: --seed=${SEED:-1}", "expand ${SEED:-1}."),
+        ("vllm_flags: -tp $(nproc)", "expand $(nproc)."),
+        ("vllm_flags: -tp `nproc`", "expand `nproc`."),
+        ('vllm_flags: -sc {"model":"$DRAFT"}', "expand $DRAFT."),
+        ("vllm_flags: [--download-dir, $HF_HOME/x]", "vllm_flags.1: warmpod does not expand $HF_HOME."),
+        ("vllm_flags: [--served-model-name=$(NAME)]", "expand $(NAME)."),
+        ("vllm_flags:\n  download-dir: ${HF_HOME}", "vllm_flags.download-dir: warmpod does not expand"),
+        ("pod_groups: [{name: a, vllm_flags: -tp $N}]", "pod_groups.0.vllm_flags: warmpod does not expand $N."),
+        ("env:\n  LD_LIBRARY_PATH: /opt:$LD_LIBRARY_PATH", "env.LD_LIBRARY_PATH: warmpod does not expand"),
+        ("log_dir: $HOME/logs", "log_dir: warmpod does not expand $HOME."),
+        ("tier: ${SCRATCH}/cache", "expand ${SCRATCH}. Write its value."),
+        ("vllm_flags: --hf-token $HF_TOKEN", "pods get HF_TOKEN from the environment"),
+        ("api_key: ${KEY}", "set WARMPOD_API_KEY in the environment"),
+        ("tenants: {one: $KEY}", "Write a variable as ${NAME} here."),
+        ("redis: redis://:$PASSWORD@a", "Write a variable as ${NAME} here."),
+    ],
+)
+def test_a_variable_that_nothing_would_fill_in_is_refused(load, text, message):
+    with pytest.raises(WarmpodError, match=re.escape(message)):
+        load(text)
+
+
+def test_a_dollar_that_is_no_variable_is_kept(load):
+    flags = r"""--a '$A' \$B 5$ {"$ref":"$"} '${{ price }}' # $D"""
+    config = load(f"api_key: a-$BC\nenv: {{A: pa$Sword}}\nredis: redis://:p-$AB@a\nvllm_flags: |\n  {flags}")
+    assert config.groups[0].flags == ["--a", "$A", "$B", "5$", '{"$ref":"$"}', "${{ price }}"]
+    assert (config.api_key, config.env) == ("a-$BC", {"A": "pa$Sword"})
+    assert load_config(None, config.model_dump(exclude_defaults=True)).groups == config.groups
+
+
+VLLMS_YAML = """
+max-num-batched-tokens: 8192
+tensor_parallel_size: 2
+enforce-eager: True
+async-scheduling: false
+disable-log-stats: false
+quantization:
+seed: 0123
+compilation-config: {mode: 3, cudagraph_capture_sizes: [1, 2], backend: "1", debug: no}
+"""
+
+
+@pytest.mark.parametrize("where", ["vllm_flags:", "pod_groups:\n- name: a\n  vllm_flags:"])
+def test_vllms_own_yaml_is_taken_under_vllm_flags(load, where):
+    [group] = load(where + indent(VLLMS_YAML, "    ")).groups
+    compilation = '{"mode": 3, "cudagraph_capture_sizes": [1, 2], "backend": "1", "debug": false}'
+    assert group.flags == [
+        *("--max-num-batched-tokens", "8192", *TP, "--enforce-eager", "--no-async-scheduling", "--seed", "0123"),
+        *("--compilation-config", compilation),
+    ]
+
+
+def test_a_list_in_vllms_yaml_gives_a_flag_several_values(load):
+    config = load("vllm_flags:\n  served-model-name: [chat, 3.10]\n  lora-modules: [a=/a, {name: b, path: /b}]")
+    assert config.vllm_flags[:3] == ["--served-model-name", "chat", "3.10"]
+    assert adapters_in(config.vllm_flags) == [Adapter("a", "/a"), Adapter("b", "/b")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max-num-batched-tokens: 8192", "`max-num-batched-tokens` (vLLM's own settings go under `vllm_flags`)"),
+        ("max_model_len: 8192", "(vLLM's own settings go under `vllm_flags`)"),
+        ("api-key: a", "did you mean `api_key`?"),
+        ("vllm_flags: {port: 8001}", "give the endpoint's as `port` in the config file"),
+        ("vllm_flags: --config vllm.yaml", "put that file's settings under `vllm_flags`"),
+    ],
+)
+def test_a_setting_in_the_wrong_place_is_told_its_place(load, text, message):
+    with pytest.raises(WarmpodError, match=re.escape(message)):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--no-enable-prefix-caching", "--no-enable-prefix-caching"),
+        ("--enable-prefix-caching --disable-prefix-caching", "--no-enable-prefix-caching"),
+        ("{enable_prefix_caching: false}", "--no-enable-prefix-caching"),
+        ("--prefix-caching-hash xxhash", "--prefix-caching-hash-algo"),
+        ("--no-enable-prefix-caching --enable-prefix-caching", None),
+        ("--prefix-caching-hash-algo sha256_cbor", None),
+    ],
+)
+def test_a_flag_that_turns_off_routing_by_prefix_gets_one_warning(load, flags, cause):
+    warnings = flag_warnings(load(f"vllm_flags: {flags}\npod_groups: [{{name: a}}, {{name: b}}]").groups)
+    named = [warning.partition(" turns off routing by prefix")[0] for warning in warnings]
+    assert named == ([f"The pods `a`, `b`: {cause}"] if cause else [])
