@@ -10,6 +10,7 @@ from cluster.admin.advice import HABIT_REMEDIES
 from cluster.config.settings import Config
 from cluster.prefix.layout import floor_to
 from cluster.protocol.pod_info import PodInfo
+from cluster.protocol.tenancy import tenant_name
 from cluster.router.checks.reader import RequestReader
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.refusal import Refusal
@@ -63,6 +64,7 @@ class Explainer:
         ]
         return {
             "route": request.path,
+            "tenant": tenant_name(request.tenant),
             "prompt_tokens": request.prompt_tokens,
             "pod": plan.pod.id,
             "prefill_pod": prefill.pod.id if prefill else None,

@@ -1,15 +1,15 @@
 """The commands that change a running cluster."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import quote
 
 import typer
 from typer import Argument, Option
 
 from cluster.cli.remote import LOCAL_URL, AdminKey, AsJson, Remote, Url
-from cluster.cli.table import new_console, new_table
-from cluster.errors import WarmpodError
+from cluster.cli.request_files import read_body_or_prompt
+from cluster.cli.table import cache_of, new_console, new_table
 
 app = typer.Typer()
 Pod = Annotated[str, Argument(help="A pod's id, as `warmpod status` gives it.")]
@@ -30,14 +30,16 @@ def warm(
     as_json: AsJson = False,
 ) -> None:
     """Compute a prompt ahead of its requests."""
-    body = ({"model": model} if model else {}) | _prompt_in(file.name, file.read())
-    answer = Remote(url, key).command("/warmpod/warm", body, tenant=tenant, pod=pod, pin="true" if pin else None)
+    body = ({"model": model} if model else {}) | read_body_or_prompt(file)
+    remote = Remote(url, key, "Computing the prompt on the pods")
+    answer = remote.command("/warmpod/warm", body, tenant=tenant, pod=pod, pin="true" if pin else None)
     if as_json:
         return print(json.dumps(answer, indent=2))
     table = new_table(("Pod", "Was cached", *(["Share of its cache"] if pin else [])), text_columns=1)
     for row in answer["pods"]:
         table.add_row(row["id"], str(row["cached_tokens"]), *([f"{row['pinned_share']:.1%}"] if pin else []))
-    new_console().print(f"A prompt of {answer['prompt_tokens']:,} tokens is warm.", table, sep="\n")
+    outcome = f"A prompt of {answer['prompt_tokens']:,} tokens is warm in {cache_of(tenant)}."
+    new_console().print(outcome, table, sep="\n")
     if pin:
         print(f"It is pinned as {answer['pin']}. All pins may take {answer['pin_share']:.0%} of a pod's device cache.")
 
@@ -60,7 +62,7 @@ def purge(
     key: AdminKey = None,
 ) -> None:
     """Erase one tenant's cache from every pod and from the store."""
-    Remote(url, key).command("/warmpod/purge", tenant=tenant)
+    Remote(url, key, "Waiting for the pods and the store to erase the cache").command("/warmpod/purge", tenant=tenant)
     print(f"The cache of {tenant} is purged.")
 
 
@@ -101,7 +103,8 @@ def reload(
     key: AdminKey = None,
 ) -> None:
     """Read the keys, tenants and adapters again from where they came."""
-    answer = Remote(url, key).command("/warmpod/reload", grace_s=grace)
+    remote = Remote(url, key, "Waiting for the routers and pods to take the keys and adapters")
+    answer = remote.command("/warmpod/reload", grace_s=grace)
     print(f"Tenants: {', '.join(answer['tenants']) or 'none'}")
     if answer["retiring_keys"]:
         print(f"{answer['retiring_keys']} removed key(s) work for at most {answer['grace_s']:g} s more.")
@@ -113,17 +116,3 @@ def reload(
 
 def _tell_pod(url: str, key: str | None, pod: str, action: str) -> str:
     return str(Remote(url, key).command(f"/warmpod/pods/{quote(pod, safe='')}/{action}")["id"])
-
-
-def _prompt_in(name: str, content: bytes) -> dict[str, Any]:
-    try:
-        text = content.decode(json.detect_encoding(content))
-        if text.lstrip().startswith("{") or name.lower().endswith(".json"):
-            body = json.loads(text)
-        else:
-            body = {"messages": [{"role": "system", "content": text}]} if text.strip() else None
-    except ValueError as error:
-        raise WarmpodError(f"Cannot read {name}: {error}") from error
-    if not isinstance(body, dict):
-        raise WarmpodError(f"{name} must hold a request's body as a JSON object, or a system prompt as text")
-    return body

@@ -6,7 +6,6 @@ from pathlib import Path
 from urllib.parse import quote
 
 from cluster.cli.remote import NoCluster, Remote
-from cluster.config.settings import default_log_dir
 from cluster.pod.supervisor.log_files import OFFSET_HEADER, LogPart, read_log
 
 
@@ -18,6 +17,8 @@ def print_log(remote: Remote, pod: str, follow: bool) -> None:
             with remote.open(f"/warmpod/pods/{quote(pod, safe='')}/log?offset={offset}") as reply:
                 part = LogPart(int(reply.headers[OFFSET_HEADER]), reply.read())
         except NoCluster:
+            from cluster.config.settings import default_log_dir  # slow to import
+
             left = Path(default_log_dir(), f"{pod}.log").expanduser()  # by a `serve` on this machine that has ended
             if not left.is_file():
                 raise

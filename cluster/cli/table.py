@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console, Group
@@ -11,9 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from cluster.index.counters import USAGE_FIELDS
-from cluster.launch.doctor.findings import Diagnosis
 from cluster.protocol.tenancy import DEFAULT_TENANT
 from cluster.routing.reasons import LABELS
+
+if TYPE_CHECKING:  # it imports the settings, which is slow
+    from cluster.launch.doctor.findings import Diagnosis
 
 COLUMNS = ("Pod", "State", "In flight", "HBM hit rate", "hit/query", "External hit rate", "hit/query")
 USAGE_COLUMNS = ("Tenant", "Model", "Requests", "Prompt tokens", "Cached", "Output")
@@ -36,7 +38,7 @@ def new_console() -> Console:
     return console
 
 
-def print_findings(diagnosis: Diagnosis) -> None:
+def print_findings(diagnosis: "Diagnosis") -> None:
     table = new_table(("Check", "Result", "Detail"), text_columns=3)
     for finding in diagnosis.checks:
         detail = f"{finding.detail}\nFix: {finding.fix}" if finding.fix else finding.detail
@@ -85,6 +87,7 @@ def print_explanation(answer: dict[str, Any]) -> None:
         tokens = (str(pod[name]) for name in ("hit_tokens", "local_tokens", "queued_tokens"))
         table.add_row(pod["id"], pod["limiting_group"] or "none", *tokens, f"{pod['cost_s']:.3f} s")
     hit = f"{answer['predicted_tokens']} of {answer['prompt_tokens']} tokens hit"
+    console.print(f"This looks in {cache_of(answer['tenant'])}.")
     console.print(f"It would go to {answer['pod']} ({answer['reason']}), with {hit}.", table, sep="\n")
     if answer["prefill_pod"]:
         console.print(f"{answer['prefill_pod']} would compute the prompt first.")
@@ -92,6 +95,12 @@ def print_explanation(answer: dict[str, Any]) -> None:
     console.print(*_restore(answer), *_computed(answer["computed"]), *left_out, sep="\n")
     if habit := answer["habit"]:
         console.print(f"{habit['title']}. {habit['action']} {habit['setting'] or ''}")
+
+
+def cache_of(tenant: str | None) -> str:
+    if not tenant or tenant == DEFAULT_TENANT:
+        return "the default tenant's cache"
+    return f"the cache of the tenant {tenant}"
 
 
 def _state(pod: dict[str, Any]) -> str:

@@ -3,9 +3,11 @@
 import json
 import platform
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cluster.config.devices import detect, profile
+from cluster.config.flag_warnings import flag_warnings
 from cluster.config.flags import without_flag
 from cluster.config.settings import Config, DeviceName
 from cluster.config.vllm_releases import V35, release_of
@@ -18,6 +20,7 @@ from cluster.launch.doctor.probe import FLAGS_VARIABLE, Steps, run_steps
 from cluster.launch.doctor.software_checks import INSTALLS, check_software, version_of
 from cluster.launch.doctor.storage_checks import check_storage
 from cluster.launch.preflight import has_cpu_build
+from cluster.launch.ray_cluster import NO_REPORTS
 
 RunSteps = Callable[[Sequence[str], str, Mapping[str, str]], Steps]
 
@@ -33,9 +36,14 @@ def diagnose(config: Config | None, root: Path = Path("/"), run: RunSteps = run_
             profile(group)
         except WarmpodError as error:
             findings.append(failure("settings", str(error), "Change that in the config file."))
+    for loss in flag_warnings(node.groups):
+        findings.append(warning("routing", loss, "Remove the flag from `vllm_flags`, unless you mean that."))
     # vLLM repeats all the words that it does not know, so a token stays out of the trial.
     flags = {group.name: without_flag(group.flags, "--hf-token") for group in node.groups}
-    steps = run(_steps_for(node), device, node.groups[0].env | {FLAGS_VARIABLE: json.dumps(flags)})
+    environment = NO_REPORTS | node.groups[0].env | {FLAGS_VARIABLE: json.dumps(flags)}
+    with ThreadPoolExecutor() as threads:
+        ray_step = threads.submit(run, ["ray"], device, environment)  # it shares no slow import with the other steps
+        steps = {**run(_steps_for(node), device, environment), **ray_step.result()}
     findings += check_driver(node, steps)
     findings += check_software(node, steps)
     findings += check_memory(node, steps)
@@ -66,7 +74,7 @@ def _choose_device(config: Config, root: Path) -> tuple[DeviceName, list[Finding
 
 
 def _steps_for(node: Examined) -> list[str]:
-    steps = ["ray", "torch"]
+    steps = ["torch"]
     if node.device != "cpu":
         steps += ["device", "pin"] if node.has_pool else ["device"]
     if node.has_peers:

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from msgspec import Struct, json
 
-from cluster.config.flag_trial import try_flag
-from cluster.launch.ray_cluster import NO_REPORTS
+from cluster.config.importing import importing_for_good
 
 PROBE_TIMEOUT_S = 300
 PIN_TRIAL_BYTES = 128 << 20  # more than the usual limits on locked memory
@@ -38,7 +37,7 @@ def run_steps(names: Sequence[str], device: str, environment: Mapping[str, str])
             file = Path(folder, "results")
             file.touch()
             command = [sys.executable, "-P", "-m", __name__, str(file), device, *remaining]
-            ending = _run(command, {**os.environ, **NO_REPORTS, **environment})
+            ending = _run(command, {**os.environ, **environment})
             results += [json.decode(line, type=StepResult) for line in file.read_bytes().splitlines()]
         if len(results) < len(names):
             results.append(StepResult(error=ending))
@@ -119,6 +118,7 @@ def _load_vllm(device: str) -> dict[str, str]:
 
 def _parse_flags(device: str) -> dict[str, str]:
     """What this node's vLLM, with its plugins, says against each group's flags."""
+    from cluster.config.flag_trial import try_flag
     from cluster.config.vllm_args import new_parser
 
     parser = new_parser()
@@ -154,7 +154,7 @@ def _take_step(name: str, device: str) -> StepResult:
 
 if __name__ == "__main__":
     results_path, device_name, *step_names = sys.argv[1:]
-    with open(results_path, "ab", buffering=0) as results_file:
+    with open(results_path, "ab", buffering=0) as results_file, importing_for_good():
         for step_name in step_names:
             results_file.write(json.encode(_take_step(step_name, device_name)) + b"\n")
     os._exit(0)  # a driver may hang in its own clean-up

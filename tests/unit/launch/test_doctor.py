@@ -326,6 +326,11 @@ def test_the_nodes_own_redis_is_tried_and_never_installed(redis_server, node, mo
     node.expect("redis", "failure", "Bad directive")
 
 
+def test_a_flag_that_turns_off_routing_by_prefix_is_a_warning(node):
+    node.expect("routing", "warning", "turns off routing by prefix", vllm_flags="--no-enable-prefix-caching")
+    assert "routing" not in node.diagnose()
+
+
 def test_a_folder_is_judged_without_being_made(node):
     node.expect("store", "ok", "can be written", tier=str(node.root / "new/store"))
     assert not (node.root / "new").exists()
