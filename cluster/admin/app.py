@@ -94,8 +94,11 @@ class RouterApp:
         self._lost_pods: asyncio.Queue[PodInfo] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and is_inference_route(scope["path"]):
-            return await self._gate(scope, receive, send)
+        if scope["type"] == "websocket":
+            return await _refuse_upgrade(scope, receive, send)
+        # vLLM redirects a path with a trailing slash, but many clients do not follow that with a POST.
+        if scope["type"] == "http" and is_inference_route(path := scope["path"].rstrip("/")):
+            return await self._gate({**scope, "path": path}, receive, send)
         await self._own_routes(scope, receive, send)
 
     def check_health(self) -> None:
@@ -240,6 +243,16 @@ class RouterApp:
             await asyncio.sleep(TICK_S)
             self._inflight.expire()
             self.handler.queues.admit_waiting()  # pods may have come
+
+
+async def _refuse_upgrade(scope: Scope, receive: Receive, send: Send) -> None:
+    """Codex tries a WebSocket on /v1/responses, and falls back to HTTP at once after a 426."""
+    path = scope["path"].rstrip("/")
+    if is_inference_route(path):
+        refusal = Refusal(426, "This cluster serves no WebSockets. Send the request over HTTP.")
+    else:
+        refusal = Refusal(404, f"Not Found: WebSocket {path}")
+    await refusal.response(path)(scope, receive, send)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

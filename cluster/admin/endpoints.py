@@ -19,6 +19,7 @@ from cluster.admin.metrics import metrics
 from cluster.admin.overview import HOUR_S, Choice, Overview
 from cluster.admin.pod_logs import PodLogs
 from cluster.admin.status import Status
+from cluster.config.vllm_releases import release_of
 from cluster.errors import WarmpodError
 from cluster.index.mirror import Mirror, MirroredPod
 from cluster.pod.supervisor.log_files import OFFSET_HEADER
@@ -28,7 +29,7 @@ from cluster.protocol.tenancy import tenant_name
 from cluster.router.checks.access import Access
 from cluster.router.records.ledger import parse_days
 from cluster.router.records.usage import Usage
-from cluster.router.refusal import Refusal
+from cluster.router.refusal import NO_POD, Refusal
 from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 
 CATCH_UP_S = 2.0
@@ -53,6 +54,8 @@ class AdminEndpoints:
     def routes(self) -> list[BaseRoute]:
         return [
             Route("/health", self._health),
+            Route("/ping", self._health, methods=["GET", "POST"]),
+            Route("/version", self._version),
             *dashboard.routes(),
             self._for_viewer("/metrics", self._metrics),
             self._for_viewer("/warmpod/status", self._read_status),
@@ -95,6 +98,14 @@ class AdminEndpoints:
         serving = self.tokenizers.tried_any
         return JSONResponse({"serving": serving}, 200 if serving else 503)
 
+    async def _version(self, request: Request) -> Response:
+        """That of the pods' oldest vLLM, since a client may meet any pod. Every key can read it."""
+        self._whose_figures(request)
+        versions = [info.vllm_version for info in self.mirror.ready_infos()]
+        if not versions:
+            raise Refusal(503, NO_POD)
+        return JSONResponse({"version": min(versions, key=lambda version: release_of(version) or (0, 0))})
+
     async def _read_status(self, request: Request) -> Response:
         return JSONResponse(await self.status.read())
 
@@ -104,7 +115,7 @@ class AdminEndpoints:
         return JSONResponse(await self.overview.read(choice))
 
     async def _usage(self, request: Request) -> Response:
-        tenant = self._whose_usage(request)
+        tenant = self._whose_figures(request)
         try:
             days = parse_days(request.query_params.get("from"), request.query_params.get("to"))
         except WarmpodError as error:
@@ -114,8 +125,8 @@ class AdminEndpoints:
         except WarmpodError as error:
             raise Refusal(503, str(error)) from error
 
-    def _whose_usage(self, request: Request) -> str | None:
-        """None stands for all tenants."""
+    def _whose_figures(self, request: Request) -> str | None:
+        """It requires any valid key. None stands for all tenants."""
         try:
             self.access.require_viewer(request.headers)
         except Refusal:

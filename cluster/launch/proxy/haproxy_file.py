@@ -18,10 +18,15 @@ from cluster.protocol.stream_handoff import CARRIED_ROUTES, PROXY_HEADER, PROXY_
 CARRY_SCRIPT = shlex.quote(str(Path(__file__).with_name("carry.lua")))
 REFUSE_SCRIPT = shlex.quote(str(Path(__file__).with_name("refuse.lua")))
 MAX_BODY_BYTES = 16 << 20  # a larger one goes straight to a router, which can refuse it by its length alone
+MAX_HEADER_BYTES = 64 << 10
+# HAProxy 2.8 answers a head that it cannot parse or hold with a fixed HTML page (h1_send_error in mux_h1.c). So it can
+# hold more than the limit, and a rule refuses the excess.
+BUFFER_BYTES = 2 * MAX_HEADER_BYTES
+MAX_HEADER_LINES = 1024
 CORES_PER_THREAD = 2  # threads that wait for a core cost more than they carry
 
 CLIENTS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
-MAX_CLIENTS = 32768  # at a buffer of 16 KiB each, unfinished headers can take 512 MiB
+MAX_CLIENTS = 32768  # at one full buffer each, unfinished headers can take 4 GiB
 FILES_PER_CLIENT = 2  # its own connection, and one to a router
 FILES_PER_CARRIED = 5  # and for a carried stream, one to its pod and both ends of our two sockets
 OTHER_FILES = 500
@@ -37,6 +42,21 @@ def _error(status: int, message: str, kind: str) -> str:
 
 NO_ROUTER = _error(503, "No router is ready. Try again shortly.", "api_error") + " hdr retry-after 2"
 NO_BODY = _error(400, "This request takes no body.", "invalid_request_error")
+LARGE_HEADERS = _error(431, "The headers are larger than the limit of 64 KiB.", "invalid_request_error")
+# In place of HAProxy's HTML pages, and of Serve's plain 500.
+OWN_ERRORS = [
+    _error(400, "The request is not valid HTTP, or it broke off.", "invalid_request_error"),
+    _error(408, "The rest of the request did not come in time.", "invalid_request_error"),
+    _error(500, "The proxy failed.", "api_error"),
+    _error(502, "The router failed before it answered. Try again.", "api_error"),
+    NO_ROUTER,
+    _error(504, "The router did not answer in time.", "api_error"),
+]
+BUFFERS = f"""\
+    tune.bufsize {BUFFER_BYTES}
+    tune.http.maxhdr {MAX_HEADER_LINES}
+    # A thread keeps as many free buffers at hand as it would of the default size.
+    tune.memory.hot-size {32 * BUFFER_BYTES}"""
 LIMITS = """\
     maxconn {connections}
     nosplice
@@ -78,6 +98,9 @@ IDLE_CLIENTS = f"""\
     # HTTP/2 would ignore that header.
     option disable-h2-upgrade
 """
+HEADER_LIMIT = f"""\
+    http-request deny {LARGE_HEADERS} if !from_script {{ req.hdrs,length gt {MAX_HEADER_BYTES} }}
+"""
 UNWANTED_BODIES = f"""\
     acl has_body req.hdr_val(content-length) gt 0
     acl has_body req.hdr(transfer-encoding) -m found
@@ -95,10 +118,14 @@ UNWANTED_BODIES = f"""\
     acl from_pod res.hdr(x-warmpod-pod) -m found
     acl refused var(txn.refused) -m bool
     http-response set-var(txn.refused) bool(true) if had_body !from_pod refusal || had_body !from_pod failure !json
+    # A POST to /ping succeeds with no key, so its connection is closed like a refused one.
+    acl ping var(txn.ping) -m bool
+    http-request set-var(txn.ping) bool(true) if {{ path,url_dec -m str /ping }}
+    http-response set-var(txn.refused) bool(true) if had_body ping
     http-response wait-for-body time {HEADERS_S}s if refused
     http-response lua.warmpod_refuse if refused"""
 CHOICE = f"""\
-    acl carried_route path {" ".join(CARRIED_ROUTES)}
+    acl carried_route path {" ".join(f"{route} {route}/" for route in CARRIED_ROUTES)}
     acl carried_length req.hdr_val(content-length) le {MAX_BODY_BYTES}
     acl can_carry be_conn(warmpod_carrier) lt {{carried}}
     use_backend warmpod_carrier if METH_POST carried_route carried_length can_carry !from_script
@@ -113,14 +140,17 @@ def with_our_rules(config: str, cores: int, max_files: int, max_clients: int = M
     connections = (clients * FILES_PER_CLIENT + carried * FILES_PER_CARRIED) // 2  # HAProxy counts two files for each
     limits = LIMITS.format(connections=connections, carry=CARRY_SCRIPT, refuse=REFUSE_SCRIPT, folder=folder)
     config = _replace(_find(config, r"maxconn \d+"), limits)
-    # Serve would answer 500 when it has a route with no router, and 404 when it has no route.
-    config = _replace(_find(config, r"errorfile 503 .*"), f"    http-error {NO_ROUTER}")
+    config = _replace(_find(config, r"tune.bufsize \d+"), BUFFERS)
+    own_errors = "\n".join(f"    http-error {error}" for error in OWN_ERRORS)
+    config = _replace(_find(config, r"errorfile .*(?:\n +errorfile .*)*"), own_errors)
+    # Serve would answer 404 when it has no route.
     config = _replace(_find(config, r"http-request return status 404 .*"), f"    http-request return {NO_ROUTER}")
 
     before, title, frontend = config.partition("frontend http_frontend\n")
     listener = _find(frontend, r"bind (\S+)")
     listeners = LISTENERS.format(address=listener[1], clients=clients, folder=folder)
-    frontend = _replace(listener, listeners + IDLE_CLIENTS.format(half_of_clients=clients // 2) + UNWANTED_BODIES)
+    idle_clients = IDLE_CLIENTS.format(half_of_clients=clients // 2)
+    frontend = _replace(listener, listeners + idle_clients + HEADER_LIMIT + UNWANTED_BODIES)
     first_choice = _find(frontend, r"(?:use|default)_backend .*")
     frontend = _replace(first_choice, CHOICE.format(carried=carried) + first_choice[0])
     return before + CARRIER.format(folder=folder) + title + frontend

@@ -12,6 +12,7 @@ SERVES_FILE = """global
     stats socket /tmp/admin.sock mode 666
     maxconn 4096
     nbthread 4
+    tune.bufsize 16384
 defaults
     errorfile 503 /tmp/500.http
 frontend http_frontend
