@@ -1,7 +1,7 @@
 """The commands that start a cluster, or prepare for one.
 
-Each imports what it needs when it runs. The settings, Redis's client and the launch code would triple the time of
-every other command.
+Each imports what it needs when it runs. The settings, Redis's client and the launch code would slow every
+other command down.
 """
 
 import json

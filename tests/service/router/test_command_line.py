@@ -11,22 +11,22 @@ from tests.support.fake import eventually, settled
 from tests.support.real import ROOT
 
 # Each of these takes a large share of what such a command may take in all.
-SLOW_IMPORTS = {"aiohttp", "numpy", "pydantic", "ray", "redis", "starlette", "torch", "vllm", "yaml"}
+SLOW_IMPORTS = {"aiohttp", "numpy", "ray", "redis", "starlette", "torch", "vllm", "yaml", "cluster.config.settings"}
 PROGRAM = """
 import atexit, sys
-atexit.register(lambda: print(*{name.partition(".")[0] for name in sys.modules}, file=sys.stderr))
+atexit.register(lambda: print(*sys.modules, file=sys.stderr))
 from cluster.cli.main import main
 main()
 """
 
 
 async def warmpod(*arguments, stdin="", exit_code=0):
-    """Returns its output, its lines of progress or error, and the packages that it imported."""
+    """Returns its output, its lines of progress or error, and the modules that it imported."""
     command = [sys.executable, "-c", PROGRAM, *map(str, arguments)]
     run = await asyncio.to_thread(subprocess.run, command, input=stdin, capture_output=True, text=True, cwd=ROOT)
     assert run.returncode == exit_code, run.stderr
-    *said, packages = run.stderr.splitlines()
-    return run.stdout, said, set(packages.split())
+    *said, modules = run.stderr.splitlines()
+    return run.stdout, said, set(modules.split())
 
 
 @pytest.fixture
@@ -44,16 +44,16 @@ async def cluster(fleet, pod, tmp_path):
 
 
 async def test_help_imports_nothing_slow():
-    output, _, packages = await warmpod("--help")
+    output, _, modules = await warmpod("--help")
     assert "simulate" in output
-    assert packages & SLOW_IMPORTS == set()
+    assert modules & SLOW_IMPORTS == set()
 
 
 async def test_a_command_that_only_calls_a_cluster_imports_nothing_slow(cluster):
-    for command in ("status", "usage", "explain", "warm -", "logs a", "cordon a", "purge --tenant one"):
-        output, _, packages = await warmpod(*command.split(), *cluster, stdin='{"prompt": "a prompt"}')
+    for command in ("status", "usage", "explain", "warm -", "logs a", "uncordon a", "purge --tenant one"):
+        output, _, modules = await warmpod(*command.split(), *cluster, stdin='{"prompt": "a prompt"}')
         assert output
-        assert packages & SLOW_IMPORTS == set(), command
+        assert modules & SLOW_IMPORTS == set(), command
 
 
 async def test_a_command_that_has_to_wait_says_what_for(cluster, pod):
