@@ -2,7 +2,6 @@
 
 import json
 import time
-import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,6 +20,7 @@ from cluster.errors import WarmpodError
 from cluster.index.history import decode_all
 from cluster.index.schema import REDIS_AWAY, Failure, Names, RouterState
 from cluster.launch import ray_cluster
+from cluster.launch.calling import open_url
 from cluster.launch.proxy import proxies
 from cluster.launch.proxy.silence import Silence, is_routers_answer
 from cluster.launch.serve_file import ROUTERS_DEPLOYMENT
@@ -35,13 +35,6 @@ ASK_SERVE_EVERY_S = 3  # its answer takes CPU from the processes that are starti
 def base_url(config: Config) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     return f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
-
-
-def open_url(url: str, key: str | None, body: object = None, timeout_s: float = 10, pod: str | None = None) -> Any:
-    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
-    headers |= {"x-warmpod-pod": pod} if pod else {}
-    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
-    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout_s)
 
 
 def call(url: str, key: str | None, body: object = None, timeout_s: float = 10) -> Any:

@@ -26,6 +26,7 @@ commands:
 - warmpod explain
 - warmpod explain --json
 - warmpod explain --key
+- warmpod explain --tenant
 - warmpod explain --url
 - warmpod explain FILE
 - warmpod logs
@@ -361,10 +362,13 @@ routes:
 - GET /dashboard
 - GET /health
 - GET /metrics
+- GET /ping
+- GET /version
 - GET /warmpod/overview
 - GET /warmpod/pods/{id}/log
 - GET /warmpod/status
 - GET /warmpod/usage
+- POST /ping
 - POST /warmpod/explain
 - POST /warmpod/pins/{id}/unpin
 - POST /warmpod/pods/{id}/cordon
