@@ -34,7 +34,7 @@ def build(args: dict[str, Any]) -> Any:
     args = dict(args)
     part = args.pop("part", None)
     node_pods = args.pop("node_pods", None)
-    origin = args.pop("origin", None) or Origin(args)
+    origin = args.pop("origin", None) or Origin(args, in_fleet=bool(part))
     config = load_on_head(args) if part == "routers" else load_with_secrets(args)
     if not (config.redis and all(group.device for group in config.groups)):
         raise WarmpodError("The application's arguments must include `redis` (a URL) and `device` (such as cuda).")

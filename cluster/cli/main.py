@@ -9,6 +9,7 @@ from typer import Option
 
 from cluster import __version__
 from cluster.cli import changing, launching, simulate, viewing
+from cluster.cli.batch import batch
 from cluster.cli.usage import usage
 from cluster.errors import WarmpodError, say
 from cluster.launch.processes import STOP_SIGNALS
@@ -24,6 +25,7 @@ app.add_typer(viewing.app)
 app.add_typer(changing.app)
 app.add_typer(simulate.app)
 app.command()(usage)
+app.command()(batch)
 
 
 def _print_version(asked: bool) -> None:

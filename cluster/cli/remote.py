@@ -39,7 +39,7 @@ class Remote:
         self._url = url
         self._key = key
         self._first_call: AbstractContextManager[None] = said_if_slow(activity)
-        self._base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._base = base_url(url)
 
     @contextmanager
     def open(self, path: str, body: object = None, pod: str | None = None, timeout_s: float = 40) -> Iterator[Any]:
@@ -63,6 +63,10 @@ class Remote:
 
     def status(self) -> dict[str, Any]:
         return dict(self.json("/warmpod/status"))
+
+
+def base_url(url: str) -> str:
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
 def _with_query(path: str, query: dict[str, object]) -> str:

@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from yaml.resolver import Resolver
 
+from cluster.config import credentials
 from cluster.config.flag_text import flag_words
 from cluster.config.flags import LOOKED_UP
 from cluster.config.settings import (
@@ -22,6 +23,7 @@ from cluster.config.settings import (
     Model,
     PodGroup,
     PodTemplates,
+    Tenant,
 )
 from cluster.config.text_files import decode_text
 from cluster.config.variables import refuse_variables
@@ -116,7 +118,7 @@ def _without_empty_keys(settings: Any, section: type[BaseModel]) -> Any:
 
 def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
     """The file's settings, with `overrides` on top. Overriding `vllm_flags` follow those of the file."""
-    settings, where = (_read(path), f"{path}: ") if path else ({}, "")
+    settings, where = (_refuse_variables(path, _read(path)), f"{path}: ") if path else ({}, "")
     try:
         flags = flag_words(settings.get("vllm_flags"))
         more = flag_words(overrides.get("vllm_flags"))
@@ -130,7 +132,20 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
         raise WarmpodError(where + "; ".join(_describe(fault) for fault in error.errors())) from error
 
 
-def _read(path: Path) -> dict[str, Any]:
+def with_fleets_tenants(settings: dict[str, Any]) -> dict[str, Any]:
+    """A fleet's head may have the tenants in a file among its secrets, where a reload finds each change."""
+    path = credentials.file_of(credentials.TENANTS)
+    if path is None:
+        return settings
+    tenants = _refuse_variables(path, {"tenants": _read(path, example="`NAME: KEY`, or `{}` for no tenants")})
+    try:
+        Config.model_validate({"model": "any"} | tenants)
+    except ValidationError as error:
+        raise WarmpodError(f"{path}: " + "; ".join(map(_describe, error.errors()))) from None
+    return settings | tenants
+
+
+def _read(path: Path, example: str = "`model: NAME`") -> dict[str, Any]:
     try:
         settings = yaml.load(decode_text(str(path), path.read_bytes()), _YamlLoader)
     except OSError as error:
@@ -143,7 +158,11 @@ def _read(path: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise WarmpodError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):
-        raise WarmpodError(f"{path} must hold settings such as `model: NAME`")
+        raise WarmpodError(f"{path} must hold settings such as {example}")
+    return settings
+
+
+def _refuse_variables(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     try:
         refuse_variables(settings)
     except ValueError as error:
@@ -154,7 +173,10 @@ def _read(path: Path) -> dict[str, Any]:
 def _describe(fault: Any) -> str:
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
-        known = next((SECTIONS[step] for step in fault["loc"][-2::-1] if step in SECTIONS), Config).model_fields
+        section = next((SECTIONS[step] for step in fault["loc"][-2::-1] if step in SECTIONS), Config)
+        if fault["loc"][0] == "tenants":
+            section = Tenant
+        known = [field.alias or name for name, field in section.model_fields.items()]
         return f"unknown key `{place}` ({_hint(str(fault['loc'][-1]), known)})"
     message = fault["msg"].removeprefix("Value error, ")
     return f"{place}: {message}" if place else str(message)

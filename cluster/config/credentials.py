@@ -13,12 +13,17 @@ API_KEY = "WARMPOD_API_KEY"
 ADMIN_KEY = "WARMPOD_ADMIN_KEY"
 HF_TOKEN = "HF_TOKEN"
 VIEW_KEY = "WARMPOD_VIEW_KEY"
+TENANTS = "WARMPOD_TENANTS"  # in a fleet, it takes the place of the launch file's `tenants`
 REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
 
-def find(name: str) -> str | None:
+def file_of(name: str) -> Path | None:
     folder = os.environ.get(FOLDER_VARIABLE)
-    if folder and (file := Path(folder, name)).exists():
+    return file if folder and (file := Path(folder, name)).exists() else None
+
+
+def find(name: str) -> str | None:
+    if file := file_of(name):
         return file.read_text().strip() or None
     return os.environ.get(name) or None
 

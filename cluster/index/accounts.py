@@ -40,9 +40,10 @@ class Accounts:
         self._has_due = asyncio.Event()
         self._exchanged = asyncio.Event()  # for the tenants that are due now
 
-    def total(self, tenant: str, now: float) -> Account:
+    def total(self, tenant: str, now: float, own: Account | None = None) -> Account:
+        """With `own` in place of this router's account."""
         total = Account()
-        own = self.own[tenant]
+        own = own or self.own[tenant]
         for account in (own, *self._others.get(tenant, {}).values()):
             if account is own or account.at > now - SILENT_S:
                 total.requests += account.requests

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.config import credentials
-from cluster.config.config_file import load_config
+from cluster.config.config_file import load_config, with_fleets_tenants
 from cluster.config.flags import flag_of_each_word, usual_name
 from cluster.config.settings import Config
 from cluster.router.runtime import Reread
@@ -24,6 +24,7 @@ class Origin:
     environment: dict[str, str] = field(default_factory=dict)  # that of the command, which a worker may lack
     folder: str | None = None  # the command's working folder
     fixed: dict[str, Any] = field(default_factory=dict)  # what a reload cannot change, as it was at first
+    in_fleet: bool = False
     read_at: float = field(default_factory=time.time)
 
 
@@ -39,7 +40,7 @@ def read_again(origin: Origin) -> Reread:
     os.environ |= origin.environment
     if origin.folder:
         os.chdir(origin.folder)
-    config = load_config(origin.file, origin.settings)
+    config = load_config(origin.file, with_fleets_tenants(origin.settings) if origin.in_fleet else origin.settings)
     ignored = [name for name, value in _fixed(config).items() if origin.fixed.get(name, value) != value]
     return Reread(config.with_secrets(), has_flags=origin.file is not None, ignored=ignored)
 

@@ -12,6 +12,8 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from math import ceil, inf
 
+from msgspec.structs import replace
+
 from cluster.index.accounts import Account, Accounts
 from cluster.index.control_state import TenantPolicy
 from cluster.router.refusal import Refusal
@@ -106,36 +108,35 @@ class TenantLimits:
         return policy if policy and (policy.max_requests or policy.tokens_per_minute) else None
 
     async def _enter(self, request: RoutedRequest, tenant: str, policy: TenantPolicy) -> None:
-        max_requests = policy.max_requests or inf
         max_tokens = policy.tokens_per_minute or inf
         deadline = time.monotonic() + PATIENCE_S
         while True:
             await self.accounts.exchange(tenant)
             now = time.time()
             total = self.accounts.total(tenant, now)
-            spent_tokens = sum(total.spent_tokens.values())
-            if spent_tokens >= max_tokens:
+            if sum(total.spent_tokens.values()) >= max_tokens:
                 raise _out_of_tokens(tenant, policy, _seconds_until_below(total, max_tokens, now))
-            has_tokens = spent_tokens + total.reserved_tokens < max_tokens
-            if has_tokens and total.requests < max_requests and await self._take_place(request, tenant, max_requests):
-                return
-            if time.monotonic() > deadline and not has_tokens:
-                raise _out_of_tokens(tenant, policy, 1)
-            if time.monotonic() > deadline:
+            if _has_room(total, policy):
+                if await self._take_place(request, tenant, policy):
+                    return
+            elif time.monotonic() > deadline:
+                if total.requests < (policy.max_requests or inf):  # its requests that are not yet tokenized decide it
+                    raise _out_of_tokens(tenant, policy, 1)
                 message = f"The tenant {tenant} is at its limit of {policy.max_requests:,} requests at once."
                 raise Refusal(429, message, retry_after_s=self._place_s(tenant, policy))
             await asyncio.sleep(random.uniform(0, 2 * RETRY_S))
 
-    async def _take_place(self, request: RoutedRequest, tenant: str, max_requests: float) -> bool:
-        """Two routers may take the last place at once. At least one of them then sees the other."""
+    async def _take_place(self, request: RoutedRequest, tenant: str, policy: TenantPolicy) -> bool:
+        """Two routers may take the last place at once. At least one of them then sees the other, and gives it up."""
         own = self.accounts.own[tenant]
+        own_before = replace(own, spent_tokens=dict(own.spent_tokens))
         request.reserved_tokens = request.prompt_tokens + _expected_output_tokens(request)
         own.reserved_tokens += request.reserved_tokens
         own.requests += 1
         has_place = False
         try:
             await self.accounts.exchange(tenant)
-            has_place = self.accounts.total(tenant, time.time()).requests <= max_requests
+            has_place = _has_room(self.accounts.total(tenant, time.time(), own_before), policy)
         finally:
             if not has_place:
                 self._leave(request, tenant)
@@ -170,6 +171,11 @@ class TenantLimits:
     def _place_s(self, tenant: str, policy: TenantPolicy) -> float:
         """The usual time from one of its requests' end to the next, while it is at its limit."""
         return max(self._usual_s.get(tenant, 0) / (policy.max_requests or 1), 1)
+
+
+def _has_room(total: Account, policy: TenantPolicy) -> bool:
+    tokens = sum(total.spent_tokens.values()) + total.reserved_tokens
+    return total.requests < (policy.max_requests or inf) and tokens < (policy.tokens_per_minute or inf)
 
 
 def _expected_output_tokens(request: RoutedRequest) -> int:

@@ -50,8 +50,26 @@ groups:
         annotations:
           summary: "A router applies cache events late, or the nodes' clocks differ."
       - alert: WarmpodSlowFirstToken
-        expr: histogram_quantile(0.9, sum by (job, le) (rate(warmpod_ttft_seconds_bucket[5m]))) > 5
+        expr: histogram_quantile(0.9, sum by (job, tenant, class, model, le) (rate(warmpod_service_ttft_seconds_bucket{class!="batch"}[5m]))) > 5
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "P90 time to first token is over 5 s."
+          summary: "P90 time to first token is over 5 s for {{ $labels.tenant }} ({{ $labels.class }}) on {{ $labels.model }}."
+      - alert: WarmpodSlowTokens
+        expr: histogram_quantile(0.9, sum by (job, tenant, class, model, le) (rate(warmpod_service_token_gap_seconds_bucket{class!="batch"}[5m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "P90 time between tokens is over 0.25 s for {{ $labels.tenant }} ({{ $labels.class }}) on {{ $labels.model }}."
+      - alert: WarmpodErrors
+        expr: rate(warmpod_service_errors_total[5m]) / rate(warmpod_service_requests_total[5m]) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 5% of the requests of {{ $labels.tenant }} ({{ $labels.class }}) fail on {{ $labels.model }}."
+      - alert: WarmpodRefusals
+        expr: rate(warmpod_service_refusals_total{class!="batch"}[5m]) / rate(warmpod_service_requests_total{class!="batch"}[5m]) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the requests of {{ $labels.tenant }} ({{ $labels.class }}) get 429 on {{ $labels.model }}. Raise its limits, or add pods."

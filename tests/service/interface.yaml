@@ -1,6 +1,11 @@
 commands:
 - warmpod
 - warmpod --version
+- warmpod batch
+- warmpod batch --key
+- warmpod batch --output
+- warmpod batch --url
+- warmpod batch FILE
 - warmpod cordon
 - warmpod cordon --key
 - warmpod cordon --url
@@ -282,11 +287,17 @@ config keys:
 - store_size
 - stored_responses
 - tenants
+- tenants.class
+- tenants.keys
+- tenants.max_requests
+- tenants.tokens_per_minute
 - tier
 - view_key
 - vllm_flags
 headers:
+- request x-warmpod-class
 - request x-warmpod-pod
+- response x-warmpod-class
 - response x-warmpod-log-offset
 - response x-warmpod-pod
 - response x-warmpod-predicted-tokens
@@ -309,14 +320,28 @@ metrics:
 - warmpod_pool_faults_total{fault}
 - warmpod_prediction_error_tokens_total{}
 - warmpod_predictions_total{result}
+- warmpod_preemptions_total{}
 - warmpod_prefill_saved_seconds_total{}
 - warmpod_prompt_tokens_total{}
 - warmpod_query_tokens_total{tier}
+- warmpod_recomputed_tokens_total{}
 - warmpod_refused_requests_total{router,status}
 - warmpod_router_cpu_share{router}
 - warmpod_routing_seconds_bucket{le}
 - warmpod_routing_seconds_count{}
 - warmpod_routing_seconds_sum{}
+- warmpod_service_errors_total{class,model,tenant}
+- warmpod_service_invalid_total{class,model,tenant}
+- warmpod_service_preemptions_total{class,model,tenant}
+- warmpod_service_refusals_total{class,model,tenant}
+- warmpod_service_requests_total{class,model,tenant}
+- warmpod_service_retries_total{class,model,tenant}
+- warmpod_service_token_gap_seconds_bucket{class,le,model,tenant}
+- warmpod_service_token_gap_seconds_count{class,model,tenant}
+- warmpod_service_token_gap_seconds_sum{class,model,tenant}
+- warmpod_service_ttft_seconds_bucket{class,le,model,tenant}
+- warmpod_service_ttft_seconds_count{class,model,tenant}
+- warmpod_service_ttft_seconds_sum{class,model,tenant}
 - warmpod_split_requests_total{result}
 - warmpod_split_tail_tokens_total{}
 - warmpod_state{state}
@@ -478,11 +503,13 @@ status fields:
 - pods.predictions.error_tokens
 - pods.predictions.exact
 - pods.predictions.requests
+- pods.preemptions
 - pods.prefill_saved_s
 - pods.prefill_tokens_per_s
 - pods.prompt_tokens
 - pods.queued_tokens
 - pods.rank
+- pods.recomputed_tokens
 - pods.requests
 - pods.role
 - pods.split
@@ -511,6 +538,24 @@ status fields:
 - routers.refused.*
 - routers.stream_path
 - routers.waiting
+- service
+- service.class
+- service.errors
+- service.invalid
+- service.model
+- service.preemptions
+- service.refusals
+- service.requests
+- service.retries
+- service.tenant
+- service.token_gap_s
+- service.token_gap_s.mean
+- service.token_gap_s.p50
+- service.token_gap_s.p90
+- service.ttft_s
+- service.ttft_s.mean
+- service.ttft_s.p50
+- service.ttft_s.p90
 - settled
 - state
 - store
@@ -568,8 +613,10 @@ status fields:
 - totals.predictions.error_tokens
 - totals.predictions.exact
 - totals.predictions.requests
+- totals.preemptions
 - totals.prefill_saved_s
 - totals.prompt_tokens
+- totals.recomputed_tokens
 - totals.requests
 - totals.split
 - totals.split.failed

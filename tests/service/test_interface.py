@@ -70,7 +70,7 @@ def command_lines(command, line):
 def config_keys(annotation, prefix=""):
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            yield prefix + name
+            yield prefix + (field.alias or name)
             yield from config_keys(field.annotation, f"{prefix}{name}.")
     for inner in get_args(annotation):
         yield from config_keys(inner, prefix)
@@ -168,6 +168,9 @@ async def test_headers(http):
     pinned = await http.post("/v1/completions", json={"prompt": "short"}, headers={"x-warmpod-pod": "p"})
     if pinned.headers["x-warmpod-pod"] == "p":
         names.add("request x-warmpod-pod")
+    batch = await http.post("/v1/completions", json={"prompt": "short"}, headers={"x-warmpod-class": "batch"})
+    if batch.headers["x-warmpod-class"] == "batch":
+        names.add("request x-warmpod-class")
     assert_recorded("headers", names)
 
 

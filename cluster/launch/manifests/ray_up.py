@@ -34,6 +34,8 @@ def render(config: Config) -> str:
         raise WarmpodError(f"fleet.bundle: {fleet.bundle} has no folder `wheels`")
     config, secrets = common.for_a_fleet(config, nodes=len(fleet.hosts) or min_instances(config))
     secrets |= {INDEX_URL: fleet.index_url} if fleet.index_url else {}
+    tenants = config.model_dump(mode="json", exclude_defaults=True).get("tenants", {})
+    secrets[credentials.TENANTS] = common.to_yaml(["Change this on the head, and run `warmpod reload`."], tenants)
     if fleet.aws:
         config, machines = aws_machines.machines(config, fleet.aws)
     else:

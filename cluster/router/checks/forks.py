@@ -17,12 +17,12 @@ from cluster.routing.expect import shared_units
 from cluster.routing.placement import CERTAIN, Anchor
 from cluster.routing.request import Rendering, RoutedRequest
 
-# In compact JSON, a body stays valid with `DIFFERENCE` before a space or a character beyond ASCII, inside a long word
-# that is no key, and between two token ids.
-CHANGEABLE = re.compile(rb'(?=[ \xc0-\xff])|(?<=[A-Za-z]{6})(?!\w{0,40}":)|(?<=\d)(?=,\d)')
+# In compact JSON, a body stays valid with `DIFFERENCE` before a space or a character beyond ASCII, and between two token
+# ids. A token usually begins there too. Text with none of these can be changed inside a long word that is no key.
+TOKEN_START = re.compile(rb"(?=[ \xc0-\xff])|(?<=\d)(?=,\d)")
+INSIDE_A_WORD = re.compile(rb'(?<=[A-Za-z]{6})(?!\w{0,40}":)')
 DIFFERENCE = b",9,9"
 SEARCHED_BYTES = 256
-TOKEN_BYTES = 4  # a later prompt's text may merge with the last few bytes into another token
 
 
 def shared_bytes_of(headers: Headers) -> list[int]:
@@ -36,7 +36,7 @@ async def add_fork_anchors(
         return
     for shared_bytes in request.shared_bytes:
         with suppress(DecodeError, LookupError):
-            raw = _differing_before(request.raw, shared_bytes - TOKEN_BYTES)
+            raw = _differing_before(request.raw, shared_bytes)
             fork = (await render(raw, json.decode(raw))).prompts[0]
             for scheme, keys in rendering.prompts[0].keys.items():
                 shared_tokens = shared_units(keys, fork.keys[scheme]) * scheme.unit_tokens + scheme.lookahead_tokens
@@ -46,5 +46,9 @@ async def add_fork_anchors(
 def _differing_before(raw: bytes, end: int) -> bytes:
     """Raises `IndexError` if no place near there can be changed."""
     start = max(end - SEARCHED_BYTES, 0)
-    places = [match.start() for match in CHANGEABLE.finditer(raw, start, end + SEARCHED_BYTES) if match.start() <= end]
+
+    def places_of(pattern: re.Pattern[bytes]) -> list[int]:
+        return [match.start() for match in pattern.finditer(raw, start, end + SEARCHED_BYTES) if match.start() < end]
+
+    places = places_of(TOKEN_START) or places_of(INSIDE_A_WORD)
     return raw[: places[-1]] + DIFFERENCE + raw[places[-1] :]
