@@ -120,8 +120,9 @@ def bench_floods(cluster, chat_count):
         p90_s, tokens_per_s, preemptions, recomputed = asyncio.run(beside_floods(cluster, floods, number, chat_key))
         baseline = baseline or (p90_s, tokens_per_s)
         print(
-            f"{name:<21} P90 TTFT {1000 * p90_s:.0f} ms ({p90_s / baseline[0]:.2f}x), floods {tokens_per_s:.0f} tokens/s"
-            f" ({tokens_per_s / baseline[1]:.2f}x), {preemptions} preemptions computed {recomputed} tokens again",
+            f"{name:<21} P90 TTFT {1000 * p90_s:.0f} ms ({p90_s / baseline[0]:.2f}x),",
+            f"floods {tokens_per_s:.0f} tokens/s ({tokens_per_s / baseline[1]:.2f}x),",
+            f"{preemptions} preemptions computed {recomputed} tokens again",
             flush=True,
         )
 

@@ -4,9 +4,9 @@ import json
 import string
 import subprocess
 from itertools import pairwise
-from os.path import commonprefix
 from random import Random
 
+from cluster.routing.expect import shared_units
 from tests.support.agreement import read_log
 from tests.support.client import wait_for
 from tests.support.real import WARMPOD
@@ -35,7 +35,7 @@ def unavoidable_tokens(cluster, lines):
     """Each token after a beginning that no other prompt has had. That is the size of the prompts' tree."""
     bodies = [json.loads(line)["body"] for line in lines]
     prompts = sorted(cluster.http.post("/tokenize", json=body).json()["tokens"] for body in bodies)
-    return sum(len(prompt) - len(commonprefix([before, prompt])) for before, prompt in pairwise([[], *prompts]))
+    return sum(len(prompt) - shared_units(before, prompt) for before, prompt in pairwise([[], *prompts]))
 
 
 def run_killed_halfway(cluster, file, output, key):

@@ -17,8 +17,8 @@ from cluster.routing.expect import shared_units
 from cluster.routing.placement import CERTAIN, Anchor
 from cluster.routing.request import Rendering, RoutedRequest
 
-# In compact JSON, a body stays valid with `DIFFERENCE` before a space or a character beyond ASCII, and between two token
-# ids. A token usually begins there too. Text with none of these can be changed inside a long word that is no key.
+# In compact JSON, a body stays valid with `DIFFERENCE` before a space or a character beyond ASCII, and between two ids.
+# A token usually begins there too. Text with none of these can be changed inside a long word that is no key.
 TOKEN_START = re.compile(rb"(?=[ \xc0-\xff])|(?<=\d)(?=,\d)")
 INSIDE_A_WORD = re.compile(rb'(?<=[A-Za-z]{6})(?!\w{0,40}":)')
 DIFFERENCE = b",9,9"

@@ -7,6 +7,7 @@ from collections import Counter
 from starlette.responses import Response
 
 from cluster.sim.traces import read_trace
+from tests.support.agreement import read_log
 from tests.support.fake import eventually, settled, status
 
 WARM = "a warm prefix of forty bytes in all ....."
@@ -147,13 +148,21 @@ async def test_the_routers_memory_levels_off_under_unique_prompts(fleet, pods, m
 
 
 async def test_a_recorded_trace_replays_and_a_file_that_cannot_be_written_is_reported(fleet, pods, tmp_path):
+    async def answer(request):
+        async with request.state.pod.generating(len(WARM)) as output:
+            output += [0] * 700
+        return Response()
+
+    pods[0].answer = pods[1].answer = answer
     http = await fleet.add_router(pods=2, record=str(tmp_path / "missing" / "trace.jsonl"))
     await settled(http)
     await ask(http, WARM)
     await eventually(lambda: fleet.routers[0].handler.recorder.file.problem)
     assert "cannot record" in (await status(http))["problems"][0]
     (tmp_path / "missing").mkdir()
-    await ask(http, WARM, max_tokens=7)
+    await ask(http, WARM, max_tokens=900)
     await eventually(lambda: not fleet.routers[0].handler.recorder.file.problem)
     [[request]] = read_trace(tmp_path / "missing").sessions
-    assert (request.tokens, request.answer_tokens, len(request.keys)) == (len(WARM), 7, len(WARM) // 4)
+    assert (request.tokens, request.answer_tokens, len(request.keys)) == (len(WARM), 700, len(WARM) // 4)
+    [line] = read_log(tmp_path / "missing" / "trace.jsonl")
+    assert (line["tenant"], line["model"]) == ("(default)", "fake")
