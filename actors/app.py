@@ -7,7 +7,7 @@ from ray import serve
 
 from actors.evictor_actor import EvictorActor
 from actors.head_secrets import load_on_head, load_with_secrets
-from actors.pod_actor import DRAIN_S, PodActor
+from actors.pod_actor import PodActor
 from actors.ray_runtime import RayRuntime
 from actors.router_actor import RouterActor
 from cluster.config import credentials, devices
@@ -24,6 +24,7 @@ from cluster.launch.serve_file import (
     routers_scaling,
     scaling,
 )
+from cluster.pod.spec import DRAIN_S
 
 
 def build(args: dict[str, Any]) -> Any:

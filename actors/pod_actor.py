@@ -16,16 +16,12 @@ from actors.environment import engine_environment
 from actors.follower_actor import start_followers
 from cluster.config.devices import data_parallel_size, host_tier_bytes, profile
 from cluster.config.flags import has_own_connector, without_flag
-from cluster.config.settings import DISK_RATIO, Config, Group
+from cluster.config.settings import Config, Group
 from cluster.launch.serve_file import READY_FILE_VARIABLE
-from cluster.pod.spec import PodSpec
+from cluster.pod.spec import DRAIN_S, PodSpec, pool_settings
 from cluster.pod.supervisor.process import PodProcess
-from cluster.pool.peers import peer_key
 from cluster.protocol.pod_info import PodInfo, RenderSettings
 from cluster.protocol.ranks import rank_infos
-from cluster.protocol.reports import PoolSettings
-
-DRAIN_S = 300
 
 
 class PodActor:
@@ -64,7 +60,7 @@ class PodActor:
             flags=device.flags,
             redis_url=config.redis,
             secret=secret,
-            pool=_pool(config, group, node_pods, info, secret),
+            pool=pool_settings(config, group, _host_bytes(config, group, node_pods), node, secret),
             stored_responses=config.stored_responses,
             fine_unit=device.fine_unit,
             allow_untested_vllm=config.allow_untested_vllm,
@@ -98,17 +94,6 @@ class PodActor:
             await asyncio.to_thread(directory.leave, self._process.spec.cluster, self._urls)
 
 
-def _pool(config: Config, group: Group, node_pods: int, info: PodInfo, secret: str) -> PoolSettings | None:
-    if config.tier == "off":
-        return None
+def _host_bytes(config: Config, group: Group, node_pods: int) -> int:
     [node] = [node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id()]
-    host_bytes = host_tier_bytes(config, group, node["Resources"], node_pods)
-    return PoolSettings(
-        host_bytes=host_bytes,
-        disk_folder=f"{group.disk_cache}/warmpod-{config.name}" if group.disk_cache else "",
-        disk_bytes=int(group.disk_size or DISK_RATIO * host_bytes),
-        store=config.store,
-        partial_hits=config.enable_partial_hash_hits,
-        peer_host=info.node if config.peer_restore else "",
-        peer_key=peer_key(secret),
-    )
+    return host_tier_bytes(config, group, node["Resources"], node_pods)

@@ -43,11 +43,11 @@ PREFIXES = 40
 PREFIX_TOKENS = 1024
 SUFFIX_TOKENS = 128
 # The tiny hybrid's cache. A prefix takes its pages and one checkpoint, and a running request two states and two pages.
-PAGE_TOKENS = 128
-PAGE_BYTES = 64 << 10
+PAGE_TOKENS = 384
 MAMBA_GROUPS = 3
 PREFIX_PAGES = PREFIX_TOKENS // PAGE_TOKENS + 1 + MAMBA_GROUPS
 PAGES = PREFIXES // 4 * PREFIX_PAGES + PODS * SLOTS * (2 * MAMBA_GROUPS + 2)
+PAGE_BYTES = PAGE_TOKENS * 512
 seeds = count()
 
 
@@ -166,8 +166,8 @@ def run_batch(folder, file):
 
 
 def cache_flags(engines):
-    flags = ["--max-num-seqs", PODS * SLOTS // engines, "--kv-cache-memory-bytes", PAGES * PAGE_BYTES // engines]
-    return [*map(str, flags), "--max-model-len", "2048"]
+    flags = ["--max-num-seqs", PODS * SLOTS // engines, "--num-gpu-blocks-override", PAGES // engines]
+    return [*map(str, flags), "--max-model-len", "2048", "--kv-cache-memory-bytes", "256M"]
 
 
 def bench_batch(folder, prompts):
@@ -176,11 +176,12 @@ def bench_batch(folder, prompts):
     (folder / "one.jsonl").write_text(lines[0])
     settings = SETTINGS | {"host_memory": PAGES * PAGE_BYTES // PODS}  # it can only repeat what the device holds
     with real_cluster(folder, str(folder / "model"), cache_flags(PODS), **settings) as cluster:
-        assert cluster.pods()[0]["block_tokens"] == PAGE_TOKENS, cluster.pods()[0]
+        assert cluster.pods()[0]["block_tokens"] == PAGE_TOKENS
         unavoidable = unavoidable_tokens(cluster, lines)
         began_at = time.monotonic()
         rows, computed = run_killed_halfway(cluster, folder / "batch.jsonl", folder / "answers.jsonl", "api")
         ours_s = time.monotonic() - began_at
+        print(cluster.status()["totals"]["computed"], cluster.pods()[0]["pool"], cluster.pods()[0]["cache_groups"])
     assert sorted(row["custom_id"] for row in rows if not row["error"]) == sorted(map(str, range(prompts)))
     print(f"warmpod batch   {ours_s:.0f} s, {computed / unavoidable:.3f}x the unavoidable tokens", flush=True)
     starting_s, _ = run_batch(folder, folder / "one.jsonl")

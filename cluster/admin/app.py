@@ -18,6 +18,7 @@ from cluster.admin.changes import Changes
 from cluster.admin.endpoints import AdminEndpoints, catch_up
 from cluster.admin.explain import Explainer
 from cluster.admin.fleet_commands import FleetCommands
+from cluster.admin.joining import Joining
 from cluster.admin.overview import Overview
 from cluster.admin.pod_logs import PodLogs, ReadLog, read_own_log
 from cluster.admin.status import Status
@@ -212,6 +213,7 @@ class RouterApp:
             PodLogs(config.log_dir, self.redis, self.names, self._mirror, self._read_log),
             CacheCommands(access, handler.reader, self._changes, self._warmer, runtime, bool(config.store)),
             FleetCommands(config, access, self.fleet, self._changes, runtime),
+            Joining(config, access, self._secret),
             self._usage,
         )
         self._own_routes.routes.extend(endpoints.routes())

@@ -15,6 +15,7 @@ from cluster.admin import dashboard
 from cluster.admin.cache_commands import CacheCommands
 from cluster.admin.explain import Explainer
 from cluster.admin.fleet_commands import FleetCommands
+from cluster.admin.joining import Joining
 from cluster.admin.metrics import metrics
 from cluster.admin.overview import HOUR_S, Choice, Overview
 from cluster.admin.pod_logs import PodLogs
@@ -49,6 +50,7 @@ class AdminEndpoints:
     logs: PodLogs
     cache: CacheCommands
     fleet: FleetCommands
+    joining: Joining
     usage: Usage
 
     def routes(self) -> list[BaseRoute]:
@@ -66,6 +68,7 @@ class AdminEndpoints:
             self._command("/warmpod/pins/{id}/unpin", self.cache.unpin),
             self._command("/warmpod/purge", self.cache.purge),
             self._command("/warmpod/scale", self.fleet.scale),
+            self._command("/warmpod/join", self.joining.join),
             self._command("/warmpod/reload", self.fleet.reload),
             self._command("/warmpod/pods/{id}/cordon", self.fleet.cordon),
             self._command("/warmpod/pods/{id}/uncordon", self.fleet.uncordon),
@@ -140,6 +143,7 @@ class AdminEndpoints:
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def _log(self, request: Request) -> Response:
+        self.joining.require_supervisor(request.path_params["id"], "Its log is where its own supervisor keeps it.")
         part = await self.logs.fetch(request.path_params["id"], _number(request, "offset"))
         headers = {"x-content-type-options": "nosniff", OFFSET_HEADER: str(part.offset)}
         return Response(part.data, media_type="text/plain", headers=headers)
@@ -176,6 +180,7 @@ class AdminEndpoints:
     async def _drain(self, request: Request) -> Response:
         """Any rank drains its whole pod."""
         pod_id = request.path_params["id"]
+        self.joining.require_supervisor(pod_id, "Stop it with SIGTERM: it then drains, and hands its cache over.")
         asked, *_ = self._find(pod_id)
         ranks = self._find(whole_id(asked.info))
         await self._ask_pod(asked, DRAIN_PATH)

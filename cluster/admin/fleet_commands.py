@@ -107,6 +107,8 @@ class FleetCommands:
 
     def _group_named(self, name: str | None) -> str:
         names = [group.name for group in self.config.groups]
+        if any(name == group.name for group in self.config.external_groups) or not (names or name):
+            raise Refusal(409, "warmpod does not supervise an external group. Start or stop its servers yourself.")
         if name in names or (name is None and len(names) == 1):
             return name or names[0]
         if name is None:

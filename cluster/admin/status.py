@@ -80,7 +80,8 @@ class Status:
         known = self.totals.records.keys() | live
         pods = live | {pod_id: MirroredPod(info) for pod_id, info in reading.starting.items() if pod_id not in known}
 
-        shortages = self._missing_pods(reading, ready) + self._missing_others(reading, ready)
+        own_shortages = self._missing_pods(reading, ready) + self._missing_others(reading, ready)
+        shortages = own_shortages + self._missing_external_pods(reading, ready)
         faults = [f"{REDIS_AWAY}: {reading.error}"] if reading.error else []
         notices = [failure.message for failure in reading.failures.values()]
         infos = [pod.info for pod in pods.values()]
@@ -99,6 +100,7 @@ class Status:
         totals = self.totals.counters
         return {
             "state": self._state(shortages, faults),
+            "awaits_external": bool(shortages and not own_shortages and not reading.error),
             "version": __version__,
             "stream_path": "haproxy" if all(router.stream_path == "haproxy" for router in routers) else "relay",
             "settled": not reading.error and self._settled(reading, live),
@@ -171,7 +173,7 @@ class Status:
         for group in config.groups:
             count = count_whole(info for info in ready if info.group == group.name)
             if count < (wanted := self._counts.wanted(group)):
-                where = f" in the group {group.name}" if len(config.groups) > 1 else ""
+                where = f" in the group {group.name}" if len(config.all_groups) > 1 else ""
                 message = f"{count} of {wanted} pods are ready{where}. {self._counts.remark(group)}".strip()
                 shortages.append(
                     Shortage(message, pods_are_changing(group.name, reading.events, group.name in draining))
@@ -179,6 +181,19 @@ class Status:
         idle = sorted(set(config.fleet.hosts) - {node for info in ready for node in info.all_nodes})
         if shortages and idle:
             shortages.append(Shortage(f"No pod is ready on {', '.join(idle)}.", planned=True))  # it only says where
+        return shortages
+
+    def _missing_external_pods(self, reading: _Reading, ready: list[PodInfo]) -> list[Shortage]:
+        draining = {pod.info.group for pod in self._fleet.mirror.pods.values() if pod.info.state == "draining"}
+        shortages = []
+        for group in self._config.external_groups:
+            count = count_whole(info for info in ready if info.group == group.name)
+            if count < group.min_pods:
+                message = f"{count} of {group.min_pods} servers have joined the external group {group.name}."
+                message += f" Start each with the variables that `warmpod join --group {group.name}` prints."
+                shortages.append(
+                    Shortage(message, pods_are_changing(group.name, reading.events, group.name in draining))
+                )
         return shortages
 
     def _missing_others(self, reading: _Reading, ready: list[PodInfo]) -> list[Shortage]:
@@ -189,6 +204,8 @@ class Status:
         shortages = []
         is_planned = routers_are_changing(reading.events)
         count = sum(each.ready and all(info.id in each.applied for info in ready) for each in routers)
+        if not (ready or config.groups):  # there is nothing to be ready for until a server joins
+            count = len(routers)
         if count < config.min_routers:
             all_live = len(routers) >= config.min_routers  # and catching up with a new pod
             shortages.append(Shortage(f"{count} of {config.min_routers} routers are ready.", all_live or is_planned))
@@ -224,6 +241,7 @@ class Status:
             "names": info.names,
             "weights": info.weights and info.weights.digest,
             "group": info.group,
+            "is_external": info.external,
             "role": info.role,
             "tasks": info.tasks,
             "context_tokens": info.context_tokens,

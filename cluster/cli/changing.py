@@ -10,6 +10,7 @@ from typer import Argument, Option
 from cluster.cli.remote import LOCAL_URL, AdminKey, AsJson, Remote, Url
 from cluster.cli.request_files import read_body_or_prompt
 from cluster.cli.table import cache_of, new_console, new_table
+from cluster.errors import say
 
 app = typer.Typer()
 Pod = Annotated[str, Argument(help="A pod's id, as `warmpod status` gives it.")]
@@ -112,6 +113,20 @@ def reload(
         print(f"The adapter {name} has the content {digest[:12]}.")
     if answer["ignored"]:
         print(f"These have changed too, but need a new launch: {', '.join(answer['ignored'])}")
+
+
+@app.command()
+def join(
+    group: Annotated[str | None, Option(help="Needed if there are several external groups.")] = None,
+    url: Url = LOCAL_URL,
+    key: AdminKey = None,
+) -> None:
+    """Print the variables that make a `vllm serve` of your own a pod. They hold secrets."""
+    answer = Remote(url, key).command("/warmpod/join", group=group)
+    for name, value in answer["variables"].items():
+        print(f"{name}={value}")
+    for note in answer["notes"]:
+        say(note)
 
 
 def _tell_pod(url: str, key: str | None, pod: str, action: str) -> str:

@@ -103,6 +103,7 @@ def demo(
 
     port = port or (8000 if keep else free_port())
     preflight.check_port("127.0.0.1", port)
+    preflight.check_ray()
     preflight.check_vllm()
     with folder_with_janitor("warmpod-demo-") as folder, writing_model(str(folder)) as await_model:
         flags = ["--served-model-name", "demo", "--enforce-eager", "--kv-cache-memory-bytes", "256M"]
@@ -143,6 +144,10 @@ def render(
     ] = None,
 ) -> None:
     """Check the vLLM flags, and print the launch file. It holds no secret."""
+    from cluster.launch import preflight
+
+    preflight.check_ray()
+
     from cluster.config.config_file import load_config
     from cluster.config.flag_check import check_flags
     from cluster.launch.manifests import kuberay, ray_up

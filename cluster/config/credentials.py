@@ -13,6 +13,7 @@ API_KEY = "WARMPOD_API_KEY"
 ADMIN_KEY = "WARMPOD_ADMIN_KEY"
 HF_TOKEN = "HF_TOKEN"
 VIEW_KEY = "WARMPOD_VIEW_KEY"
+REDIS_URL = "WARMPOD_REDIS_URL"
 TENANTS = "WARMPOD_TENANTS"  # in a fleet, it takes the place of the launch file's `tenants`
 REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 

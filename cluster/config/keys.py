@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from cluster.config.settings import Config, FleetSettings
 
 # A pod's server is given the cluster's secret and the servers' URLs on its standard input.
-OUR_SECRETS = re.compile(r"WARMPOD_(SECRET|SECRETS_DIR|REDIS_URL|TENANTS|\w+_(KEY|PASSWORD)(_\d+)?)")
+OUR_SECRETS = re.compile(r"WARMPOD_(SECRET|SECRETS_DIR|REDIS_URL|TENANTS|JOIN|\w+_(KEY|PASSWORD)(_\d+)?)")
 
 
 def without_keys(config: Config) -> Config:

@@ -26,7 +26,7 @@ POOLLESS_FLAGS = {*CONNECTOR_FLAGS, "--no-enable-prefix-caching"}
 
 
 def check_roles(config: Config) -> None:
-    for group in config.groups:
+    for group in config.all_groups:
         _refuse_own_split(group)
         if group.role:
             _check_partners(config, group)
@@ -45,7 +45,7 @@ def _check_partners(config: Config, group: Group) -> None:
     has_role = f"The group `{group.name}` has `role: {group.role}`"
     if reason := _why_no_pool(config, group):
         raise WarmpodError(f"{has_role}, which needs restores from other pods, but {reason}.")
-    partners = [other for other in config.groups if other.model == group.model and other.role != group.role]
+    partners = [other for other in config.all_groups if other.model == group.model and other.role != group.role]
     if not partners:
         other_role = "decode" if group.role == "prefill" else "prefill"
         raise WarmpodError(f"{has_role}, so {group.model} also needs a group with `role: {other_role}` or no role.")

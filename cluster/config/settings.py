@@ -19,6 +19,7 @@ from cluster.errors import WarmpodError
 
 MAX_ROUTERS = 8  # unless the operator says otherwise
 DISK_RATIO = 8
+EXTERNAL_KEYS = ("external", "pods", "vllm_flags", "host_memory", "disk_cache", "disk_size")
 SPLIT_TOKENS = 1024  # on an accelerator, a shorter prefill holds the running answers up for about one step
 
 
@@ -61,6 +62,7 @@ class _Pods(_Section):
     instance_type: Text | None = None
     revision: str | None = None  # changing it replaces the pods
     spare_pod: bool | None = None  # in a rollout, a new pod starts before an old one stops
+    external: bool | None = None  # the operator starts these servers, and they join
 
     @field_validator("vllm_flags")
     @classmethod
@@ -304,7 +306,7 @@ class Config(_Pods):
             raise ValueError("model: Field required")
         if self.models and (self.model or self.pod_groups):
             raise ValueError("give `model` and `pod_groups` in each of the `models`, not beside them")
-        if len({group.name for group in self.groups}) < len(self.groups):
+        if len({group.name for group in self.all_groups}) < len(self.all_groups):
             raise ValueError("each of the `pod_groups` and `models` needs a name of its own")
         keys = [key for tenant in self.tenants.values() for key in set(tenant.keys)]
         keys += filter(None, {self.api_key, self.admin_key})
@@ -314,7 +316,12 @@ class Config(_Pods):
             raise ValueError("view_key: it must differ from every other key")
         if self.router_limit < self.min_routers:
             raise ValueError("`max_routers` is below `routers`, which is the least")
-        for group in self.groups:
+        for group in self.all_groups:
+            if group.external and (group.vllm_flags or group.max_pods):
+                raise ValueError(
+                    f"the group `{group.name}` is external, so its servers have their own flags and you set their "
+                    "number: remove its `vllm_flags` and `max_pods`"
+                )
             if group.disk_size and not group.disk_cache:
                 raise ValueError("`disk_size` needs `disk_cache`, a folder on each node")
             if group.disk_cache and self.tier == "off":
@@ -372,7 +379,7 @@ class Config(_Pods):
         return store_urls(self.store)
 
     @property
-    def groups(self) -> list[Group]:
+    def all_groups(self) -> list[Group]:
         models = self.models or [Model(model=self.model or "", name="pod", pod_groups=self.pod_groups)]
         return [
             _inherit(self, model, group)
@@ -380,8 +387,24 @@ class Config(_Pods):
             for group in model.pod_groups or [PodGroup(name=model.name or _short_name(model.model))]
         ]
 
+    @property
+    def groups(self) -> list[Group]:
+        """Those whose pods warmpod starts."""
+        return [group for group in self.all_groups if not group.external]
+
+    @property
+    def external_groups(self) -> list[Group]:
+        return [group for group in self.all_groups if group.external]
+
     def with_groups(self, groups: Iterable[Group]) -> Self:
-        """The same cluster with these groups in place of its own."""
+        """The same cluster with these in place of its `groups`. Its first model stays the first."""
+        first, *_ = self.all_groups
+        if first.external:
+            return self.with_only([*self.external_groups, *groups])
+        return self.with_only([*groups, *self.external_groups])
+
+    def with_only(self, groups: Iterable[Group]) -> Self:
+        """The same cluster with these in place of `all_groups`."""
         models = [
             Model(
                 model=group.model,
@@ -404,6 +427,10 @@ def _inherit(cluster: Config, model: Model, group: PodGroup) -> Group:
             if (value := getattr(level, key)) is not None:
                 keys[key] = keys.get(key, {}) | value if isinstance(value, dict) else value
     model_flags = cluster.vllm_flags + model.vllm_flags
+    if keys.get("external"):  # it inherits nothing that says how a server is started
+        keys = {key: keys[key] for key in EXTERNAL_KEYS if key in keys}
+        keys["max_pods"] = group.max_pods
+        model_flags = []
     return Group(**keys, name=group.name, role=group.role, model=model.model, model_flags=model_flags)
 
 

@@ -20,9 +20,9 @@ try:
 except ImportError:  # before vLLM 0.35
     from vllm.entrypoints.launchers import cli_args
 try:
-    from vllm.renderers.chat_utils import load_chat_template
+    from vllm.renderers.chat_utils import load_chat_template as load_chat_template
 except ImportError:  # vLLM 0.30
-    from vllm.entrypoints.chat_utils import load_chat_template
+    from vllm.entrypoints.chat_utils import load_chat_template as load_chat_template
 
 MATCH_UNIT_TOKENS = 16
 MAX_ADAPTERS = 1024  # in a pod's memory; vLLM reserves nothing for those that are not loaded

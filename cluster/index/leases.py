@@ -9,11 +9,12 @@ from redis.asyncio.client import Pipeline
 
 from cluster.index.redis_client import Client as Client
 from cluster.index.redis_client import ReplicaError, async_client
-from cluster.index.schema import LEASE_S, Names
+from cluster.index.schema import LEASE_S, Failure, Names
 
 Kind = Literal["pods", "starting", "failures", "routers", "evictors"]
 TIMEOUT_S = 2.0
 BUSY_S = 2
+FAILURE_KEPT_S = 600
 
 
 def connect(url: str) -> Client:
@@ -41,6 +42,13 @@ def renew(pipe: Pipeline, names: Names, kind: Kind, member: str, record: Struct,
     pipe.sadd(names.key(kind), member)
     pipe.expire(names.key(kind), lease_s)
     return pipe
+
+
+async def renew_failure(redis: Client, names: Names, member: str, failure: Failure) -> None:
+    """For a problem that lapses unless it is renewed. The list of failures is kept for longer."""
+    pipe = renew(redis.pipeline(), names, "failures", member, failure, FAILURE_KEPT_S)
+    pipe.expire(names.key("failures", member), LEASE_S)
+    await pipe.execute()
 
 
 def extend_pod(pipe: Pipeline, names: Names, pod: str) -> Pipeline:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ByteSize
 
+from cluster.config import credentials
 from cluster.config.devices import node_memory_bytes
 from cluster.config.flags import has_own_connector
 from cluster.config.keys import keys_out_of_environment
@@ -20,6 +21,7 @@ from cluster.config.settings import Config, DeviceName
 from cluster.errors import WarmpodError
 from cluster.launch import counts, preflight, processes, ray_cluster, redis_server
 from cluster.launch.janitor import folder_with_janitor
+from cluster.launch.lasting import lasting_redis_url, lasting_secret
 from cluster.launch.log_pipe import pipe_to_output
 from cluster.launch.origin import Origin
 from cluster.launch.ray_watch import RayWatch
@@ -43,8 +45,9 @@ def running_cluster(
     config = config.with_secrets()
     config.check_exposure()
     check_roles(config)
+    preflight.check_ray()
     preflight.check_vllm()
-    for group in config.groups:
+    for group in config.all_groups:
         if not await_model:
             preflight.check_model(group.model, group.flags, group.env)
         if nodes_per_pod(group.flags) > 1 and not config.ray:
@@ -64,6 +67,8 @@ def running_cluster(
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= MAX_TEMP_DIR_LENGTH else "/tmp"
         stack.enter_context(keys_out_of_environment(config))
         folder = stack.enter_context(folder_with_janitor("warmpod-", parent))
+        if config.external_groups:
+            os.environ[credentials.CLUSTER_SECRET] = lasting_secret(config)
         processes.adopt_orphans()
         stack.callback(ray_cluster.leave_ray)
         stack.callback(processes.kill_descendants)
@@ -114,11 +119,14 @@ def _start_services(config: Config, folder: Path, say: Say, stack: ExitStack) ->
     devices = ", ".join(f"{count} {kind} device(s)" for kind, count in found.items())
     say(f"Found {devices or f'{len(os.sched_getaffinity(0))} CPU core(s)'}")
 
-    def start_redis(*settings: str) -> str:
-        url, server = redis_server.start_redis(redis_server.ensure_redis(say), folder, *settings)
+    def start_redis(*settings: str, url: str | None = None) -> str:
+        url, server = redis_server.start_redis(redis_server.ensure_redis(say), folder, *settings, url=url)
         stack.enter_context(redis_server.kept_alive(server))
         return url
 
+    if config.external_groups:
+        config.redis = config.redis or start_redis(url=lasting_redis_url(config))
+        config.tier = config.tier or "host"  # a store of our own would be at another address after each start
     config.redis = config.redis or start_redis()
     if config.tier is None and not all(has_own_connector(group.flags) for group in config.groups):
         budget_bytes = config.store_size or int(node_memory_bytes() * OWN_STORE_SHARE)

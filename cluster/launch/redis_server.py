@@ -110,11 +110,12 @@ def _installers() -> list[tuple[str, list[list[str]]]]:
     return ways
 
 
-def start_redis(binary: str, folder: Path, *settings: str) -> tuple[str, subprocess.Popen[bytes]]:
-    """Starts it on a free loopback port, with a password and no persistence. Returns its URL."""
-    port = free_port()
-    url = f"redis://:{secrets.token_hex(16)}@127.0.0.1:{port}"
-    config = folder / f"redis-{port}.conf"
+def start_redis(
+    binary: str, folder: Path, *settings: str, url: str | None = None
+) -> tuple[str, subprocess.Popen[bytes]]:
+    """Starts it with a password and no persistence, by default on a free loopback port. Returns its URL."""
+    url = url or f"redis://:{secrets.token_hex(16)}@127.0.0.1:{free_port()}"
+    config = folder / f"redis-{urlsplit(url).port}.conf"
     _write_config(config, binary, url, *settings)
     process = launch([binary, str(config)])
     _wait_for(url, process, config.with_suffix(".log"))

@@ -109,6 +109,8 @@ def serve_config(
         for group in groups
     ]
     routers = _arguments(config.with_groups(outlines), ROUTER_KEYS) | {"part": "routers"}
+    if config.external_groups:  # routers tell those servers what a pod's application is told
+        routers |= _arguments(config, POD_KEYS - {"models"})
     routers |= {"revision": routers_revision} if routers_revision else {}
     routers |= {"fleet": {"hosts": config.fleet.hosts}} if config.fleet.hosts else {}
     applications: list[dict[str, Any]] = [
@@ -119,7 +121,7 @@ def serve_config(
     cpu_pods = sum(group.pod_limit for group in groups if group.device == "cpu")
     for group in groups:
         one = group.model_copy(update=dict.fromkeys(["pods", "max_pods", "spare_pod", "instance_type"]))
-        arguments = _arguments(config.with_groups([one]), POD_KEYS) | {"part": "pods"}
+        arguments = _arguments(config.with_only([one]), POD_KEYS) | {"part": "pods"}
         if group.device == "cpu":
             arguments["node_pods"] = config.pods_per_gpu if group.resources else cpu_pods
         applications.append(

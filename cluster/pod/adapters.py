@@ -33,12 +33,16 @@ class LiveAdapters:
             each.name: LoadedAdapter(each.path, _digest(each) or secrets.token_hex(8)) for each in self.wanted
         }
         self._digests = {self._served[name].lora_int_id: each.digest for name, each in self.loaded.items()}
+        self._first_names = set(self._served)
         self._ids = count(FIRST_ID)
         self._retiring: set[asyncio.Task[None]] = set()
 
     def salt(self, request: Any) -> str | None:
         """For a request on its way to the engine."""
         adapter_id = request.lora_request and request.lora_request.lora_int_id
+        if adapter_id and adapter_id not in self._digests and request.lora_request.lora_name not in self._first_names:
+            # An external pod's old clients can load one by vLLM's own route. Its cache is for this pod alone.
+            self._digests[adapter_id] = secrets.token_hex(8)
         if adapter_id in self._digests and not self._digests[adapter_id]:
             raise ValueError("The adapter was replaced while this request was being read. Send it again.")
         return adapters_salt(self._digests.get(adapter_id), request.cache_salt)

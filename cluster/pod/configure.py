@@ -37,7 +37,8 @@ def configure_once_parsed(spec: PodSpec) -> None:
 def configure(args: Namespace, spec: PodSpec) -> None:
     heartbeat = open_heartbeat(os.environ[HEARTBEAT_VARIABLE])
     heartbeat.phase = CONFIGURING
-    _serve_plain_http(args, spec)
+    if not spec.info.external:
+        _serve_plain_http(args, spec)
     _configure_engine(args, spec)
     if spec.node_rank:
         # No server on this node says how far it has read, so an engine would wait for one in vain.
@@ -45,7 +46,7 @@ def configure(args: Namespace, spec: PodSpec) -> None:
         return
     stop_at_first_bad_item()
     accept_in_bulk()
-    if len(spec.info.nodes) <= 1:
+    if len(spec.info.nodes) <= 1 and not spec.info.external:
         keep_rendezvous_private(os.environ["VLLM_RPC_BASE_PATH"])
     heartbeat.phase = WAITING
     end_turn = wait_for_turn()

@@ -1,7 +1,9 @@
 """What stands in front of vLLM's API app: it admits only routers, and applies their hints."""
 
+import secrets
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from operator import attrgetter
@@ -26,7 +28,7 @@ from cluster.pod.rank import Rank, pod_gauges
 from cluster.pod.records import Records
 from cluster.pod.stream_handoff import HeldStreams
 from cluster.pod.tracker import TrackedRequest
-from cluster.prefix.keys import engine_salt
+from cluster.prefix.keys import clients_salt, engine_salt
 from cluster.protocol import pod_api
 from cluster.protocol.handed_ids import text_digest
 from cluster.protocol.hints import NO_RESTORE, SCHEDULER_HINTS, Hints, decode_hints
@@ -42,7 +44,9 @@ from cluster.protocol.pod_api import (
 from cluster.protocol.pod_client import pod_client
 from cluster.protocol.ranks import split_path
 from cluster.protocol.stream_handoff import REST_PATH
+from cluster.routing.cost import USUAL_ANSWER_TOKENS
 
+DIRECT = "(direct)"  # in place of a router's id, for a client of an external pod's own port
 current_request: ContextVar[TrackedRequest | None] = ContextVar("request", default=None)
 _current_rank: ContextVar[Rank] = ContextVar("rank")
 
@@ -94,28 +98,45 @@ class Front:
             return await self._held_streams.serve(serve, scope, receive, send, on_router_lost)
         await serve(scope, receive, send)
 
-    async def _serve(self, rank: Rank, hints: Hints, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve_direct(self, app: ASGIApp, tenant: str | None, scope: Scope, receive: Receive, send: Send) -> None:
+        """For an external pod's old clients. Their requests count as load and are cached, and are nobody's usage."""
+        rank = min(self._ranks.values(), key=lambda each: each.publisher.engine.requests)
+        if scope["type"] == "http" and rank.publisher.info.state != "ready":  # or else a drain would never end
+            refusal = JSONResponse({"error": "This server is stopping."}, 503, {"connection": "close"})
+            return await refusal(scope, receive, send)
+        if scope.get("method") != "POST":
+            return await app(scope, receive, send)
+        hints = Hints(DIRECT, secrets.token_hex(8), answer_tokens=USUAL_ANSWER_TOKENS, billed=False)
+        hints.scheduler_hints.tenant = tenant
+        with self._tracking(rank, hints, scope):
+            await app(scope, receive, send)
+
+    @contextmanager
+    def _tracking(self, rank: Rank, hints: Hints, scope: Scope) -> Iterator[TrackedRequest]:
         records = self._records[rank.core.rank]
         tracked = rank.tracker.open(hints, Headers(scope=scope).get(REQUEST_ID_HEADER, ""), scope["path"])
         records.open(tracked)
         token = current_request.set(tracked)
         _current_rank.set(rank)
-        app = self._app
-        send = self._unless_dead(send, tracked)
-        if hints.decode_url:
-            app = partial(PrefillLeg(self._engine, tracked, records, self._to_pods).run, self._app)
-        else:
-            send = MeteredAnswer(send, tracked, records).send
         try:
-            await app(scope, await _take_tokens(tracked, scope, receive), send)
-        except ClientDisconnect:
-            pass
+            yield tracked
         finally:
             current_request.reset(token)
             self._flow.forget(tracked)
             rank.read_reports()  # so that routers hear of its blocks no later than of its end
             rank.tracker.close(tracked)
             records.close(tracked)
+
+    async def _serve(self, rank: Rank, hints: Hints, scope: Scope, receive: Receive, send: Send) -> None:
+        records = self._records[rank.core.rank]
+        with self._tracking(rank, hints, scope) as tracked, suppress(ClientDisconnect):
+            app = self._app
+            send = self._unless_dead(send, tracked)
+            if hints.decode_url:
+                app = partial(PrefillLeg(self._engine, tracked, records, self._to_pods).run, self._app)
+            else:
+                send = MeteredAnswer(send, tracked, records).send
+            await app(scope, await _take_tokens(tracked, scope, receive), send)
 
     @cached_property
     def _to_pods(self) -> aiohttp.ClientSession:
@@ -172,13 +193,15 @@ class Front:
         return send_or_fail
 
     async def _submit(self, request: Any) -> None:
+        request.cache_salt = clients_salt(request.cache_salt)
         if tracked := current_request.get():
             hints = tracked.hints
             rank = _current_rank.get()
             rank.core.claim(request)
             own_connector = rank.publisher.info.render_settings.own_connector
             request.cache_salt = engine_salt(hints.scheduler_hints.tenant, self.own_salt(request), own_connector)
-            for name in INTERNAL_FIELDS:  # a form's fields, unlike a JSON body's, come here unread
+            # A form's fields, unlike a JSON body's, come here unread. An old client may steer its own connector.
+            for name in INTERNAL_FIELDS if hints.router != DIRECT else ():
                 (getattr(request.params, "extra_args", None) or {}).pop(name, None)
             if hints.skip_reading:
                 request.params.skip_reading_prefix_cache = True

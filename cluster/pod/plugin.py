@@ -8,7 +8,8 @@ from msgspec import json
 from msgspec.structs import replace
 
 from cluster.config.vllm_releases import check_release, installed_version
-from cluster.pod.spec import SPEC_VARIABLE, PodSpec
+from cluster.pod.external.engine_processes import ERRORS_VARIABLE, keep_errors, leave_sigterm_to_the_server
+from cluster.pod.spec import JOIN_VARIABLE, SPEC_VARIABLE, PodSpec
 from cluster.protocol.reports import HOOK_ADDRESS_VARIABLE
 
 
@@ -19,6 +20,13 @@ def register() -> None:
         from cluster.engine.patches import patch_engine
 
         patch_engine()
+        if ERRORS_VARIABLE in os.environ:
+            keep_errors()
+            leave_sigterm_to_the_server()
+    elif JOIN_VARIABLE in os.environ:
+        from cluster.pod.external.start import join_once_parsed
+
+        join_once_parsed()
 
 
 def _take_spec() -> PodSpec:

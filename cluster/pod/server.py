@@ -8,17 +8,19 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import zmq
 from msgspec import msgpack
 from msgspec.structs import replace
+from redis import RedisError
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.errors import WarmpodError
 from cluster.index import leases
 from cluster.index.control_state import ControlCopy
+from cluster.index.event_log import EventKind, add_event
 from cluster.index.mirror import POLL_S
 from cluster.index.publisher import Publisher
 from cluster.index.schema import Names
@@ -26,6 +28,7 @@ from cluster.pod.adapters import LiveAdapters
 from cluster.pod.control_sync import ControlSync
 from cluster.pod.crashes import unless_it_dies
 from cluster.pod.describe import describe_rank
+from cluster.pod.external.server import FROM_ROUTERS_PORT, ExternalServer, with_own_key
 from cluster.pod.flow import Flow
 from cluster.pod.front import Front, handed_ids
 from cluster.pod.hand_over import hand_over
@@ -42,6 +45,7 @@ from cluster.protocol.heartbeat import TESTING, Heartbeat
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import as_rank, ranks_per_node
 from cluster.protocol.reports import Hello, Report
+from cluster.protocol.tenancy import DEFAULT_TENANT, cache_tenant
 
 HELLO_TIMEOUT_MS = 5000
 LAST_WORDS_S = 0.1  # for requests to tell their routers how the engine died
@@ -56,6 +60,7 @@ class Launch:
     heartbeat: Heartbeat
     hooks: list[zmq.Socket[bytes]]  # by rank
     end_turn: Callable[[], None]  # lets the next pod load onto a shared device
+    external: ExternalServer | None = None
 
 
 class PodMiddleware:
@@ -63,20 +68,38 @@ class PodMiddleware:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._external: ExternalServer | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            return await self._front(scope, receive, send)
-        await _or_exit(self._live(scope, receive, send))
+        if scope["type"] == "lifespan":
+            return await self._or_exit(self._live(scope, receive, send))
+        if self._external and FROM_ROUTERS_PORT not in scope:
+            return await self._front.serve_direct(self._app, self._pod.usual_tenant, scope, receive, send)
+        await self._front(scope, receive, send)
+
+    async def _or_exit(self, work: Awaitable[None]) -> None:
+        """A failed pod must go at once. uvicorn would take an error in a lifespan for a lack of one, and serve."""
+        try:
+            await work
+        except Exception:
+            traceback.print_exc()
+            if self._external:
+                self._external.fail()
+            os._exit(1)
 
     async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
         api = scope["app"]
         if not hasattr(api.state.args, "warmpod"):
             raise WarmpodError("vLLM did not load warmpod's plugin. Install warmpod beside vLLM with pip or uv.")
-        pod = _Pod(api)
+        self._external = api.state.args.warmpod.external
+        pod = self._pod = _Pod(api)
         # vLLM answers an unexpected error outside all middleware, where the front would not see that answer.
-        self._front = await pod.start(ServerErrorMiddleware(self._app, api.exception_handlers[Exception]))
-        serving = asyncio.create_task(_or_exit(pod.serve()))
+        app: ASGIApp = ServerErrorMiddleware(self._app, api.exception_handlers[Exception])
+        if self._external:
+            self._external.follow(pod.engine)
+            app = with_own_key(app, api.state.args)
+        self._front = await pod.start(app)
+        serving = asyncio.create_task(self._or_exit(pod.serve()))
         await self._app(scope, receive, send)
         if not serving.done():
             raise pod.engine.dead_error if pod.engine.errored else WarmpodError("vLLM stopped its API server")
@@ -93,7 +116,15 @@ class _Pod:
         self._heartbeat = self._launch.heartbeat
         self._names = Names(self._spec.cluster)
         self._redis = leases.connect(self._spec.redis_url)  # one for all, since only a refused write shows a failover
+        self._control = ControlCopy(self._redis, self._names, self._spec.secret)
         self._background: list[asyncio.Task[None]] = []
+
+    @property
+    def usual_tenant(self) -> str | None:
+        """That of the cluster's API key, as a router salts it."""
+        control = self._control.current
+        tenant = "" if control.keyring and control.keyring.tenants else None
+        return cache_tenant(tenant, control.purges.get(DEFAULT_TENANT, 0))
 
     async def start(self, app: ASGIApp) -> Front:
         engine = self.engine
@@ -111,8 +142,7 @@ class _Pod:
         if self._args.enable_lora:
             adapters = LiveAdapters(engine, self._api, self._args.lora_modules or ())
             self._front.own_salt = adapters.salt
-        control = ControlCopy(self._redis, self._names, spec.secret)
-        self._control_sync = ControlSync(control, self._ranks, adapters, spec.has_hook)
+        self._control_sync = ControlSync(self._control, self._ranks, adapters, spec.has_hook)
         await unless_it_dies(engine, self._control_sync.catch_up())
         # This takes the place of vLLM's handler, which would stop the engine at once.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._front.drain)
@@ -125,15 +155,35 @@ class _Pod:
         publishers = [rank.publisher for rank in self._ranks]
         self._background = [asyncio.create_task(publisher.run()) for publisher in publishers]
         self._background.append(asyncio.create_task(self._control_sync.run()))
+        if external := self._launch.external:
+            self._background.append(asyncio.create_task(external.serve_routers(self._api)))
+            await self._note("ready", f"joined on {self._spec.info.node}")
+        await self._wait_until_drained(publishers)
+        await self._hand_over(publishers)
+        if external:
+            await self._note("drained", "was drained")
+            await self._leave(publishers)
+        for task in self._background:
+            task.cancel()
+        self._server.should_exit = True
+
+    async def _wait_until_drained(self, publishers: list[Publisher]) -> None:
         quiet_polls = 0
         while quiet_polls < QUIET_POLLS:
             is_quiet = all(publisher.info.state == "draining" and not publisher.shares for publisher in publishers)
             quiet_polls = quiet_polls + 1 if is_quiet else 0
             await self._pause()
-        await self._hand_over(publishers)
-        for task in self._background:
-            task.cancel()
-        self._server.should_exit = True
+
+    async def _note(self, kind: EventKind, news: str) -> None:
+        """For an external pod. Another's supervisor does this."""
+        info = self._spec.info
+        with suppress(RedisError, OSError):
+            await add_event(self._redis, self._names, kind, f"Pod {info.id} {news}.", info.id, info.group)
+
+    async def _leave(self, publishers: list[Publisher]) -> None:
+        for publisher in publishers:
+            publisher.info = replace(publisher.info, state="gone")
+        await _flush(publishers)
 
     def _extend_api(self, info: PodInfo) -> PodInfo:
         renderer = self.engine.renderer
@@ -175,8 +225,7 @@ class _Pod:
         await self._pause()  # for the report that it has begun
         while any(publisher.engine.storing or publisher.shares for publisher in publishers):
             await self._pause()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*(publisher.flush() for publisher in publishers)), leases.TIMEOUT_S)
+        await _flush(publishers)
 
     async def _pause(self) -> None:
         """Beats the heartbeat, and raises if the engine or a task has died meanwhile."""
@@ -190,6 +239,11 @@ class _Pod:
                 task.result()
 
 
+async def _flush(publishers: list[Publisher]) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*(publisher.flush() for publisher in publishers)), leases.TIMEOUT_S)
+
+
 def _follow(hook: zmq.Socket[bytes], tracker: RequestTracker) -> Callable[[], None]:
     """Applies the hook's reports as they come. Returns a function that applies those that are waiting now."""
     decoder = msgpack.Decoder(Report)
@@ -201,16 +255,3 @@ def _follow(hook: zmq.Socket[bytes], tracker: RequestTracker) -> Callable[[], No
     asyncio.get_running_loop().add_reader(hook.fileno(), read_reports)
     read_reports()  # the descriptor signals only a change, not what was there before
     return read_reports
-
-
-async def _or_exit(work: Awaitable[None]) -> None:
-    try:
-        await work
-    except Exception:
-        _exit_with_error()
-
-
-def _exit_with_error() -> NoReturn:
-    """A failed pod must go at once. uvicorn would take an error in a lifespan for a lack of one, and serve."""
-    traceback.print_exc()
-    os._exit(1)

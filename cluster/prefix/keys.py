@@ -43,8 +43,13 @@ class Call:
     images: Sequence[GivenImage] = ()  # the tokens hold only a mark for each
 
 
+def clients_salt(salt: str | None) -> str | None:
+    """vLLM refuses an @ on the routes that routers serve. An external pod's old clients can reach others."""
+    return hashlib.sha256(salt.encode(errors="replace")).hexdigest() if salt and "@" in salt else salt
+
+
 def tenants_salt(tenant: str | None, salt: str | None) -> str | None:
-    """vLLM refuses an @ in a client's salt, so none can pass for a tenant's."""
+    """No `clients_salt` has an @, so none can pass for a tenant's."""
     return salt if tenant is None else f"{tenant}@{salt or ''}"
 
 

@@ -28,11 +28,13 @@ class Heartbeat(ctypes.Structure):
         ("turned_at", ctypes.c_double),
         ("read_output_at", ctypes.c_double),
         ("phase", ctypes.c_int),
+        ("serving_pid", ctypes.c_int),
         ("broken", ctypes.c_char * 8),
     )
     turned_at: float  # when the server's loop last came round
     read_output_at: float  # when the engine made the last output that the loop has taken
     phase: int  # of the pod's start
+    serving_pid: int  # that of an external pod's server, from when it serves until it stops its engine
     broken: bytes  # the switch that failed in this start
 
     @contextmanager

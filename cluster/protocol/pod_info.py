@@ -74,6 +74,7 @@ class PodInfo(Struct, kw_only=True):
     names: tuple[str, ...] = ()  # those that a request may give as its `model`, adapters included
     render_settings: RenderSettings = RenderSettings()
     group: str
+    external: bool = False  # the operator has started it, so it has no supervisor
     launch: str = ""  # a group has pods of two launches only during a rollout
     weights: Weights | None = None
     role: Role | None = None  # without one it does both

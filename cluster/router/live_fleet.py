@@ -49,7 +49,7 @@ class LiveFleet:
         self._store_mirror = store_mirror
         self._inflight = inflight
         self._watch = watch
-        self.models = list(dict.fromkeys(group.model for group in config.groups))
+        self.models = list(dict.fromkeys(group.model for group in config.all_groups))
         self.count_routers = count_routers
         self._ready: dict[tuple[str | None, RequestClass], ReadyPods] = {}  # by a request's `model`
         self._peers: dict[tuple[Holders, int, str], int] = {}  # by the holders, their version and the peer space

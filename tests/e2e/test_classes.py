@@ -15,7 +15,7 @@ from tests.support.real import real_cluster
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 SLOTS = 2
-ANSWER_TOKENS = 500
+ANSWER_TOKENS = 1200
 TENANTS = {
     "chat": {"keys": "chat", "class": "interactive"},
     "jobs": {"keys": "jobs", "class": "batch"},
@@ -27,7 +27,7 @@ seeds = count()
 @pytest.fixture(scope="module", params=["gdn", "mamba2"])
 def cluster(request, tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("classes")
-    flags = ["--max-num-seqs", str(SLOTS), "--max-model-len", "4096", "--num-gpu-blocks-override", "56"]
+    flags = ["--max-num-seqs", str(SLOTS), "--max-model-len", "4096", "--num-gpu-blocks-override", "26"]
     settings = {"pods": 2, "routers": 2, "tier": "host", "admin_key": "admin", "access_log": str(folder / "access.log")}
     with real_cluster(folder, tiny_model(request.param), flags, tenants=TENANTS, **settings) as client:
         client.log = folder / "access.log"
@@ -51,7 +51,7 @@ def chosen_logprobs(answer):
 @pytest.mark.parametrize("lacks", ["a slot", "memory"])
 def test_a_preempted_answer_equals_its_undisturbed_run_and_computes_at_most_one_block_again(cluster, lacks):
     """Only one token is allowed at each place, so that no near tie ends the comparison. The logprobs show the state."""
-    prompts = [tokens(1500, f"{lacks} {number}") for number in range(SLOTS if lacks == "a slot" else 1)]
+    prompts = [tokens(200, number) for number in range(SLOTS)] if lacks == "a slot" else [tokens(2800, "long")]
     forced = {"pod": cluster.pod, "allowed_token_ids": [65]}
     undisturbed = [long_answer(cluster, prompt, cache_salt="apart", **forced) for prompt in prompts]
     before = cluster.settle()["totals"]
@@ -59,7 +59,7 @@ def test_a_preempted_answer_equals_its_undisturbed_run_and_computes_at_most_one_
     with ThreadPoolExecutor() as threads:
         answers = [threads.submit(long_answer, cluster, prompt, **forced) for prompt in prompts]
         while not any(answer.done() for answer in answers):
-            threading.Event().wait(1)
+            threading.Event().wait(0.7)
             chat(cluster, 40 if lacks == "a slot" else 4000, pod=cluster.pod)
     after = cluster.settle()["totals"]
     preemptions, recomputed = (after[name] - before[name] for name in ("preemptions", "recomputed_tokens"))
@@ -121,5 +121,5 @@ def test_a_batch_that_is_killed_and_run_again_has_each_answer_once_and_computes_
     rows, computed = run_killed_halfway(cluster, tmp_path / "in", tmp_path / "out", "jobs")
     assert sorted(int(row["custom_id"]) for row in rows if not row["error"]) == list(range(200)) and len(rows) == 200
     ratio = computed / unavoidable_tokens(cluster, lines)
-    print(f"it computed {ratio:.3f}x the unavoidable tokens")
+    print(f"it computed {ratio:.3f}x the unavoidable tokens", cluster.status()["totals"]["computed"])
     assert ratio <= 1.2  # the requests that were in flight at the kill are a larger share of so few

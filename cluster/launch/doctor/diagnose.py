@@ -28,6 +28,8 @@ RunSteps = Callable[[Sequence[str], str, Mapping[str, str]], Steps]
 def diagnose(config: Config | None, root: Path = Path("/"), run: RunSteps = run_steps) -> Diagnosis:
     """With no config, it checks for the pods of a plain `warmpod serve`."""
     config = config or Config(model="any", api_key=None, admin_key=None, view_key=None)
+    if not config.groups:  # only its routers run here, and they need what a CPU pod does
+        config = config.with_only(group.model_copy(update={"external": None}) for group in config.all_groups)
     device, findings = _choose_device(config, root)
     groups = [group for group in config.groups if group.device in (None, device)]
     node = Examined(root, device, config, [group.model_copy(update={"device": device}) for group in groups])

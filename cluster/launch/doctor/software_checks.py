@@ -57,7 +57,7 @@ def check_software(node: Examined, steps: Steps) -> Iterator[Finding]:
 def _ray(step: StepResult) -> Finding:
     needs = map(Requirement, metadata.requires("warmpod") or () if version_of("warmpod") else ())
     wanted = next((need for need in needs if need.name == "ray"), Requirement("ray[serve]"))
-    fix = f"pip install '{wanted}'"
+    fix = f"pip install 'ray[serve]{wanted.specifier}'"
     if step.error:
         return failure("ray", f"Ray Serve does not load: {step.error}", fix)
     version = step.facts["version"]

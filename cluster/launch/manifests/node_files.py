@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ from cluster.launch.manifests.common import needed_secrets, ray_version
 
 LAUNCH = Path(__file__).parents[1]
 PACKAGES = ("actors", "cluster")
+CLUSTER_EXTRA = re.compile(r"extra == .cluster.")
 HEAD_ONLY = ".warmpod-head-only"
 PINS = ("cpu.txt", "cpu-vllm-*.txt", "gpu.txt", "uv.txt")  # setup.sh chooses among them on each node
 
@@ -34,7 +36,10 @@ def write_node_files(folder: Path) -> str:
     pins = [file for pattern in PINS for file in (LAUNCH / "requirements").glob(pattern)]
     for file in (LAUNCH / "setup.sh", *pins):
         shutil.copy(file, folder)
-    needs = [need for need in metadata.requires("warmpod") or () if "extra ==" not in need]
+    needs = [
+        need for need in metadata.requires("warmpod") or () if "extra ==" not in need or CLUSTER_EXTRA.search(need)
+    ]
+    needs = [need.partition(";")[0].strip() for need in needs]
     (folder / "base.txt").write_text("\n".join([*needs, f"ray=={ray_version()}", ""]))
     write_wheel(folder)
     return digest([file.read_bytes() for file in sorted(folder.iterdir())])

@@ -48,8 +48,8 @@ def render(config: Config) -> str:
     for_workers = [*common.pods_secrets(config), INDEX_URL]
     node_files.write_head_only(Path(head_only).expanduser(), Path(home, "secrets").expanduser(), for_workers)
     files = node_files.Files(f"{home}/files")
-    groups = [files.send(group) if fleet.send_files else group for group in config.groups]
-    config = config.with_groups(
+    groups = [files.send(group) if fleet.send_files else group for group in config.all_groups]
+    config = config.with_only(
         each.model_copy(update={"revision": node_files.digest(each.revision, code)}) for each in groups
     )
     settings = json.dumps(config.model_dump(mode="json", exclude_defaults=True) | {"log_dir": config.log_dir})
@@ -66,7 +66,7 @@ def render(config: Config) -> str:
         "file_mounts": mounts | bundle | files.mounts,
         "rsync_filter": [node_files.HEAD_ONLY],
         "initialization_commands": aws_machines.first_commands(config) if fleet.aws and not fleet.aws.ami else [],
-        "setup_commands": [f"bash {home}/kit/setup.sh {_pins_for(groups)} {shlex.quote(fleet.python or '')}"],
+        "setup_commands": [f"bash {home}/kit/setup.sh {_pins_for(config.groups)} {shlex.quote(fleet.python or '')}"],
         # The pins have boto3, but an environment of the operator's own may not.
         "head_setup_commands": [f"{home}/bin/install boto3"] if fleet.aws else [],
         "worker_setup_commands": [],
@@ -81,10 +81,10 @@ def render(config: Config) -> str:
 
 
 def _pins_for(groups: list[Group]) -> str:
-    """When every pod runs in an image, the nodes' own vLLM serves only the routers, which need no accelerator."""
+    """When every pod runs in an image or is external, the nodes' own vLLM serves only the routers."""
     if not all(group.image for group in groups):
         return "auto"
-    if all(group.device in ("910b", "310p") for group in groups):
+    if groups and all(group.device in ("910b", "310p") for group in groups):
         return "cpu-vllm-0.30"  # the release in our Ascend images
     return "cpu"
 

@@ -29,7 +29,6 @@ from cluster.protocol.pod_api import GAUGES_PATH
 from cluster.protocol.pod_client import pod_client
 from cluster.protocol.ranks import rank_ids, rank_infos
 
-FAILURE_KEPT_S = 600
 POLL_S = 1
 # The polls in a row with each symptom, after which a pod is killed.
 STOPPED_POLLS = 10
@@ -203,11 +202,8 @@ class PodProcess:
 
     async def _report_log_problem(self, node: str, problem: str) -> None:
         message = f"Pods on {node} keep no logs, since `log_dir` cannot be written: {problem}. Free it, or set another."
-        member = f"log_dir:{node}"
-        pipe = self._redis.pipeline()
-        leases.renew(pipe, self._names, "failures", member, Failure("", message), FAILURE_KEPT_S)  # as the list is kept
         with suppress(RedisError, OSError):
-            await pipe.expire(self._names.key("failures", member), LEASE_S).execute()
+            await leases.renew_failure(self._redis, self._names, f"log_dir:{node}", Failure("", message))
 
     async def _leave(self, failure: str | None) -> None:
         self._reporting.cancel()
@@ -219,7 +215,7 @@ class PodProcess:
         await self._write("pods", {rank.id: replace(rank, state="gone") for rank in rank_infos(info)})
         self.ended = ended
         if failure:
-            await self._write("failures", {info.group: Failure(info.id, self.ended)}, lease_s=FAILURE_KEPT_S)
+            await self._write("failures", {info.group: Failure(info.id, self.ended)}, lease_s=leases.FAILURE_KEPT_S)
 
     async def _note(self, kind: EventKind, message: str) -> None:
         with suppress(RedisError, OSError):

@@ -17,10 +17,9 @@ from cluster.routing.expect import shared_units
 from cluster.routing.placement import CERTAIN, Anchor
 from cluster.routing.request import Rendering, RoutedRequest
 
-# In compact JSON, a body stays valid with `DIFFERENCE` before a space or a character beyond ASCII, and between two ids.
-# A token usually begins there too. Text with none of these can be changed inside a long word that is no key.
-TOKEN_START = re.compile(rb"(?=[ \xc0-\xff])|(?<=\d)(?=,\d)")
-INSIDE_A_WORD = re.compile(rb'(?<=[A-Za-z]{6})(?!\w{0,40}":)')
+# In compact JSON, a body stays valid with `DIFFERENCE` before a space or a character beyond ASCII, between two token
+# ids, and after text that has no escape and is no key.
+CHANGEABLE = re.compile(rb'(?=[ \xc0-\xff])|(?<=\d)(?=,\d)|(?<=[^\\"]{5}[A-Za-z .?!])(?!\w{0,40}":)')
 DIFFERENCE = b",9,9"
 SEARCHED_BYTES = 256
 
@@ -47,8 +46,5 @@ def _differing_before(raw: bytes, end: int) -> bytes:
     """Raises `IndexError` if no place near there can be changed."""
     start = max(end - SEARCHED_BYTES, 0)
 
-    def places_of(pattern: re.Pattern[bytes]) -> list[int]:
-        return [match.start() for match in pattern.finditer(raw, start, end + SEARCHED_BYTES) if match.start() < end]
-
-    places = places_of(TOKEN_START) or places_of(INSIDE_A_WORD)
+    places = [match.start() for match in CHANGEABLE.finditer(raw, start, end + SEARCHED_BYTES) if match.start() <= end]
     return raw[: places[-1]] + DIFFERENCE + raw[places[-1] :]

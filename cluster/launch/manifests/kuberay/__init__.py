@@ -35,7 +35,7 @@ def render(config: Config) -> str:
     service = _ray_service(objects, config, groups, second_cluster)
     others += ray_groups.disruption_budgets(objects, config.min_routers, groups)
     if settings.network_policy:
-        others += network.policies(objects, settings, config.port)
+        others += network.policies(objects, settings, config.port, bool(config.external_groups))
     if settings.service_monitor is not False:
         others.append(network.service_monitor(objects, config, metrics_need_key))
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from cluster.config import credentials
 from cluster.config.settings import Config, Kubernetes, Namespace
 from cluster.errors import WarmpodError
-from cluster.launch.manifests.kuberay.objects import CLUSTER_LABEL, ROLE_LABEL, Objects
+from cluster.launch.manifests.kuberay.objects import CLUSTER_LABEL, EXTERNAL_LABEL, ROLE_LABEL, Objects
 from cluster.launch.manifests.kuberay.ray_groups import DASHBOARD_PORT
 
 OPERATOR_LABELS = {"app.kubernetes.io/component": "kuberay-operator"}  # in its Helm chart and its Kustomize files
@@ -22,7 +22,7 @@ def endpoint(objects: Objects, port: int) -> dict[str, Any]:
     return service
 
 
-def policies(objects: Objects, settings: Kubernetes, port: int) -> list[dict[str, Any]]:
+def policies(objects: Objects, settings: Kubernetes, port: int, has_external: bool) -> list[dict[str, Any]]:
     """They limit only what comes in, since models and stores can be anywhere."""
 
     def policy(name: str, labels: dict[str, str], rule: dict[str, Any]) -> dict[str, Any]:
@@ -30,13 +30,14 @@ def policies(objects: Objects, settings: Kubernetes, port: int) -> list[dict[str
         return objects.new("networking.k8s.io/v1", "NetworkPolicy", f"{objects.name}-{name}", spec)
 
     fleet = {CLUSTER_LABEL: objects.name}
+    members = [fleet, {EXTERNAL_LABEL: objects.name}] if has_external else [fleet]
     operator = {"namespaceSelector": _in(settings.operator_namespace), "podSelector": {"matchLabels": OPERATOR_LABELS}}
     from_clients: dict[str, Any] = {"ports": [{"port": port}]}
     if settings.clients:
         from_clients["from"] = [_client(client) for client in settings.clients]
     return [
         # The kernel chooses the numbers of a pod's ports.
-        policy("within", fleet, {"from": [{"podSelector": {"matchLabels": fleet}}]}),
+        policy("within", fleet, {"from": [{"podSelector": {"matchLabels": labels}} for labels in members]}),
         policy("operator", objects.pod_labels("head"), {"from": [operator], "ports": [{"port": DASHBOARD_PORT}]}),
         policy("clients", objects.pod_labels("routers"), from_clients),
     ]

@@ -9,6 +9,7 @@ from cluster.config.settings import Config
 CLUSTER_LABEL = "warmpod/cluster"
 ROLE_LABEL = "warmpod/role"
 GROUP_LABEL = "warmpod/group"
+EXTERNAL_LABEL = "warmpod/external"  # on the servers of an external group, with the value of `CLUSTER_LABEL`
 USER_ID = 1000  # every image in deploy/images has this user, and a group with the same id
 HOME = "/home/warmpod"
 

@@ -196,7 +196,7 @@ def _head_image(config: Config) -> str:
     """Routers should have the pods' vLLM. Only Ascend's images cannot run on a node without their device."""
     if config.fleet.head_image:
         return config.fleet.head_image
-    if all(group.device in ("910b", "310p") for group in config.groups):
+    if config.groups and all(group.device in ("910b", "310p") for group in config.groups):
         return "warmpod:cpu-vllm-0.30"
     images = set(map(_image_of, config.groups))
     return images.pop() if len(images) == 1 else "warmpod:cpu"

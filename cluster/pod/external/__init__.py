@@ -1,0 +1,1 @@
+"""A pod whose `vllm serve` the operator has started, and which therefore has no supervisor of ours."""
