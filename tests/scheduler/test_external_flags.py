@@ -14,7 +14,7 @@ def parse(monkeypatch):
         monkeypatch.setattr(sys, "argv", ["vllm", "serve", "/models/a", *map(str, flags)])
         args = new_parser().parse_args(sys.argv[2:])
         args.model = args.model_tag
-        return args, own_flags()
+        return args, own_flags(args)
 
     return parse
 

@@ -85,6 +85,12 @@ _TABLE: dict[str, list[Row]] = {
         ("vllm.utils.argparse_utils", "FlexibleArgumentParser"),
         (ENGINE, "vllm_config model_config get_supported_tasks errored dead_error reset_prefix_cache"),
     ],
+    "external": [
+        ("vllm.envs", "VLLM_USE_RUST_FRONTEND"),
+        ("vllm.utils.argparse_utils:FlexibleArgumentParser", "load_config_file"),
+        (ENGINE, "shutdown"),
+        ("uvicorn:Server", "capture_signals"),
+    ],
     "isolation": [
         (ENGINE, "engine_core generate encode"),
         ("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs"),

@@ -36,7 +36,8 @@ scope search seek send_signal set set_defaults setsockopt shape should_exit sing
 split_special_tokens ssl st_ctime_ns st_ino st_mtime_ns st_size stdin stride sub substitute tell to_json_string
 to_str truncate user user_middleware value warning chunk clamp is_set movedim new_zeros raise_for_status to
 add_route enter_context errors path_params makefile model_validate sendall fullmatch readline remove_reader strerror
-detach set_timeout server exception_handlers model_rebuild
+detach set_timeout server exception_handlers model_rebuild addFilter addHandler available hostname kill setLevel signal
+dispatch_function
 """
 
 

@@ -22,11 +22,14 @@ RENDER_FLAGS = (
     ),
     *("--max-logprobs", "--media-io-kwargs", "--mm-processor-kwargs", "--pooler-config", "--trust-remote-code"),
 )
+WRITTEN_ANEW = ("--chat-template", "--served-model-name")
 
 
-def own_flags() -> list[str]:
+def own_flags(args: Namespace) -> list[str]:
     """Those of its command, after those of its `--config` file."""
     flags = sys.argv[2:]
+    if args.model_tag in flags:
+        flags.remove(args.model_tag)
     file = flag_value(flags, "--config")
     return [*(FlexibleArgumentParser().load_config_file(file) if file else ()), *flags]
 
@@ -57,7 +60,7 @@ def keeping_its_parsers(args: Namespace) -> list[str]:
 def render_flags(args: Namespace, flags: list[str]) -> tuple[str, ...]:
     """A router has the model, and none of the server's files."""
     named = zip(map(usual_name, flag_of_each_word(flags)), flags, strict=True)
-    kept = [word for name, word in named if name.startswith(RENDER_FLAGS) and name != "--chat-template"]
+    kept = [word for name, word in named if name.startswith(RENDER_FLAGS) and name not in WRITTEN_ANEW]
     if args.chat_template:
         kept.append(f"--chat-template={load_chat_template(args.chat_template)}")
     return *kept, *keeping_its_parsers(args), "--served-model-name", *(args.served_model_name or [args.model])

@@ -73,7 +73,7 @@ def _join(args: Namespace) -> None:
     given = _take_spec()
     if given is None or args.headless:
         return
-    if reason := given.left_out or why_no_pod(args, own_flags()):
+    if reason := given.left_out or why_no_pod(args, own_flags(args)):
         return report_left_out(given, reason)
     folder = _private_folder()
     start_again = partial(_start_again, given, environment, folder)
@@ -103,8 +103,8 @@ def _configure(args: Namespace, given: PodSpec, server: ExternalServer) -> None:
 
     from cluster.pod.configure import configure  # its imports need a release that passed the check
 
+    flags = own_flags(args)
     args.model = args.model_tag = args.model_tag or args.model
-    flags = own_flags()
     node = _own_address(given.redis_url)
     render_settings = replace(
         given.info.render_settings, flags=render_flags(args, flags), own_connector=has_own_connector(flags)

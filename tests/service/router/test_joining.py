@@ -1,5 +1,7 @@
 """External groups, as the routers see them."""
 
+from pathlib import Path
+
 import pytest
 from starlette.responses import Response
 
@@ -111,3 +113,10 @@ async def busy_row(http):
 def test_no_clients_salt_passes_for_a_tenants():
     assert tenants_salt(None, clients_salt("one@")) != tenants_salt("one", None)
     assert clients_salt("plain") == "plain"
+
+
+def test_the_variable_of_the_first_release_still_opens():
+    """Operators keep it in their own Secrets and unit files."""
+    spec = from_variable(Path(__file__).with_name("join_variable.txt").read_text())
+    assert (spec.cluster, spec.secret, spec.info.group, spec.info.external) == ("default", "secret", "old", True)
+    assert spec.pool.host_bytes == 1 << 30 and spec.pool.peer_host and spec.info.render_settings.model == "fake"
