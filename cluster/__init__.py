@@ -5,4 +5,4 @@ import logging
 # vLLM's API imports `model_hosting_container_standards`, which makes the root logger drop warnings.
 logging.getLogger(__name__).setLevel(logging.WARNING)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
