@@ -77,6 +77,7 @@ class Hints(Struct):
     billed: bool = True  # it is a client's, and counts in the figures
     background: bool = False  # it goes on after its answer
     hold_rest: bool = False  # a proxy will collect the stream after its first events (stream_handoff.py)
+    kept_alive: bool = False  # the router sends the keep-alive comments until the first event
 
 
 def decode_hints(header: str) -> Hints:

@@ -92,6 +92,7 @@ class PodInfo(Struct, kw_only=True):
     context_tokens: int = 0
     slots: int = 0
     has_priorities: bool = False  # vLLM's priority scheduling is on
+    keep_alive_s: float = 0  # vLLM's `--sse-keep-alive-interval`
     layout: Layout | None = None  # without one the pod is routed by load
     pool: PoolInfo | None = None
     tokenizer: str = ""  # its fingerprint, if the pod takes a router's token ids
