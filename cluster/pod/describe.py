@@ -34,6 +34,7 @@ def describe_rank(info: PodInfo, args: Namespace, engine: Any, hello: Hello) -> 
         context_tokens=engine.model_config.max_model_len,
         slots=engine.vllm_config.scheduler_config.max_num_seqs,
         has_priorities=engine.vllm_config.scheduler_config.policy == "priority",
+        keep_alive_s=getattr(args, "sse_keep_alive_interval", 0),
         layout=hello.layout,
         can_pin=hello.layout is not None,
         pool=hello.pool,

@@ -8,6 +8,7 @@ from starlette.types import Message, Send
 from cluster.pod.meter import created_cache_tokens
 from cluster.pod.records import Records
 from cluster.pod.tracker import TrackedRequest
+from cluster.protocol.stream_handoff import KEEP_ALIVE_EVENT
 from cluster.protocol.summary import SUMMARY_HEADER, Summary, as_event, as_header
 
 # Inside a string these quotes would be escaped, so no text can match.
@@ -30,6 +31,8 @@ class MeteredAnswer:
             self._streams = MutableHeaders(scope=message).get("content-type", "").startswith("text/event-stream")
             return
         body = message.get("body", b"")
+        if self._unsent_start and self._tracked.hints.kept_alive and body == KEEP_ALIVE_EVENT:
+            return  # it would bind the request to this pod, which may yet fail
         is_last = not message.get("more_body")
         start = self._unsent_start
         self._unsent_start = None

@@ -6,11 +6,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.protocol.stream_handoff import CLIENT_LEFT_EVENT, HELD_HEADER, OVERTAKING_S, until_disconnected
+from cluster.protocol.stream_handoff import (
+    CLIENT_LEFT_EVENT,
+    HELD_HEADER,
+    OVERTAKING_S,
+    begins_stream,
+    until_disconnected,
+)
 from cluster.protocol.summary import EVENT_END, SUMMARY_START, Summary, as_event, take_summary
 
 
@@ -80,7 +85,7 @@ class _HeldStream:
         return message
 
     async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start" and _begins_stream(message):
+        if message["type"] == "http.response.start" and begins_stream(message):
             self._start = message
             return
         if self._start is None:
@@ -157,8 +162,3 @@ class _HeldStream:
         await until_disconnected(from_proxy)
         self._proxy_left_at = time.monotonic()
         self._abandoned.set()
-
-
-def _begins_stream(start: Message) -> bool:
-    content_type = Headers(raw=start.get("headers", [])).get("content-type", "")
-    return start["status"] == 200 and content_type.startswith("text/event-stream")

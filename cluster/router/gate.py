@@ -21,6 +21,12 @@ from cluster.router.records.journal import Journal, JournalEntry
 from cluster.router.refusal import Refusal
 from cluster.router.response_ids import STORED_PATH
 from cluster.router.router_lease import RouterLease
+from cluster.router.streams.handoff import directions_later
+from cluster.router.streams.keep_alive import KeepAlive
+from cluster.router.streams.relay import pod_headers
+from cluster.routing.request import RoutedRequest
+
+BROKEN_OFF = "The router or the pod failed before this answer was complete."
 
 
 def is_inference_route(path: str) -> bool:
@@ -39,9 +45,10 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry = self.journal.begin(scope)
         client = Request(scope, receive)
-        send = partial(self._send, send, entry, client.headers.get("origin"))
+        keep_alive = KeepAlive(send, scope["path"])
+        send = partial(self._send, keep_alive.send, client, entry)
         try:
-            await self._answer(client, entry, send)
+            await self._answer(client, entry, keep_alive, send)
         except Refusal as refusal:
             self.lease.refused[refusal.status] += 1
             entry.error = str(refusal)
@@ -51,16 +58,19 @@ class Gate:
             pass
         except Exception as error:
             entry.error = f"The router failed with {type(error).__name__}."
+            if keep_alive.is_waiting:
+                await Refusal(500, entry.error).response(scope["path"])(scope, receive, send)
             entry.status = entry.status if entry.status < 400 else 500
             raise
         finally:
+            keep_alive.stop()
             if entry.request and entry.request.carried:
                 self.handler.streams.carried_streams += 1
             is_allowed_preflight = client.method == "OPTIONS" and entry.status == 200
             if not is_allowed_preflight:
                 self.journal.end(entry)
 
-    async def _answer(self, client: Request, entry: JournalEntry, send: Send) -> None:
+    async def _answer(self, client: Request, entry: JournalEntry, keep_alive: KeepAlive, send: Send) -> None:
         if client.method == "OPTIONS":
             pods = self.handler.fleet.ready_for(None).infos or self.handler.fleet.mirror.ready_infos()
             return await answer_preflight(client.headers, pods)(client.scope, client.receive, send)
@@ -69,9 +79,12 @@ class Gate:
         entry.tenant = tenant_name(tenant)
         entry.usual_class = (self.access.policy_of(tenant) or TenantPolicy()).request_class
         body = await self._own_answer(client, tenant, is_pinned)
-        if body is None:
-            return await self.handler.handle(client, tenant, entry, send)
-        await JSONResponse(body)(client.scope, client.receive, send)
+        if body is not None:
+            return await JSONResponse(body)(client.scope, client.receive, send)
+        request = entry.request = await self.handler.read(client, tenant)
+        if request.keep_alive_s:
+            keep_alive.start(request.keep_alive_s, partial(self._early_headers, client, request))
+        await self.handler.handle(client, request, send)
 
     async def _own_answer(self, client: Request, tenant: str | None, is_pinned: bool) -> object:
         """For the routes that no single pod can answer, or that vLLM lacks."""
@@ -90,17 +103,28 @@ class Gate:
             return await list_models(self.http, infos)
         return None
 
-    async def _send(self, send: Send, entry: JournalEntry, origin: str | None, message: Message) -> None:
+    async def _send(self, send: Send, client: Request, entry: JournalEntry, message: Message) -> None:
         if message["type"] == "http.response.start":
             entry.status = message["status"]
             headers = MutableHeaders(scope=message)
             if entry.request:
                 headers.update(self.handler.headers_for(entry.request))
-            if origin and ALLOW_ORIGIN not in headers:
-                headers.update(origin_headers(origin, self.handler.fleet.mirror.ready_infos()))
+            if ALLOW_ORIGIN not in headers:
+                headers.update(self._origin_headers(client))
         elif not message.get("more_body"):
             entry.whole = True
         await send(message)
+
+    def _early_headers(self, client: Request, request: RoutedRequest) -> dict[str, str]:
+        """For a stream whose first keep-alive comes before its answer."""
+        headers = pod_headers(request) | self.handler.headers_for(request) | self._origin_headers(client)
+        if self.handler.streams.proxy_can_collect(client.scope):
+            headers |= directions_later(Refusal(502, BROKEN_OFF).event(request.path))
+        return headers
+
+    def _origin_headers(self, client: Request) -> dict[str, str]:
+        origin = client.headers.get("origin")
+        return origin_headers(origin, self.handler.fleet.mirror.ready_infos()) if origin else {}
 
 
 def _require_method(client: Request, method: str) -> None:

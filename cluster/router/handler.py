@@ -10,12 +10,11 @@ from starlette.requests import Request
 from starlette.types import Scope, Send
 
 from cluster.config.classes import CLASS_HEADER, WINDOW_HEADER
-from cluster.protocol.stream_handoff import OVERTAKING_S, until_disconnected
+from cluster.protocol.stream_handoff import CARRIED_ROUTES, OVERTAKING_S, until_disconnected
 from cluster.router.admission import AdmissionQueues, QueuedRequest
 from cluster.router.checks.reader import RequestReader
 from cluster.router.checks.routes import pods_with_route
 from cluster.router.live_fleet import LiveFleet
-from cluster.router.records.journal import JournalEntry
 from cluster.router.records.recorder import Recorder
 from cluster.router.refusal import NO_POD, Refusal
 from cluster.router.response_ids import not_stored
@@ -44,9 +43,15 @@ class Handler:
     streams: StreamPaths
     _batch_renderings: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(BATCH_RENDERINGS))
 
-    async def handle(self, client: Request, tenant: str | None, entry: JournalEntry, send: Send) -> None:
-        """It raises a `Refusal` only while the client has been sent nothing."""
-        request = entry.request = await self.reader.read(client, tenant)
+    async def read(self, client: Request, tenant: str | None) -> RoutedRequest:
+        """Call `handle` next, which frees the body."""
+        request = await self.reader.read(client, tenant)
+        if request.path in CARRIED_ROUTES and request.body and request.body.get("stream") is True:
+            request.keep_alive_s = self.fleet.ready_for(request.model).keep_alive_s
+        return request
+
+    async def handle(self, client: Request, request: RoutedRequest, send: Send) -> None:
+        """It raises a `Refusal` only while it has sent nothing."""
         answering = asyncio.create_task(self.answer(client.scope, request, send))
         leaving = asyncio.create_task(until_disconnected(client.receive))
         try:

@@ -16,6 +16,7 @@ _TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_RESPONSES_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class Refusal(Exception):
@@ -40,7 +41,7 @@ class Refusal(Exception):
         if path.startswith("/v1/responses"):
             body |= {
                 "type": "error",
-                "code": "server_error",
+                "code": _RESPONSES_CODES.get(self.status, "server_error"),
                 "message": str(self),
                 "param": None,
                 "sequence_number": -1,

@@ -42,6 +42,7 @@ class Sender:
         plan.hints.routing_s = time.monotonic() - request.arrived_at
         plan.hints.background = _is_background(request) and not plan.hints.decode_url
         plan.hints.hold_rest = relay.proxy_collects
+        plan.hints.kept_alive = bool(request.keep_alive_s)
         inflight = self._inflight.open(plan.pod.id, plan.hints, request.prompts(plan.pod.render_settings))
         outcome: Outcome = "failed"
         try:
@@ -94,7 +95,7 @@ class Sender:
             with self._watch.waiting_on(plan.pod, abort=reply.close):
                 if request.stored_id and reply.status == 404 and request.stored_id.encode() in await reply.read():
                     raise not_stored()
-                await relay.pass_on(reply, plan)
+                await relay.pass_on(reply)
         return "answered"
 
     def _body(self, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt) -> bytes:

@@ -109,6 +109,10 @@ class ReadyPods:
         infos = [info for info in self.infos if info.role != "prefill"]
         return self._subset(infos) if 0 < len(infos) < len(self.infos) else self
 
+    @cached_property
+    def keep_alive_s(self) -> float:
+        return min((info.keep_alive_s for info in self.infos if info.keep_alive_s), default=0)
+
     def prefilling_for(self, pod: PodInfo) -> "ReadyPods":
         """The pods that may compute a prompt for this one. Those with no role do so if there is no prefill pod."""
         name = pod.role, pod.peer_space

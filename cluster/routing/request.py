@@ -94,6 +94,7 @@ class RoutedRequest:
     pin: PinHint | None = None
     attempt: Attempt | None = None
     carried: bool = False  # the proxy has been told to collect the rest of its stream from the pod
+    keep_alive_s: float = 0  # the longest that its stream may be silent, if the pods set a limit
     broken_by: str | None = None  # why its answer ended in the middle
     body_bytes: int = 0  # also after `drop_body`
     request_class: RequestClass = "standard"

@@ -15,6 +15,7 @@ local NOT_PASSED_ON = { ["connection"] = true, ["expect"] = true, [REST] = true,
 -- ask for the body at once.
 local OUR_HEADERS = "expect: 100-continue\r\nx-request-disconnect-disabled: ?1\r\n"
 local LAST_CHUNK = "0\r\n\r\n"
+local KEEP_ALIVE = ": keep-alive\n\n"
 
 local function connect(...)
     local socket = core.tcp()
@@ -58,6 +59,12 @@ local function read_chunk(socket)
     local data = length and socket:receive(length + 2)
     if data and #data == length + 2 then
         return length, string.format("%x\r\n", length) .. data -- the line keeps its \r where a buffer wraps
+    end
+end
+
+local function send_chunk(client, data)
+    if data ~= "" then
+        client:send(string.format("%x\r\n", #data) .. data .. "\r\n")
     end
 end
 
@@ -128,16 +135,58 @@ local function pass_rest(router, client, host, port, path)
     return is_whole
 end
 
-local function pass_carried_stream(router, client, named)
-    local first_bytes, host, port, path = named[REST]:match("^(%d+) (%S+) (%d+) (%S+)$")
-    if not pass_chunks(router, client, tonumber(first_bytes)) then
+local function end_broken_stream(client, named)
+    send_chunk(client, (named[IF_BROKEN]:gsub("\\n", "\n")))
+    client:send(LAST_CHUNK)
+end
+
+local function pass_carried_stream(router, client, named, directions, passed_bytes)
+    local first_bytes, host, port, path = directions:match("^(%d+) (%S+) (%d+) (%S+)$")
+    if not pass_chunks(router, client, tonumber(first_bytes) - passed_bytes) then
         return
     end
-    if not pass_rest(router, client, host, port, path) then
-        local event = named[IF_BROKEN]:gsub("\\n", "\n")
-        client:send(string.format("%x\r\n%s\r\n", #event, event))
+    if pass_rest(router, client, host, port, path) then
+        client:send(LAST_CHUNK)
+    else
+        end_broken_stream(client, named)
     end
-    client:send(LAST_CHUNK)
+end
+
+-- Returns the first other event, and what has been read after it. Or nothing, if the body ends first. HAProxy joins and
+-- splits chunks as it likes.
+local function pass_keep_alives(router, client)
+    local unsent = ""
+    while true do
+        local event, after = unsent:match("^(.-\n\n)(.*)$")
+        if event == KEEP_ALIVE then
+            send_chunk(client, event)
+            unsent = after
+        elseif event then
+            return event, after
+        else
+            local length, chunk = read_chunk(router)
+            if not length or length == 0 then
+                return nil
+            end
+            unsent = unsent .. chunk:sub(-length - 2, -3)
+        end
+    end
+end
+
+local function pass_waiting_stream(router, client, named)
+    local event, after = pass_keep_alives(router, client)
+    if not event then
+        return end_broken_stream(client, named)
+    end
+    local directions = event:match("^: x%-warmpod%-rest (.*)\n\n$")
+    if directions then
+        send_chunk(client, after)
+        return pass_carried_stream(router, client, named, directions, #after)
+    end
+    send_chunk(client, event .. after)
+    if pass_chunks(router, client, math.huge) then
+        client:send(LAST_CHUNK)
+    end
 end
 
 -- Where an answer breaks off, this just ends. HAProxy then cuts the client's connection, or answers with an error.
@@ -146,8 +195,10 @@ local function pass_answer(router, client, first, headers, named)
         return
     end
     client:send(first .. "\r\n" .. headers .. "\r\n")
-    if named[REST] then
-        pass_carried_stream(router, client, named)
+    if named[REST] == "later" then
+        pass_waiting_stream(router, client, named)
+    elseif named[REST] then
+        pass_carried_stream(router, client, named, named[REST], 0)
     elseif named["content-length"] then
         pass_bytes(router, client, tonumber(named["content-length"]))
     elseif pass_chunks(router, client, math.huge) then

@@ -11,6 +11,7 @@ from cluster.protocol.stream_handoff import (
     PROXY_HEADER,
     PROXY_VERSION,
     REST_HEADER,
+    REST_LATER,
     REST_PATH,
 )
 from cluster.router.streams.resume import Resumer, can_resume
@@ -36,16 +37,24 @@ class StreamPaths:
         """A stream that can be resumed stays with the relay, since its resumer must see each token."""
         if not (request.body and request.body.get("stream")):
             return False
-        proxy_can_collect = self._behind_our_proxy and Headers(scope=scope).get(PROXY_HEADER) == PROXY_VERSION
-        self.in_use = "haproxy" if proxy_can_collect and resumer is None else "relay"
+        self.in_use = "haproxy" if self.proxy_can_collect(scope) and resumer is None else "relay"
         return self.in_use == "haproxy"
 
+    def proxy_can_collect(self, scope: Scope) -> bool:
+        return self._behind_our_proxy and Headers(scope=scope).get(PROXY_HEADER) == PROXY_VERSION
 
-def directions_to_rest(reply: aiohttp.ClientResponse, event_if_broken: bytes) -> list[tuple[bytes, bytes]]:
+
+def directions_to_rest(reply: aiohttp.ClientResponse, event_if_broken: bytes) -> dict[str, str]:
     """The headers that tell the proxy where the pod holds the rest of this stream."""
     first_bytes, ticket = reply.headers[HELD_HEADER].split()
     rest = f"{first_bytes} {reply.url.host} {reply.url.port} {REST_PATH}{ticket}"
-    return [
-        (REST_HEADER.encode(), rest.encode()),
-        (IF_BROKEN_HEADER.encode(), event_if_broken.replace(b"\n", rb"\n")),
-    ]
+    return _for_proxy(rest, event_if_broken)
+
+
+def directions_later(event_if_broken: bytes) -> dict[str, str]:
+    """The headers that tell the proxy to look for the directions in the stream itself."""
+    return _for_proxy(REST_LATER, event_if_broken)
+
+
+def _for_proxy(rest: str, event_if_broken: bytes) -> dict[str, str]:
+    return {REST_HEADER: rest, IF_BROKEN_HEADER: event_if_broken.decode().replace("\n", r"\n")}

@@ -6,6 +6,7 @@ Behind our proxy, only a stream's first events come this way (handoff.py).
 from collections.abc import Callable
 
 import aiohttp
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
@@ -15,12 +16,25 @@ from cluster.protocol.summary import SUMMARY_HEADER, SUMMARY_START, Summary, fro
 from cluster.router.refusal import Refusal
 from cluster.router.streams.handoff import directions_to_rest
 from cluster.router.streams.resume import Resumer
-from cluster.routing.plan import Plan
 from cluster.routing.request import RoutedRequest
 
 HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
 NOT_FOR_CLIENTS = {name.encode() for name in HOP_BY_HOP | {"date", "server", SUMMARY_HEADER, HELD_HEADER}}
 BROKEN = "The pod failed in the middle of this answer."
+
+
+def pod_headers(request: RoutedRequest) -> dict[str, str]:
+    """Where the request was last sent to be answered, and why."""
+    if not (attempt := request.attempt):
+        return {}
+    headers = {
+        "x-warmpod-pod": attempt.pod.id,
+        "x-warmpod-predicted-tokens": str(attempt.hints.predicted_tokens),
+        "x-warmpod-reason": attempt.hints.reason,
+    }
+    if attempt.hints.prefilled and request.prefilled:
+        headers["x-warmpod-prefill-pod"] = request.prefilled.pod.id
+    return headers
 
 
 class PrefillReceipt:
@@ -34,7 +48,7 @@ class PrefillReceipt:
         self.succeeded = False  # the pod has saved the prompt
         self.summary: Summary | None = None
 
-    async def pass_on(self, reply: aiohttp.ClientResponse, plan: Plan) -> None:
+    async def pass_on(self, reply: aiohttp.ClientResponse) -> None:
         self.succeeded = PREFILLED_HEADER in reply.headers
         if self.succeeded:
             self.summary = from_header(reply.headers[PREFILLED_HEADER])
@@ -77,10 +91,10 @@ class Relay:
         assert self.resumer
         await self.end(self.resumer.ending())
 
-    async def pass_on(self, reply: aiohttp.ClientResponse, plan: Plan) -> None:
+    async def pass_on(self, reply: aiohttp.ClientResponse) -> None:
         if reply.content_length is not None:
             body = await reply.read()
-            await self._start(reply, plan)
+            await self._start(reply)
             return await self.end(body)
         has_events = reply.content_type == "text/event-stream"
         unfinished = b""
@@ -101,10 +115,10 @@ class Relay:
                 if not chunk:
                     continue
             if not self.started:
-                await self._start(reply, plan)
+                await self._start(reply)
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
         if not self.started:
-            await self._start(reply, plan)
+            await self._start(reply)
         await self.end(unfinished)
 
     async def end(self, body: bytes) -> None:
@@ -119,20 +133,15 @@ class Relay:
         if self._request.attempt:
             self._request.attempt.summary = summary
 
-    async def _start(self, reply: aiohttp.ClientResponse, plan: Plan) -> None:
+    async def _start(self, reply: aiohttp.ClientResponse) -> None:
         if SUMMARY_HEADER in reply.headers:
             self._note(from_header(reply.headers[SUMMARY_HEADER]))
         headers = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in NOT_FOR_CLIENTS]
-        headers += [
-            (b"x-warmpod-pod", plan.pod.id.encode()),
-            (b"x-warmpod-predicted-tokens", b"%d" % plan.hints.predicted_tokens),
-            (b"x-warmpod-reason", plan.hints.reason.encode()),
-        ]
-        if plan.hints.prefilled and self._request.prefilled:
-            headers.append((b"x-warmpod-prefill-pod", self._request.prefilled.pod.id.encode()))
+        ours = pod_headers(self._request)
         if HELD_HEADER in reply.headers:
-            headers += directions_to_rest(reply, Refusal(502, BROKEN).event(self._request.path))
+            ours |= directions_to_rest(reply, Refusal(502, BROKEN).event(self._request.path))
             self._request.carried = True
+        headers += Headers(ours).raw
         self.started = True
         self.succeeded = reply.ok
         self._has_events = reply.content_type == "text/event-stream"
