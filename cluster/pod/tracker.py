@@ -42,6 +42,7 @@ class TrackedRequest:
     sequences: dict[str, Any] = field(default_factory=dict)  # vLLM's states of them, by the engine's id
     adapter: str | None = None
     took_ids: bool = False
+    restore_failed: bool = False
     closed: bool = False
     unclaimed: bool = False  # its summary is for any router
     on_progress: Callable[[LegProgress], None] | None = None  # set if its prompt is computed for a decode pod
@@ -115,6 +116,9 @@ class RequestTracker:
         if self._contents:
             for event in report.events:
                 self._contents.apply(event)
+        for request_id in self._prefilling.keys() & report.failed_restores:
+            tracked, _ = self._prefilling[request_id]
+            tracked.restore_failed = True
         for prefill in report.prefills:
             if prefill.request_id in self._prefilling:
                 self.count(prefill)
@@ -159,16 +163,16 @@ class RequestTracker:
         # If the restore fell short of the prefill pod's hit, that hit was of no use.
         tracked.is_counted_by_prefill_pod = hints.prefilled and hit_tokens == hit_before_split
         if not tracked.is_counted_by_prefill_pod:
-            tracked.counted += self._prompt_counters(own, hints, reads_cache)
+            tracked.counted += self._prompt_counters(own, tracked, reads_cache)
         tracked.waiting.remove(prefill.request_id)
         if not tracked.waiting:
             self._score(tracked)
 
-    def _prompt_counters(self, prefill: EndedPrefill, hints: Hints, reads_cache: bool) -> Counters:
+    def _prompt_counters(self, prefill: EndedPrefill, tracked: TrackedRequest, reads_cache: bool) -> Counters:
         info = self.publisher.info
         hit_tokens = prefill.local_tokens + prefill.external_tokens
-        bounds = _take_bounds(hints.miss_bounds, prefill.prompt_tokens)
-        computed = split_computed(bounds, info.layout, hit_tokens, reads_cache)
+        bounds = _take_bounds(tracked.hints.miss_bounds, prefill.prompt_tokens)
+        computed = split_computed(bounds, info.layout, hit_tokens, reads_cache, tracked.restore_failed)
         counted = Counters(computed=computed, saved_s=self._saved_s(hit_tokens))
         if bounds.habit:
             counted.habits = {bounds.habit: habit_tokens(bounds, computed)}

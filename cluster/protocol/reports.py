@@ -91,3 +91,4 @@ class Report(Struct, tag=True):
     problems: list[str] = field(default_factory=list)  # that may have come after the hello; each report has them all
     legs: list[LegProgress] = field(default_factory=list)
     pins: dict[str, PinState] | None = None  # all of them, if any has changed
+    failed_restores: list[str] = field(default_factory=list)  # the ids of their requests

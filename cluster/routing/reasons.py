@@ -23,7 +23,9 @@ LABELS = {
 CHANGING_SYSTEM, MERGED_REMINDERS = HABITS = "changing_system_prompt", "merged_reminders"
 
 
-def split_computed(bounds: MissBounds, layout: Layout | None, hit_tokens: int, reads_cache: bool) -> Counter[str]:
+def split_computed(
+    bounds: MissBounds, layout: Layout | None, hit_tokens: int, reads_cache: bool, restore_failed: bool = False
+) -> Counter[str]:
     """The counts add up to the prompt's tokens less `hit_tokens`."""
     last = bounds.prompt_tokens - 1  # never part of a hit
     if not reads_cache:
@@ -32,7 +34,7 @@ def split_computed(bounds: MissBounds, layout: Layout | None, hit_tokens: int, r
     seen = min(bounds.seen, last)
     reaches = [
         ("evicted", bounds.local),  # between the prediction and the request's turn
-        ("failed_restore", bounds.restored),
+        ("failed_restore" if restore_failed else "evicted", bounds.restored),
         ("routed_by_load", bounds.elsewhere),
         ("evicted", bounds.once),
         ("no_checkpoint", bounds.attention),

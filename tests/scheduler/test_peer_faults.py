@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 from cluster.pool import peer_reader
 from cluster.pool.transport import link, rdma
 from cluster.pool.transport.server import SlabServer
@@ -73,3 +75,17 @@ def test_a_pod_whose_rdma_cannot_be_set_up_says_so_and_stays_a_peer(pod, monkeyp
     a.run(PROMPT)
     assert a.hello.pool.peer_space == b.hello.pool.peer_space
     assert b.run(PROMPT, scheduler_hints=from_pods(a)) == 256
+
+
+@pytest.mark.parametrize(("is_reachable", "faults"), [(False, {"peer_errors": 1, "failed_restores": 1}), (True, {})])
+def test_a_look_up_that_finds_less_than_expected_is_a_failed_restore_only_after_a_fault(pod, is_reachable, faults):
+    empty, reader = pod([FULL]), pod([FULL])
+    scheduler_hints = from_pods(empty)
+    scheduler_hints.hit_tokens = 256
+    if not is_reachable:
+        scheduler_hints.sources = ["127.0.0.1:none"]
+    request = reader.add(PROMPT, scheduler_hints=scheduler_hints)
+    reader.finish()
+    assert (reader.hits[request], reader.faults) == (0, faults)
+    reported = [name for message in reader.messages for name in getattr(message, "failed_restores", ())]
+    assert reported == ([] if is_reachable else [request])

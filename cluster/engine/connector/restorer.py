@@ -32,6 +32,7 @@ class Restorer:
         self._thread = ThreadPoolExecutor(1, "warmpod-lookup")
         self._plans: dict[str, Future[RestorePlan]] = {}
         self._failed: set[str] = set()
+        self.newly_failed: list[str] = []  # since the last report
         self._wait_left_s = WAIT_PER_STEP_S
 
     def match(self, request: Any, local_tokens: int) -> int | None:
@@ -49,6 +50,9 @@ class Restorer:
         if not future.done():
             return None
         plan = future.result()
+        is_short = max(plan.hit_tokens, local_tokens) < request.warmpod_scheduler_hints.hit_tokens
+        if is_short and any(plan.faults.values()):
+            self._count_failure(request.request_id)
         self._counts.update(plan.faults)
         plan.faults.clear()
         if plan.attention_tokens > max(plan.hit_tokens, request.shared_prefix_boundary or 0):
@@ -106,8 +110,12 @@ class Restorer:
 
     def fail(self, request_id: str) -> None:
         """vLLM now looks the request up again, and this time it is computed."""
-        self._counts["failed_restores"] += 1
+        self._count_failure(request_id)
         self._failed.add(request_id)
+
+    def _count_failure(self, request_id: str) -> None:
+        self._counts["failed_restores"] += 1
+        self.newly_failed.append(request_id)
 
     def forget(self, request_id: str) -> None:
         self._failed.discard(request_id)

@@ -248,6 +248,8 @@ class Tiers:
         self._news = StoreNews()
         self.saver.superseded = []
         report.legs = self._take_legs()
+        report.failed_restores = self.restorer.newly_failed
+        self.restorer.newly_failed = []
         load = report.load
         load.storing = self.busy
         load.host_bytes = self._host.used_slots * self._slot_bytes

@@ -53,7 +53,7 @@ async def test_a_pod_is_told_to_read_the_host_memory_of_its_own_peers_alone(flee
     hints = await hints_at(http, reader)
     assert (hints.predicted_tokens, hints.restore, hints.scheduler_hints.sources) == (32, True, ["second:1", "first:1"])
     assert split_computed(hints.miss_bounds[0], LAYOUT, 32, True) == {"routed_by_load": 8, "never_seen": 2}
-    assert split_computed(hints.miss_bounds[0], LAYOUT, 0, True)["failed_restore"] == 32
+    assert split_computed(hints.miss_bounds[0], LAYOUT, 0, True, restore_failed=True)["failed_restore"] == 32
     hints = await hints_at(http, old)
     assert (hints.predicted_tokens, hints.scheduler_hints.sources, hints.scheduler_hints.holders) == (36, [], [])
 

@@ -27,7 +27,7 @@ def test_the_reasons_add_up_to_the_computed_tokens(prompt_tokens, positions, sha
         ({"attention": 512, "seen": 560}, 0, {"no_checkpoint": 560, "never_seen": 440}),
         ({"once": 256, "attention": 512}, 0, {"evicted": 256, "no_checkpoint": 256, "never_seen": 488}),
         ({"local": 128, "restored": 128, "elsewhere": 640}, 128, {"routed_by_load": 512, "never_seen": 360}),
-        ({"local": 128, "restored": 640, "elsewhere": 640}, 128, {"failed_restore": 512, "never_seen": 360}),
+        ({"local": 128, "restored": 640, "elsewhere": 640}, 128, {"evicted": 512, "never_seen": 360}),
     ],
 )
 def test_each_stretch_gets_the_nearest_reason(known, hit_tokens, reasons):
