@@ -100,6 +100,7 @@ class Planner:
         failed: Collection[str] = (),
     ) -> Plan:
         """Chooses one of the `eligible` pods. A longer hit on one of the `compared` explains a miss."""
+        compared = list({info.id: info for info in (*compared, *eligible)}.values())  # a named pod may be cordoned
         hits = RequestHits(request, compared, self._fleet, {*failed, *self._fleet.avoided}, self._placing)
         matches = {info.id: hits.of(info.id).better(ready.speeds[info.id]) for info in eligible}
 
@@ -132,7 +133,7 @@ class Planner:
             ticket="",
             skip_reading=request.skip_reading,
             predicted_tokens=hit_tokens,
-            exact=rendering.is_exact and self._fleet.predicts(pod),
+            exact=rendering.is_exact and rendering.has_keys_for(pod) and self._fleet.predicts(pod),
             compute_tokens=request.prompt_tokens - hit_tokens,
             context_tokens=request.prompt_tokens,
             answer_tokens=min(request.answer_limit or USUAL_ANSWER_TOKENS, USUAL_ANSWER_TOKENS),

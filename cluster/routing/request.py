@@ -50,6 +50,10 @@ class Rendering:
     def is_exact(self) -> bool:
         return bool(self.prompts) and self.whole
 
+    def has_keys_for(self, pod: PodInfo) -> bool:
+        """Prompts are hashed only in the schemes of the pods that were taking requests at the time."""
+        return pod.layout is None or all(pod.layout.scheme in prompt.keys for prompt in self.prompts)
+
 
 @dataclass
 class Prefilled:
