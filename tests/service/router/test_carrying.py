@@ -75,7 +75,7 @@ async def test_each_event_arrives_as_it_comes_with_the_routers_headers_and_none_
         assert await anext(stream.chunks) == SECOND
         assert await stream.rest(SUMMARY + DONE, None) == DONE
     ours = {name: value for name, value in stream.reply.headers.items() if name.startswith("x-warmpod-")}
-    assert ours.keys() == {"x-warmpod-pod", "x-warmpod-predicted-tokens", "x-warmpod-reason"}
+    assert ours.keys() == {"x-warmpod-pod", "x-warmpod-predicted-tokens", "x-warmpod-reason", "x-warmpod-class"}
     assert stream.reply.headers["content-type"].startswith("text/event-stream")
     assert [router["carried_streams"] for router in (await settled(proxy))["routers"]] == [1]
 
