@@ -50,6 +50,10 @@ class Rendering:
     def is_exact(self) -> bool:
         return bool(self.prompts) and self.whole
 
+    def has_keys_for(self, pod: PodInfo) -> bool:
+        """Prompts are hashed only in the schemes of the pods that were taking requests at the time."""
+        return pod.layout is None or all(pod.layout.scheme in prompt.keys for prompt in self.prompts)
+
 
 @dataclass
 class Prefilled:
@@ -94,6 +98,7 @@ class RoutedRequest:
     pin: PinHint | None = None
     attempt: Attempt | None = None
     carried: bool = False  # the proxy has been told to collect the rest of its stream from the pod
+    keep_alive_s: float = 0  # the longest that its stream may be silent, if the pods set a limit
     broken_by: str | None = None  # why its answer ended in the middle
     body_bytes: int = 0  # also after `drop_body`
     request_class: RequestClass = "standard"
