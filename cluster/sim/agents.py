@@ -10,9 +10,9 @@ from random import Random
 
 from cluster.sim.model.device_cache import Run
 from cluster.sim.policies import RoutingPolicy, SimulatedRouter
+from cluster.sim.request import Request, Trace
 from cluster.sim.results import Goals, Overloaded, Result, Turn, summarize
 from cluster.sim.setup import Setup
-from cluster.sim.traces import Request, Trace
 
 JOINING_S = 1200  # the agents join one by one for this long
 MEASURED_S = 2400  # after that

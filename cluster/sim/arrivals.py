@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 from itertools import cycle, islice
 
-from cluster.sim.traces import Request, Trace
+from cluster.sim.request import Request, Trace
 
 MAX_PAUSE_S = 300  # in a conversation; a longer one would only stretch the replay
 ARRIVING_S = 600  # conversations start for this long

@@ -7,6 +7,7 @@ from itertools import count
 from random import Random
 from typing import Literal
 
+from cluster.config.settings import SPLIT_TOKENS
 from cluster.prefix.hit import longest_hits
 from cluster.prefix.holdings import DEVICE, HOST
 from cluster.prefix.layout import Layout, floor_to
@@ -21,10 +22,10 @@ from cluster.routing.sources import Copies
 from cluster.routing.split import tell_decode_pod
 from cluster.sim.model.device_cache import Run
 from cluster.sim.model.pods import Memory, SimulatedFleet
+from cluster.sim.request import Request
 from cluster.sim.results import Turn
 from cluster.sim.setup import ATTENTION, Setup
 from cluster.sim.split_requests import SplitRequest, SplitRequests
-from cluster.sim.traces import Request
 from cluster.sim.view import SimulatedView
 
 Rule = Literal["round-robin", "least-loaded", "session", "text-tree", "attention-index", "hybrid-index", "ceiling"]
@@ -80,7 +81,7 @@ class SimulatedRouter:
             True,
             rng,
             mark_tokens=self._layout.match_tokens,
-            split_tokens=fleet.setup.split_tokens,
+            split_tokens=fleet.setup.split_tokens or SPLIT_TOKENS,
             warm_first=policy.warm_first,
         )
         self._splits = SplitRequests(fleet, self._view)
@@ -107,9 +108,8 @@ class SimulatedRouter:
         return Turn(request.at_s, run)
 
     def _in_engine_units(self, request: Request) -> Request:
+        """A trace keeps its keys packed, and a list is faster to read."""
         step = self._units_a_key
-        if step == 1:
-            return request
         keys = [*request.keys, *request.answer_keys][step - 1 :: step]
         prompt_keys = len(request.keys) // step
         return replace(request, keys=keys[:prompt_keys], answer_keys=keys[prompt_keys:])
@@ -119,7 +119,8 @@ class SimulatedRouter:
         for pod, engine in self.fleet.engines.items():
             while engine.announced:
                 self._view.unannounced.remove(pod, engine.announced.pop())
-        prompt = HashedPrompt(request.tokens, {self._layout.scheme: request.keys}, True, marks=request.keys)
+        keys = list(request.keys)
+        prompt = HashedPrompt(request.tokens, {self._layout.scheme: keys}, True, marks=keys)
         if self._policy.rule == "ceiling":
             pod, run = self._route_at_ceiling(request)
         else:

@@ -7,9 +7,9 @@ from math import ceil, inf, isfinite
 from cluster.errors import WarmpodError
 from cluster.sim.model.token_gaps import TokenGaps
 from cluster.sim.policies import RoutingPolicy, SimulatedRouter
+from cluster.sim.request import Request
 from cluster.sim.results import Goals, Overloaded, Result, Turn, summarize
 from cluster.sim.setup import Setup
-from cluster.sim.traces import Request
 
 CHECK_EVERY = 200
 
@@ -26,9 +26,17 @@ def check_fit(requests: Sequence[Request], setup: Setup, unit_tokens: int) -> No
         raise WarmpodError("--prefill-step-tokens must hold a page")
     if setup.prefill_pods >= setup.pods:
         raise WarmpodError(f"--prefill-pods must leave a decode pod among the {setup.pods} of --pods")
-    longest = max(request.tokens + request.answer_tokens for request in requests)
-    if (needed := ceil(longest / setup.page_tokens) + 3 * setup.mamba_groups + 2) > setup.pages:
+    longest = longest_tokens(requests)
+    if (needed := pages_needed(longest, setup)) > setup.pages:
         raise WarmpodError(f"A request of {longest} tokens needs --pages {needed} or more")
+
+
+def longest_tokens(requests: Sequence[Request]) -> int:
+    return max(request.tokens + request.answer_tokens for request in requests)
+
+
+def pages_needed(tokens: int, setup: Setup) -> int:
+    return ceil(tokens / setup.page_tokens) + 3 * setup.mamba_groups + 2
 
 
 def check_roles_can_restore(setup: Setup) -> None:

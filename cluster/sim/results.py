@@ -9,13 +9,14 @@ from typing import Literal
 from cluster.errors import WarmpodError
 from cluster.sim.model.device_cache import Run
 from cluster.sim.model.token_gaps import TokenGaps
+from cluster.sim.setup import TTFT_GOAL_S
 
 Goal = Literal["ttft", "tbt"]
 
 
 @dataclass(frozen=True)
 class Goals:
-    ttft_s: float = 5.0  # for the P90 time to the first token
+    ttft_s: float = TTFT_GOAL_S  # for the P90 time to the first token
     tbt_s: float = inf  # for the P99 time between tokens
 
 

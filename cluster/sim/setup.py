@@ -1,12 +1,15 @@
-"""What a replay assumes of the fleet."""
+"""What a replay assumes of the fleet. The command's help reads these defaults, so this imports no library."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from cluster.config.settings import SPLIT_TOKENS
-from cluster.prefix.layout import CacheGroup, Layout, Scheme
 from cluster.routing.cost import DOUBLING_TOKENS
 
+if TYPE_CHECKING:
+    from cluster.prefix.layout import Layout
+
 ATTENTION, MAMBA = range(2)  # the layout's groups
+TTFT_GOAL_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Setup:
     seed: int = 0
     prefill_pods: int = 0  # of the pods; if there are any, the others are decode pods
     prefill_step_tokens: int | None = None  # of prefill pods; by default, the others'
-    split_tokens: int = SPLIT_TOKENS
+    split_tokens: int | None = None  # by default, a fleet's
 
     @property
     def prefill_pods_step_tokens(self) -> int:
@@ -74,8 +77,10 @@ class Setup:
     def _pages_per_s(self, gbit_per_s: float) -> float:
         return gbit_per_s * 1e9 / 8 / (self.page_mib * 2**20)
 
-    def layout(self, unit_tokens: int) -> Layout:
+    def layout(self, unit_tokens: int) -> "Layout":
         """As in Qwen3.5, the Mamba groups come first in the engine."""
+        from cluster.prefix.layout import CacheGroup, Layout, Scheme
+
         groups = [CacheGroup("full", self.page_tokens, (self.mamba_groups,))]
         if self.mamba_groups:
             groups.append(CacheGroup("mamba", self.page_tokens, tuple(range(self.mamba_groups))))

@@ -10,9 +10,9 @@ from cluster.sim.agents import replay_agents
 from cluster.sim.arrivals import arrivals, own_rate
 from cluster.sim.policies import NAMED, STORE_SHARES, TREE_SETTINGS, RoutingPolicy
 from cluster.sim.replay import replay
+from cluster.sim.request import Trace
 from cluster.sim.results import Goal, Goals, Overloaded, Result
 from cluster.sim.setup import Setup
-from cluster.sim.traces import Trace
 
 CONVERSATION_RATE = 0.5  # requests a second for each pod, for a trace with no clock
 PRECISION = 1.05

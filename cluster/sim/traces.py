@@ -1,71 +1,21 @@
-"""Reads traces: Mooncake's lines, which a router's own recording extends, and coding agents' conversations."""
+"""Reads a trace: a request on each line, or coding agents' conversations."""
 
-import bz2
-import gzip
-import json
-import lzma
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import count, pairwise
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
-from msgspec import Meta, Struct, ValidationError, convert, field
+from msgspec import Struct, field
 
 from cluster.errors import WarmpodError
 from cluster.routing.expect import shared_units
 from cluster.routing.placement import SYSTEM_END, Anchor
-
-UNPACKERS: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": gzip.decompress,
-    ".bz2": bz2.decompress,
-    ".xz": lzma.decompress,
-}
-T = TypeVar("T")
-MOONCAKE_BLOCK_TOKENS = 512
-MAX_BRANCHES = 2  # a prompt's end from which more prompts go their own ways is a prefix that sessions share
-Count = Annotated[int, Meta(ge=0, le=1 << 24)]
-Size = Annotated[int, Meta(ge=1, le=1 << 24)]
-Time = Annotated[float, Meta(ge=0, le=1e15)]
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    at_s: float
-    tokens: int
-    answer_tokens: int
-    keys: list[int]  # one for each whole unit
-    anchors: tuple[Anchor, ...] = ()
-    session: int = 0  # a subagent has its own
-    took_s: float = 0  # as it was recorded
-    answer_keys: Sequence[int] = ()  # they follow `keys`, if the session's next prompt holds the answer
-
-    def copy_for(self, owner: int, at_s: float) -> "Request":
-        """Two owners' copies share no key and no session."""
-        return replace(
-            self,
-            at_s=at_s,
-            keys=[key ^ owner for key in self.keys],
-            session=self.session ^ owner,
-            answer_keys=[key ^ owner for key in self.answer_keys],
-        )
-
-
-@dataclass
-class Trace:
-    unit_tokens: int
-    sessions: list[list[Request]]
-    timed: bool  # one session, with its own clock; or else conversations whose starts were not recorded
-
-
-class _Line(Struct):
-    timestamp: Time
-    input_length: Size
-    output_length: Count
-    hash_ids: list[int]
-    block_size: Size = MOONCAKE_BLOCK_TOKENS
-    anchors: list[tuple[Count, Annotated[float, Meta(ge=0, le=1)]]] = field(default_factory=list)
+from cluster.sim.files import json_files, json_records
+from cluster.sim.request import Count, Request, Size, Time, Trace, chained, checked
+from cluster.sim.trace_lines import read_lines
 
 
 class _Turn(Struct):
@@ -86,76 +36,34 @@ class _Conversation(Struct):
     system_tokens: Count = 0
 
 
-def read_trace(path: Path) -> Trace:
-    """A file, or a folder of them. Each conversation has ids of its own; lines share theirs."""
-    files = sorted(each for each in path.glob("[!.]*") if _is_trace(each))
-    records = [record for file in (files if path.is_dir() else [path]) for record in _records(file)]
-    if not records:
+def read_trace(path: Path, block_tokens: int | None = None, time_unit_s: float | None = None) -> Trace:
+    """A file, or a folder of them. The units are for lines that do not give their own."""
+    records = chain.from_iterable(map(json_records, json_files(path)))
+    first = next(records, None)
+    if first is None:
         raise WarmpodError(f"{path} holds no requests")
-    timed = not (isinstance(records[0][1], dict) and "requests" in records[0][1])
-    units: dict[int, str] = {}
-    sessions: list[list[Request]] = [[]] if timed else []
+    records = chain([first], records)
+    if isinstance(first[1], dict) and "requests" in first[1]:
+        trace = _read_conversations(records)
+    else:
+        trace = read_lines(records, block_tokens, time_unit_s)
+    trace.sessions = [_with_answers(session, trace.unit_tokens) for session in trace.sessions if session]
+    if not trace.sessions:
+        raise WarmpodError(f"{path} holds no requests")
+    return trace
+
+
+def _read_conversations(records: Iterable[tuple[str, Any]]) -> Trace:
+    """Each has ids of its own."""
+    trace = Trace(0, [], timed=False)
     for where, record in records:
-        if timed:
-            line = _check(where, record, _Line)
-            units.setdefault(line.block_size, where)
-            anchors = tuple(Anchor(*each) for each in line.anchors)
-            keys = _keys(where, line.input_length, line.block_size, line.hash_ids)
-            request = Request(line.timestamp / 1000, line.input_length, max(line.output_length, 1), keys, anchors)
-            sessions[0].append(request)
-        else:
-            conversation = _check(where, record, _Conversation)
-            units.setdefault(conversation.block_size, where)
-            sessions.append(list(_turns(where, conversation, conversation.block_size, 0, count())))
-    if len(units) > 1:
-        raise WarmpodError(f"{list(units.values())[1]}: block_size differs from that of {records[0][0]}")
-    sessions = [sorted(session, key=lambda request: request.at_s) for session in sessions if session]
-    if not sessions:
-        raise WarmpodError(f"{path} holds no requests")
-    unit_tokens = next(iter(units))
-    if timed:
-        sessions = [_with_sessions(sessions[0])]
-    return Trace(unit_tokens, [_with_answers(session, unit_tokens) for session in sessions], timed)
-
-
-def _is_trace(file: Path) -> bool:
-    unpacked = file.with_suffix("") if file.suffix.lower() in UNPACKERS else file
-    return unpacked.suffix.lower() in (".json", ".jsonl")
-
-
-def _records(file: Path) -> Iterator[tuple[str, Any]]:
-    """JSON values one after another, on a line each or not, or one list of them."""
-    try:
-        data = UNPACKERS.get(file.suffix.lower(), bytes)(file.read_bytes())
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise WarmpodError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    decoder = json.JSONDecoder()
-    at = 0
-    line = 1
-    while at < len(text):
-        if text[at].isspace() or text[at] == "\ufeff":  # files that were joined have a mark each
-            line += text.count("\n", at, at + 1)
-            at += 1
-            continue
-        try:
-            value, end = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            raise WarmpodError(f"{file}, line {line}: not JSON: {error}") from error
-        if isinstance(value, list):
-            yield from ((f"{file}, item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"{file}, line {line}", value
-        line += text.count("\n", at, end)
-        at = end
-
-
-def _check(where: str, record: Any, kind: type[T]) -> T:
-    try:
-        return convert(record, kind, strict=False)
-    except (ValidationError, RecursionError) as error:
-        raise WarmpodError(f"{where}: {error}") from error
+        conversation = checked(where, record, _Conversation)
+        if trace.sessions and conversation.block_size != trace.unit_tokens:
+            raise WarmpodError(f"{where}: block_size differs from the {trace.unit_tokens} before it")
+        trace.unit_tokens = conversation.block_size
+        turns = _turns(where, conversation, conversation.block_size, 0, count())
+        trace.sessions.append(sorted(turns, key=lambda request: request.at_s))
+    return trace
 
 
 def _turns(
@@ -164,50 +72,28 @@ def _turns(
     anchors = (Anchor(parent.tool_tokens + parent.system_tokens, SYSTEM_END),)
     session = next(sessions)
     ids: list[int] = []
-    keys: list[int] = []
+    keys = array("q")
     for number, turn in enumerate(parent.requests or (), 1):
         place = f"{where}, request {number}"
         if turn.requests is not None:
             yield from _turns(place, turn, unit, start_s + turn.t, sessions)
             continue
-        known = keys[: len(ids)] if turn.hash_ids[: len(ids)] == ids else []  # most turns repeat the one before
-        keys = _keys(place, turn.tokens, unit, turn.hash_ids, known)
+        repeated = len(ids) if turn.hash_ids[: len(ids)] == ids else 0  # most turns repeat the one before
+        keys = _keys(place, turn.tokens, unit, turn.hash_ids, keys[:repeated])
         ids = turn.hash_ids
         yield Request(start_s + turn.t, turn.tokens, max(turn.out, 1), keys, anchors, session, turn.api_time or 0)
 
 
-def _keys(where: str, tokens: int, unit: int, ids: list[int], known: Sequence[int] = ()) -> list[int]:
-    """They are chained here too, so that a key always names all before it. `known` are the first of them."""
+def _keys(where: str, tokens: int, unit: int, ids: list[int], known: "array[int]") -> "array[int]":
+    """`known` are the first of them."""
     if not tokens:
         raise WarmpodError(f"{where}: it has no prompt tokens (`in`)")
     units = tokens // unit
     if not units - 1 <= len(ids) <= units + 1:
         raise WarmpodError(f"{where}: {len(ids)} hash_ids do not fit {tokens} tokens in blocks of {unit}")
-    keys = list(known[:units])
-    key = keys[-1] if keys else 0
-    for each in [*ids, zlib.crc32(where.encode(errors="replace"))][len(keys) : units]:
-        key = hash((key, each)) & (1 << 62) - 1
-        keys.append(key)
-    return keys
-
-
-def _with_sessions(requests: list[Request]) -> list[Request]:
-    """A request belongs to the session of the longest earlier prompt that it goes on from."""
-    branches: dict[int, set[int]] = {key: set() for request in requests for key in request.keys[-2:]}
-    for request in requests:
-        for key, following in pairwise(request.keys):
-            if key in branches:
-                branches[key].add(following)
-    by_end: dict[int, int] = {}
-    labelled = []
-    for new_session, request in enumerate(requests):
-        session = next((by_end[key] for key in reversed(request.keys[1:]) if key in by_end), new_session)
-        for key in reversed(request.keys[-2:]):
-            if len(branches[key]) > MAX_BRANCHES:
-                break
-            by_end[key] = session
-        labelled.append(replace(request, session=session))
-    return labelled
+    known = known[:units]
+    new_ids = [*ids, zlib.crc32(where.encode(errors="replace"))][len(known) : units]
+    return known + chained(new_ids, known[-1] if known else 0)
 
 
 def _with_answers(requests: list[Request], unit: int) -> list[Request]:

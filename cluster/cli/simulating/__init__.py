@@ -1,0 +1,1 @@
+"""The work of `warmpod simulate`, which is imported only when the command runs."""

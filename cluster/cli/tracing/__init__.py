@@ -1,0 +1,1 @@
+"""Turns logs of requests into a trace, with the router's own rendering."""
