@@ -47,6 +47,7 @@ class LoggedRequest:
     at_ms: int | None
     duration_ms: int | None = None
     answer_tokens: int | None = None
+    prompt_tokens: int | None = None
 
 
 class _Usage(Struct):
@@ -78,6 +79,7 @@ class _LiteLlm(Struct):
     call_type: str = "completion"
     status: str | None = None
     cache_hit: bool | str | None = None
+    prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
     model: str | None = None
     model_group: str | None = None
@@ -207,7 +209,9 @@ def _from_litellm(logged: _LiteLlm) -> LoggedRequest:
     at_ms = _since_1970_ms(logged.start)
     duration_ms = max(_since_1970_ms(logged.end) - at_ms, 0) if logged.end else None
     model = logged.model_group or logged.model
-    return LoggedRequest(route, body, model, team or None, at_ms, duration_ms, logged.completion_tokens)
+    return LoggedRequest(
+        route, body, model, team or None, at_ms, duration_ms, logged.completion_tokens, logged.prompt_tokens
+    )
 
 
 def _litellm_body(logged: _LiteLlm, route: str) -> Body:
@@ -219,7 +223,7 @@ def _litellm_body(logged: _LiteLlm, route: str) -> Body:
     body = {name: value for name, value in (logged.model_parameters or {}).items() if value is not None}
     if isinstance(extra := body.pop("extra_body", None), dict):
         body |= extra
-    prompt = logged.messages
+    prompt = None if logged.messages == "{}" else logged.messages  # a spend log with no prompt
     first = next(iter(_objects(prompt)), {})
     if route == COMPLETIONS and first:
         prompt = [message.get("content") for message in _objects(prompt)]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 GATED_DELTA_NET = "Qwen3.5-27B"
 GATED_DELTA_NET_MOE = "Qwen3.5-35B-A3B"
-MAMBA2 = "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"
+MAMBA2 = "Nemotron-H-56B-Base-8K"
 WINDOW = "gpt-oss-20b"
 MLA = "DeepSeek-V3"
 DENSE = "Meta-Llama-3.1-8B"

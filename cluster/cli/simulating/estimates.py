@@ -71,9 +71,7 @@ class EstimatedPod:
         say(f"  Blocks: {cache.block_tokens:,} tokens, in pages of {cache.page_bytes:,} bytes{checkpoint}")
         tokens = figures.pages * cache.page_bytes / cache.token_bytes
         say(f"  Cache: {figures.pages:,} pages, or {tokens:,.0f} tokens")
-        say(
-            f"  Prefill: {speeds.prefill_tokens_per_s:,.0f} tokens/s, and half at token {speeds.doubling_tokens:,}"
-        )
+        say(f"  Prefill: {speeds.prefill_tokens_per_s:,.0f} tokens/s, and half at token {speeds.doubling_tokens:,}")
         say(f"  Steps: {speeds.step_s * 1000:.1f} ms, and {speeds.request_step_s * 1000:.2f} ms for each request")
 
 

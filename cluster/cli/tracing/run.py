@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from math import isclose
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -19,6 +20,7 @@ from cluster.sim.request_logs import BadLine, LoggedRequest, read_log
 from cluster.sim.trace_lines import SPACING_S
 
 PROGRESS_EVERY_S = 2
+LENGTH_TOLERANCE = 0.1
 
 
 def trace_logs(paths: list[Path], model: str, flags: list[str], output: Path | None) -> None:
@@ -65,6 +67,7 @@ class _Run:
         self._requests = 0
         self._prompt_tokens = 0
         self._left_out = 0
+        self._miscounted = 0  # requests whose prompt has another length in the log
         self._has_clock = False
         self._reported_at = time.monotonic()
 
@@ -91,8 +94,11 @@ class _Run:
                 continue
             answers.add(logged, len(lines))
             self._requests += 1
+            prompt_tokens = sum(line["input_length"] for line in lines)
+            self._prompt_tokens += prompt_tokens
+            if logged.prompt_tokens and not isclose(logged.prompt_tokens, prompt_tokens, rel_tol=LENGTH_TOLERANCE):
+                self._miscounted += 1
             for line in lines:
-                self._prompt_tokens += line["input_length"]
                 self._write({"timestamp": at_ms, "duration_ms": logged.duration_ms} | line)
             if time.monotonic() - self._reported_at > PROGRESS_EVERY_S:
                 self._reported_at = time.monotonic()
@@ -116,6 +122,11 @@ class _Run:
     def _say_summary(self, answers: Answers) -> None:
         traced = f"{self._requests:,} requests with {self._prompt_tokens:,} prompt tokens"
         say(f"Traced {traced}, and left out {self._left_out:,}.")
+        if self._miscounted:
+            say(
+                f"For {self._miscounted:,} requests, the log's prompt_tokens differ by over {LENGTH_TOLERANCE:.0%}. "
+                "They were served with another tokenizer or template, or the log lacks a part of them."
+            )
         if not self._has_clock:
             say(f"The log has no times, so the requests are {SPACING_S} s apart. Give `simulate` your --rate.")
         if answers.found or answers.unknown:

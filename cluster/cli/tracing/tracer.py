@@ -32,7 +32,7 @@ class Tracer:
         # Nothing keeps this root, and an id is too little of a hash to go on from. So no guess can be checked.
         self._scheme = Scheme(FINE_BLOCK_TOKENS, secrets.token_bytes(32))
         self._seen = SeenPrompts()
-        self.tenants: dict[object, str] = {}
+        self._tenants: dict[object, str] = {}
         self.models: dict[object, str] = {}
 
     @property
@@ -57,11 +57,10 @@ class Tracer:
 
     async def lines(self, logged: LoggedRequest) -> list[dict[str, Any]]:
         """One for each of its prompts, without a time or an answer."""
-        owner = {
-            "tenant": _label(self.tenants, "tenant", logged.tenant),
-            "model": _label(self.models, "model", logged.model),
-        }
-        rendering = await self._render(logged, f"{owner['tenant']} {owner['model']}")
+        tenant = _label(self._tenants, "tenant", logged.tenant)
+        model = _label(self.models, "model", logged.model)
+        rendering = await self._render(logged, f"{tenant} {model}")
+        owner = {"tenant": tenant, "model": model}
         common = owner | {"block_size": FINE_BLOCK_TOKENS, "anchors": rendering.anchors} | self._habit(rendering)
         lines = []
         for prompt in rendering.prompts:
