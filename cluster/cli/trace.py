@@ -1,5 +1,6 @@
 """`warmpod trace`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -16,4 +17,5 @@ def trace(
     """Turn a log of requests into a trace for `simulate`, with no text in it. vLLM's flags follow a --."""
     from cluster.cli.tracing.run import trace_logs
 
+    logging.disable(logging.ERROR)  # vLLM warns about engines, and logs a traceback for a bad request
     trace_logs(log, model, context.obj or [], output)

@@ -223,7 +223,7 @@ def _litellm_body(logged: _LiteLlm, route: str) -> Body:
     body = {name: value for name, value in (logged.model_parameters or {}).items() if value is not None}
     if isinstance(extra := body.pop("extra_body", None), dict):
         body |= extra
-    prompt = None if logged.messages == "{}" else logged.messages  # a spend log with no prompt
+    prompt: Any = None if logged.messages == "{}" else logged.messages  # a spend log with no prompt
     first = next(iter(_objects(prompt)), {})
     if route == COMPLETIONS and first:
         prompt = [message.get("content") for message in _objects(prompt)]

@@ -1,14 +1,19 @@
 import json
 import subprocess
+from random import Random
 from statistics import median
 
 import pytest
 
+from cluster.cli.tiny_model import write_tiny_model
+from tests.support.kube_api import upstream_files
 from tests.support.placed import message
 from tests.support.real import WARMPOD, real_cluster
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 PAGES, BLOCK_TOKENS = 60, 384
+PAGE_BYTES = 196_608  # of the tiny hybrid
+TAU_BENCH = ("https://github.com/sierra-research/tau-bench", "WARMPOD_TEST_TAU_BENCH_CLONE")
 
 
 def test_the_simulators_hits_are_within_one_percent_of_a_real_run_of_the_same_trace(tmp_path, tiny_model):
@@ -34,3 +39,63 @@ def test_the_simulators_hits_are_within_one_percent_of_a_real_run_of_the_same_tr
     print(f"{row['hit_tokens']} hit tokens simulated, {real_tokens} real, {evicted} evicted")
     assert row["prompt_tokens"] == sum(answer.body["usage"]["prompt_tokens"] for answer in answers)
     assert row["hit_tokens"] == pytest.approx(real_tokens, rel=0.01)
+
+
+def airline_chats():
+    """Sierra's record (MIT) of GPT-4o as an airline's agent, with its tool calls. A model played the customers."""
+    [text] = upstream_files(TAU_BENCH, "main", "historical_trajectories/gpt-4o-airline.json")
+    return [run["traj"] for run in json.loads(text)[:16]]
+
+
+def made_up_chats():
+    """For a machine that cannot fetch the others."""
+    roles = ["user", "assistant"] * 6
+    return [
+        [message("system", number % 3, 1000), *(message(role, f"{number} {at}", 300) for at, role in enumerate(roles))]
+        for number in range(12)
+    ]
+
+
+def interleaved_requests(chats, turns=10):
+    """The request before each of a chat's first answers. The chats take their turns in a random order."""
+    waiting = [
+        [{"messages": chat[:at], "max_tokens": 1} for at, each in enumerate(chat) if each["role"] == "assistant"][
+            :turns
+        ]
+        for chat in chats
+    ]
+    order = [number for number, requests in enumerate(waiting) for _ in requests]
+    Random(0).shuffle(order)
+    return [waiting[number].pop(0) for number in order]
+
+
+@pytest.mark.parametrize(
+    ("chats", "host_pages"),
+    [(airline_chats, 0), (airline_chats, 90), (made_up_chats, 0)],
+    ids=["airline", "airline-host", "made-up"],
+)
+def test_the_hit_rate_from_a_log_is_within_three_points_of_what_real_pods_then_get(tmp_path, chats, host_pages):
+    bodies = interleaved_requests(chats())
+    model, log, trace = tmp_path / "model", tmp_path / "log.jsonl", tmp_path / "trace.jsonl"
+    write_tiny_model("gdn", model, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    log.write_text("".join(json.dumps(body) + "\n" for body in bodies))
+    subprocess.run([WARMPOD, "trace", log, "--model", model, "--output", trace], check=True)
+
+    flags = ["--num-gpu-blocks-override", PAGES + 1, "--block-size", BLOCK_TOKENS, "--max-model-len", 16384]
+    tier = {"tier": "host", "host_memory": f"{host_pages * PAGE_BYTES}B"} if host_pages else {}
+    with real_cluster(tmp_path, str(model), flags, pods=2, **tier) as cluster:
+        answers = [cluster.post("/v1/chat/completions", **body) for body in bodies]
+    prompt_tokens = sum(answer.body["usage"]["prompt_tokens"] for answer in answers)
+    real_rate = sum(answer.cached for answer in answers) / prompt_tokens
+
+    options = ["--pods", 2, "--pages", PAGES, "--page-tokens", BLOCK_TOKENS, "--step-tokens", 2048, "--rate", 0.01]
+    options += ["--page-mib", PAGE_BYTES / 2**20, "--host-ratio", host_pages / PAGES]
+    options += ["--policy", "warmpod" if host_pages else "warmpod-device", "--policy", "ceiling"]
+    row, ceiling = json.loads(subprocess.check_output(list(map(str, [WARMPOD, "simulate", trace, "--json", *options]))))
+    rates = f"{row['hit_rate']:.1%} simulated, {real_rate:.1%} real, {ceiling['hit_rate']:.1%} at the ceiling"
+    print(f"{len(bodies)} requests with {prompt_tokens} tokens: {rates}")
+    assert row["prompt_tokens"] == prompt_tokens
+    assert row["hit_rate"] == pytest.approx(real_rate, abs=0.03)
+    assert real_rate < ceiling["hit_rate"] - 0.03, (
+        "the caches are so large that a simulator with no eviction would pass"
+    )

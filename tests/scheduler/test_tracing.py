@@ -35,9 +35,7 @@ def write(file, records):
 
 
 @pytest.fixture
-def trace(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "CRITICAL")
-
+def trace(tmp_path, tiny_model):
     def trace(records, *flags):
         output = tmp_path / "trace.jsonl.gz"
         trace_logs([write(tmp_path / "log.jsonl", records)], tiny_model("attention"), list(flags), output)

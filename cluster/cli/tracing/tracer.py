@@ -1,6 +1,5 @@
 """From a logged request to the lines of a trace."""
 
-import os
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +43,6 @@ class Tracer:
         context = flag_value(flags, "--max-model-len") or MODELS_OWN_CONTEXT
         if not (context.isdecimal() or context == MODELS_OWN_CONTEXT):
             raise WarmpodError(f"Give --max-model-len as a whole number, not {context}")
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")  # it would log a traceback for each bad line
         try:
             await self._renderer.preload()
         except ImportError as error:

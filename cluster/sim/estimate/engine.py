@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import ceil
+from typing import Any
 
 from cluster.errors import WarmpodError
 from cluster.sim.estimate.architecture import Architecture
@@ -50,7 +51,7 @@ class Estimate:
             page_tokens = max(page_tokens, min(mean_prompt_tokens / PAGES_IN_A_PROMPT, MAX_REPLAY_PAGE_TOKENS))
         return max(round(page_tokens / unit_tokens), 1) * unit_tokens
 
-    def in_pages_of(self, page_tokens: int) -> dict[str, float]:
+    def in_pages_of(self, page_tokens: int) -> dict[str, Any]:
         """The fields of `Setup` for the same bytes in such pages. A window's blocks count as a checkpoint."""
         cache = self.cache
         page_bytes = page_tokens * cache.token_bytes
