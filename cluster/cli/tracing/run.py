@@ -69,10 +69,11 @@ class _Run:
         self._left_out = 0
         self._miscounted = 0  # requests whose prompt has another length in the log
         self._has_clock = False
-        self._reported_at = time.monotonic()
+        self._reported_at = 0.0
 
     async def trace(self, logs: list[Path]) -> Answers:
         await self._tracer.load()
+        self._reported_at = time.monotonic()
         answers = Answers(self._tracer.count_tokens)
         for log in logs:
             try:
