@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -105,3 +106,10 @@ def test_blocks_and_pages_equal_those_of_vllms_own_cache_spec(vllms_own, tmp_pat
 @pytest.mark.parametrize("kind", ["mamba2", "window"])
 def test_granites_and_gemmas_configs_are_read_as_vllm_reads_them(vllms_own, tiny_model, kind):
     assert_alike(vllms_own, tiny_model(kind), [])
+
+
+@pytest.mark.parametrize("family", ["Qwen3Next", "Qwen3", "Qwen2", "Mixtral", "Phi3", "Granite", "Gemma2"])
+def test_other_families_usual_configs_are_read_as_vllm_reads_them(vllms_own, tmp_path, family):
+    config = getattr(transformers, f"{family}Config")(architectures=[f"{family}ForCausalLM"], dtype="bfloat16")
+    config.save_pretrained(tmp_path)
+    assert_alike(vllms_own, str(tmp_path), [])
