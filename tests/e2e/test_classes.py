@@ -15,7 +15,6 @@ from tests.support.real import real_cluster
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 SLOTS = 2
-ANSWER_TOKENS = 1200
 TENANTS = {
     "chat": {"keys": "chat", "class": "interactive"},
     "jobs": {"keys": "jobs", "class": "batch"},
@@ -27,7 +26,9 @@ seeds = count()
 @pytest.fixture(scope="module", params=["gdn", "mamba2"])
 def cluster(request, tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("classes")
-    flags = ["--max-num-seqs", str(SLOTS), "--max-model-len", "4096", "--num-gpu-blocks-override", "26"]
+    flags = ["--max-num-seqs", str(SLOTS), "--num-gpu-blocks-override", "26"]
+    # With 16 bits, Mamba2's state drifts over a long answer, and a block that is computed again at once does not.
+    flags += ["--max-model-len", "8192" if request.param == "mamba2" else "4096", "--mamba-ssm-cache-dtype", "float32"]
     settings = {"pods": 2, "routers": 2, "tier": "host", "admin_key": "admin", "access_log": str(folder / "access.log")}
     with real_cluster(folder, tiny_model(request.param), flags, tenants=TENANTS, **settings) as client:
         client.log = folder / "access.log"
@@ -41,7 +42,7 @@ def chat(cluster, prompt_tokens=40, **options):
 
 
 def long_answer(cluster, prompt, **options):
-    return cluster.greedy(prompt, settle=False, max_tokens=ANSWER_TOKENS, service_tier="flex", **options)
+    return cluster.greedy(prompt, settle=False, max_tokens=3 * cluster.block_tokens, service_tier="flex", **options)
 
 
 def chosen_logprobs(answer):
@@ -51,7 +52,10 @@ def chosen_logprobs(answer):
 @pytest.mark.parametrize("lacks", ["a slot", "memory"])
 def test_a_preempted_answer_equals_its_undisturbed_run_and_computes_at_most_one_block_again(cluster, lacks):
     """Only one token is allowed at each place, so that no near tie ends the comparison. The logprobs show the state."""
-    prompts = [tokens(200, number) for number in range(SLOTS)] if lacks == "a slot" else [tokens(2800, "long")]
+    block = cluster.block_tokens
+    prompts = (
+        [tokens(200, number) for number in range(SLOTS)] if lacks == "a slot" else [tokens(7 * block + 100, "long")]
+    )
     forced = {"pod": cluster.pod, "allowed_token_ids": [65]}
     undisturbed = [long_answer(cluster, prompt, cache_salt="apart", **forced) for prompt in prompts]
     before = cluster.settle()["totals"]
@@ -60,7 +64,7 @@ def test_a_preempted_answer_equals_its_undisturbed_run_and_computes_at_most_one_
         answers = [threads.submit(long_answer, cluster, prompt, **forced) for prompt in prompts]
         while not any(answer.done() for answer in answers):
             threading.Event().wait(0.7)
-            chat(cluster, 40 if lacks == "a slot" else 4000, pod=cluster.pod)
+            chat(cluster, 40 if lacks == "a slot" else 10 * block + 100, pod=cluster.pod)
     after = cluster.settle()["totals"]
     preemptions, recomputed = (after[name] - before[name] for name in ("preemptions", "recomputed_tokens"))
     print(f"{preemptions} preemptions computed {recomputed} tokens again, in blocks of {cluster.block_tokens}")

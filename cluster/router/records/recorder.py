@@ -34,4 +34,5 @@ class Recorder:
         output_tokens = max((record.output_tokens or 0) // len(lines), 1)
         for line in lines:
             more = {"output_length": output_tokens, "tenant": record.tenant, "model": record.model}
+            more["duration_ms"] = round(1000 * record.total_s)
             self.file.add(line | more | {"hash_ids": line["hash_ids"].tolist()})
