@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # it imports the settings, which is slow
 
 COLUMNS = ("Pod", "State", "In flight", "HBM hit rate", "hit/query", "External hit rate", "hit/query")
 USAGE_COLUMNS = ("Tenant", "Model", "Requests", "Prompt tokens", "Cached", "Output")
+SERVICE_COLUMNS = ("Tenant", "Class", "Model", "Requests", "Errors", "429s", "P90 TTFT", "P90 token gap")
 PATHS = {"host": "host memory", "peer": "other pods", "store": "the store"}
 STATUS_STYLES = {"ok": "green", "warning": "yellow", "failure": "bold red"}
 PIPE_WIDTH = 200  # a file or a pipe gets whole rows
@@ -66,6 +67,7 @@ def status_view(status: dict[str, Any]) -> Group:
         lines.append(alone if len(members) == 1 else f"Restore from each other: {', '.join(members)}")
     lines += _restore_speeds(status["pods"])
     lines += _splits(status)
+    lines += _preemptions(status["totals"])
     lines += map(_pin, status["pins"])
     lines += status["notes"]
     for advice in status["advice"]:
@@ -74,6 +76,7 @@ def status_view(status: dict[str, Any]) -> Group:
         warnings.append(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in faults.items()))
     return Group(
         table,
+        *_service(status["service"]),
         *_usage(status["tenants"]),
         *map(Text, lines),
         *(Text(line, "yellow") for line in warnings + status["problems"]),
@@ -116,6 +119,31 @@ def _usage(tenants: dict[str, Any]) -> list[Text | Table]:
         for model, counts in (tenant["models"] or {"": tenant}).items():
             table.add_row(Text(name), Text(model), *(f"{counts[field]:,}" for field in USAGE_FIELDS))
     return [Text(), table]
+
+
+def _service(rows: list[dict[str, Any]]) -> list[Text | Table]:
+    """A cluster with one tenant, one class and one model gets no table."""
+    if len(rows) < 2:
+        return []
+    table = new_table(SERVICE_COLUMNS, text_columns=3)
+    for row in rows:
+        names = [Text(row[name]) for name in ("tenant", "class", "model")]
+        counts = [f"{row[name]:,}" for name in ("requests", "errors", "refusals")]
+        times = [_duration(row[name]["p90"]) for name in ("ttft_s", "token_gap_s")]
+        table.add_row(*names, *counts, *times)
+    return [Text(), table]
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{1000 * seconds:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def _preemptions(totals: dict[str, Any]) -> list[str]:
+    if not totals["preemptions"]:
+        return []
+    return [f"Preemptions: {totals['preemptions']:,}, with {totals['recomputed_tokens']:,} tokens computed again"]
 
 
 def _pin(pin: dict[str, Any]) -> str:

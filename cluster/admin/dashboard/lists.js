@@ -1,4 +1,4 @@
-// Usage, pins, events and requests.
+// Service, usage, pins, events and requests.
 
 import { linkTo } from "./choice.js";
 import { clock, count, duration, empty, h, moment, percent, prose, table } from "./dom.js";
@@ -7,6 +7,31 @@ import { name, podLink, unavailable } from "./words.js";
 const scrolling = (label, content) => h("div", { class: "scroll short", tabindex: 0, role: "region", "aria-label": label }, content);
 const tokens = (title, field) => ({ title, number: true, cell: (row) => (row[field] === null ? "–" : count(row[field])) });
 const seconds = (title, field) => ({ title, number: true, cell: (row) => duration(row[field]) });
+const trouble = (title, field) => ({ title, number: true, cell: (row) => h("span", { class: row[field] ? "bad" : "muted" }, count(row[field])) });
+const spread = (title, field) => [
+  { title: `${title}, median`, number: true, wide: true, cell: (row) => duration(row[field].p50) },
+  { title: `${title}, P90`, number: true, cell: (row) => duration(row[field].p90) },
+];
+
+function service(view, { pod }) {
+  if (pod) return null;
+  const columns = [
+    { title: "Tenant", cell: (row) => name(row.tenant) },
+    { title: "Class", cell: (row) => row.class },
+    { title: "Model", cell: (row) => name(row.model) },
+    tokens("Requests", "requests"),
+    trouble("Errors", "errors"),
+    trouble("Invalid", "invalid"),
+    trouble("Refused", "refusals"),
+    ...spread("First token", "ttft_s"),
+    ...spread("Between tokens", "token_gap_s"),
+    tokens("Preemptions", "preemptions"),
+    tokens("Retries", "retries"),
+  ];
+  const rows = !view.service ? unavailable(view) : view.service.length ? scrolling("Service", table(columns, view.service)) : empty("No request in this window.");
+  const recomputed = view.totals?.preemptions > 0 && h("span", { class: "muted" }, `${count(view.totals.recomputed_tokens)} tokens were computed again after preemptions`);
+  return [h("div", { class: "row" }, h("h2", {}, "Service by tenant, class and model"), recomputed), rows];
+}
 
 function usage(view, { pod }) {
   const columns = [
@@ -52,6 +77,8 @@ function recent(view, { request, window, pod }) {
     { title: "Request", cell: (each) => h("a", { class: "name", title: each.request_id, href: linkTo({ request: each.request_id }) }, each.request_id) },
     { title: "Status", cell: (each) => h("span", { class: each.error ? "bad" : null }, String(each.status)) },
     { title: "Tenant", cell: (each) => each.tenant && name(each.tenant) },
+    { title: "Class", cell: (each) => each.class },
+    { title: "User", cell: (each) => each.user && name(each.user) },
     { title: "Model", cell: (each) => each.model && name(each.model) },
     { title: "Pod", cell: (each) => each.pod && podLink(each.pod) },
     { title: "Reason", cell: (each) => each.reason },
@@ -59,6 +86,10 @@ function recent(view, { request, window, pod }) {
     tokens("Predicted hit", "predicted_tokens"),
     { title: "Actual hit", number: true, cell: actual },
     tokens("Output", "output_tokens"),
+    seconds("First token", "ttft_s"),
+    seconds("Between tokens", "token_gap_s"),
+    tokens("Preemptions", "preemptions"),
+    tokens("Retries", "retries"),
     seconds("Queue", "queue_s"),
     seconds("Prefill", "prefill_s"),
     seconds("Decode", "decode_s"),
@@ -73,4 +104,4 @@ function recent(view, { request, window, pod }) {
   return empty(`No request yet. Point a client at ${new URL("v1", location.href)}.`);
 }
 
-export const PARTS = { usage, pins, events, recent };
+export const PARTS = { service, usage, pins, events, recent };

@@ -4,7 +4,7 @@ import { bar, chart } from "./charts.js";
 import { count, duration, empty, h, moment, percent, prose, short, table } from "./dom.js";
 import { byPath, KINDS, missing, PATHS, podLink, unavailable } from "./words.js";
 
-const OF_THE_CHOICE = ["now", "since", "focus", "totals", "gone", "usage", "series", "recent", "advice", "events"];
+const OF_THE_CHOICE = ["now", "since", "focus", "totals", "gone", "usage", "service", "series", "recent", "advice", "events"];
 const HOUR_S = 3600;
 
 // For an answer that was asked for under another window, pod or request.

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec import to_builtins
 from starlette.datastructures import MutableHeaders
 
 from cluster.index.mirror import Mirror
@@ -51,7 +51,8 @@ class Spans:
         """It gives the record the trace's id."""
         from opentelemetry import trace
 
-        fields = {name: value for name, value in asdict(record).items() if value is not None and name != "at"}
+        fields = {name: value for name, value in to_builtins(record).items() if value is not None}
+        del fields["at"]
         span.set_attributes({f"warmpod.{name}": value for name, value in fields.items()})
         span.set_attribute("http.response.status_code", record.status)
         if record.error:

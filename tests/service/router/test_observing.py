@@ -7,9 +7,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import PlainTextResponse
 
 from cluster import __version__
+from cluster.cli.table import print_status
 from cluster.index import leases
 from cluster.index.counters import Counters
 from cluster.index.schema import PODS_KEPT_S, Failure, Progress
+from cluster.protocol.summary import SUMMARY_HEADER, Summary, as_header
 from tests.support.fake import NAMES, eventually, settled, status
 
 ENGINE_METRICS = """# HELP process_cpu_seconds_total Not vLLM's.
@@ -118,3 +120,23 @@ async def test_status_leaves_out_a_pod_that_has_failed_but_does_not_drop_it_from
     assert [pod["id"] for pod in answer["pods"]] == ["b"]
     assert answer["problems"] == ["1 of 2 pods are ready.", "Pod a died."]
     assert router.fleet.mirror.pods["a"] is mirrored
+
+
+async def test_the_status_command_tells_tenants_and_classes_apart_once_there_are_several(http, pods, capsys):
+    counted = {"requests": 1, "ttft_s": 0.4, "preemptions": 2, "recomputed_tokens": 1500}
+    summary = Summary(90, 0, 7, token_gap_s=0.025, counts=counted)
+
+    async def answer(request):
+        return PlainTextResponse("", headers={SUMMARY_HEADER: as_header(summary)})
+
+    async def lines_after_a_request(tier):
+        await http.post("/v1/completions", json={"prompt": "a", "service_tier": tier})
+        print_status(await settled(http))
+        return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+    pods[0].answer = pods[1].answer = answer
+    assert not any("Class" in line for line in await lines_after_a_request("flex"))
+    lines = await lines_after_a_request("priority")
+    assert "(default) batch fake 1 0 0 485 ms 29 ms" in lines
+    assert "(default) interactive fake 1 0 0 485 ms 29 ms" in lines
+    assert "Preemptions: 4, with 3,000 tokens computed again" in lines
