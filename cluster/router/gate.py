@@ -98,8 +98,8 @@ class Gate:
                 headers.update(self.handler.headers_for(entry.request))
             if origin and ALLOW_ORIGIN not in headers:
                 headers.update(origin_headers(origin, self.handler.fleet.mirror.ready_infos()))
-        elif not message.get("more_body"):
-            entry.whole = True
+        else:
+            entry.note_sent(message.get("body", b""), is_last=not message.get("more_body"))
         await send(message)
 
 

@@ -22,7 +22,7 @@ from cluster.router.response_ids import not_stored
 from cluster.router.retries import Failures, Retries
 from cluster.router.sender import Sender
 from cluster.router.streams.handoff import StreamPaths
-from cluster.router.streams.relay import PrefillReceipt, Relay
+from cluster.router.streams.relay import BROKEN, PrefillReceipt, Relay
 from cluster.router.tenant_limits import TenantLimits
 from cluster.routing.plan import Plan, Planner
 from cluster.routing.request import Attempt, Prefilled, RoutedRequest
@@ -95,7 +95,8 @@ class Handler:
         except Refusal as refusal:
             if not relay.started:
                 raise
-            request.broken_by = f"The pod failed in the middle of the answer. {refusal}"
+            why_not_resumed = f" {refusal}" if refusal.status == 503 else ""  # a 502 only says that pods failed
+            request.broken_by = BROKEN + why_not_resumed
             await relay.break_off(request.path)
 
     async def _send_until_answered(self, scope: Scope, request: RoutedRequest, relay: Relay) -> None:

@@ -40,6 +40,7 @@ class Sender:
     async def send(self, scope: Scope, request: RoutedRequest, plan: Plan, relay: Relay | PrefillReceipt) -> Outcome:
         """The pod's answer goes to the relay."""
         plan.hints.routing_s = time.monotonic() - request.arrived_at
+        request.waited_s = request.waited_s or plan.hints.routing_s
         plan.hints.background = _is_background(request) and not plan.hints.decode_url
         plan.hints.hold_rest = relay.proxy_collects
         inflight = self._inflight.open(plan.pod.id, plan.hints, request.prompts(plan.pod.render_settings))

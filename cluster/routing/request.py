@@ -100,6 +100,7 @@ class RoutedRequest:
     priority: int = 0  # for vLLM's priority scheduling
     user: str | None = None  # as the body names them
     sendings: int = 0  # to pods that were to answer it
+    waited_s: float = 0  # from its arrival until it was first sent to any pod
     trace_lines: list[dict[str, Any]] = field(default_factory=list)  # for the recorder, once its answer has ended
     shared_bytes: list[int] = field(default_factory=list)  # later requests' bodies begin with so much of this one
     # Against its tenant's tokens a minute:
