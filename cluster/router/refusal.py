@@ -22,6 +22,7 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str, retry: bool = True, retry_after_s: float = RETRY_AFTER_S) -> None:
         super().__init__(message)
         self.status = status
+        self.for_client = message  # unlike the message, it is not logged, so it may quote the prompt
         self._retry = retry
         self._retry_after_s = retry_after_s
 
@@ -41,14 +42,14 @@ class Refusal(Exception):
             body |= {
                 "type": "error",
                 "code": "server_error",
-                "message": str(self),
+                "message": self.for_client,
                 "param": None,
                 "sequence_number": -1,
             }
         return f"{'event: error' if 'type' in body else ''}\ndata: {json.dumps(body)}\n\n".lstrip().encode()
 
     def _body(self, path: str) -> dict[str, Any]:
-        error = {"message": str(self), "type": _TYPES.get(self.status, "api_error")}
+        error = {"message": self.for_client, "type": _TYPES.get(self.status, "api_error")}
         if path.startswith("/v1/messages"):
             return {"type": "error", "error": error}
         return {"error": error | {"param": None, "code": self.status}}

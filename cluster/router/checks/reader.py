@@ -129,7 +129,9 @@ class RequestReader:
         refusal = await self.renderer.refusal(ready.infos[0].render_settings, request.path, request.body or {})
         if not refusal:
             raise Refusal(400, f"The router finds no prompt in this body at {request.path}.")
-        raise Refusal(400, f"The engine would refuse this body at {request.path}. {refusal[:MAX_REFUSAL_LENGTH]}")
+        error = Refusal(400, f"The engine would refuse this body at {request.path}.")
+        error.for_client += f" {refusal[:MAX_REFUSAL_LENGTH]}"
+        raise error
 
     async def _read_object(self, client: Request, path: str, tenant: str | None) -> RoutedRequest:
         async with self.uploads.body_of(client) as raw:
