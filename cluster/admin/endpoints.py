@@ -112,6 +112,7 @@ class AdminEndpoints:
     async def _overview(self, request: Request) -> Response:
         query = request.query_params
         choice = Choice(min(_number(request, "window"), HOUR_S), query.get("pod", ""), query.get("request", ""))
+        choice.only_errors = bool(_number(request, "errors"))
         return JSONResponse(await self.overview.read(choice))
 
     async def _usage(self, request: Request) -> Response:

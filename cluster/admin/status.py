@@ -116,6 +116,7 @@ class Status:
             "unreadable_events": totals.unreadable_events + sum(router.unreadable_updates for router in routers),
             "store": next(map(to_builtins, reading.evictors.values()), None),
             "restore_groups": _restore_groups(pods),
+            "groups": [{"name": each.name, "wanted_pods": self._counts.wanted(each)} for each in self._config.groups],
             "pods": [self._row(pods[pod_id]) for pod_id in sorted(pods, key=lambda name: _place(pods[name].info))],
         }
 
