@@ -15,7 +15,7 @@ from actors import directory
 from actors.environment import engine_environment
 from actors.follower_actor import start_followers
 from cluster.config.devices import data_parallel_size, host_tier_bytes, profile
-from cluster.config.flags import has_own_connector, without_flag
+from cluster.config.flags import flag_values, has_own_connector, without_flag
 from cluster.config.settings import DISK_RATIO, Config, Group
 from cluster.launch.serve_file import READY_FILE_VARIABLE
 from cluster.pod.spec import PodSpec
@@ -42,6 +42,7 @@ class PodActor:
         info = PodInfo(
             id=f"{group.name}-{secrets.token_hex(3)}",
             model=group.model,
+            names=tuple(flag_values(group.flags, "--served-model-name")),  # until the engine gives them
             render_settings=RenderSettings(
                 model=group.model,
                 flags=tuple(without_flag(group.model_flags, "--hf-token")),

@@ -177,15 +177,20 @@ def map_files(flags: list[str], place: Callable[[str], str]) -> list[str]:
 
 def adapters_in(flags: list[str]) -> list[Adapter]:
     """Those of the last `--lora-modules`, whose values are `NAME=PATH` or JSON. Raises `ValueError` for any other."""
+    return [_adapter(value) for value in flag_values(flags, "--lora-modules")]
+
+
+def flag_values(flags: list[str], flag: str) -> list[str]:
+    """Those of a flag that takes several. If it is given twice, the last counts."""
     values: list[str] = []
     for name, word in zip(flag_of_each_word(flags), flags, strict=True):
-        if usual_name(name) != "--lora-modules":
+        if usual_name(name) != flag:
             continue
         if word.startswith("-"):
             values = word.split("=", 1)[1:]
         else:
             values.append(word)
-    return [_adapter(value) for value in values if value]
+    return [value for value in values if value]
 
 
 def _adapter(value: str) -> Adapter:

@@ -6,7 +6,7 @@ import pytest
 
 from cluster.config.config_file import load_config
 from cluster.config.devices import actor_options, devices_per_pod, profile
-from cluster.config.flags import flag_names, map_files, without_flag
+from cluster.config.flags import flag_names, flag_values, map_files, without_flag
 from cluster.errors import WarmpodError
 from cluster.launch.counts import count_pods
 from cluster.launch.manifests.common import for_a_fleet
@@ -57,6 +57,13 @@ def test_an_abbreviation_does_not_get_a_flag_past_a_rule(settings, cause):
 def test_a_file_is_sent_and_a_token_is_withheld_under_an_abbreviated_flag():
     assert map_files(["--lora-mod", "a=x", "--seed", "1"], lambda path: path.replace("x", "/sent"))[1] == "a=/sent"
     assert without_flag(["--hf-t", "s3cret", "--seed", "1"], "--hf-token") == ["--seed", "1"]
+
+
+def test_the_served_names_are_known_before_the_engine_starts():
+    flags = ["--served-model-name", "old", "--served_model=chat", "--seed", "1"]
+    assert flag_values(flags, "--served-model-name") == ["chat"]
+    assert flag_values(flags[2:], "--lora-modules") == []
+    assert flag_values(["--served-model", "chat", "alias", "--seed", "1"], "--served-model-name") == ["chat", "alias"]
 
 
 def test_a_flags_second_name_counts_as_the_flag():
