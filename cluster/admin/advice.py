@@ -1,12 +1,13 @@
 """What to change, from the tokens that each reason cost."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 
 from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
 
 MIN_SHARE = 0.02  # of the computed tokens
+NAMED_TENANTS = 3
 HABIT_REMEDIES: dict[str, tuple[str, str, str | None]] = {
     CHANGING_SYSTEM: (
         "A system prompt's start keeps changing",
@@ -36,12 +37,19 @@ class CacheSetup:
 
 
 @dataclass
+class TenantTokens:
+    tenant: str
+    tokens: int
+
+
+@dataclass
 class Advice:
     cause: str
     tokens: int
     title: str
     action: str
     setting: str | None
+    tenants: list[TenantTokens] = field(default_factory=list)  # those who lost the most
 
 
 def advise(tokens: Mapping[str, int], computed_tokens: int, setup: CacheSetup) -> list[Advice]:
@@ -52,6 +60,16 @@ def advise(tokens: Mapping[str, int], computed_tokens: int, setup: CacheSetup) -
         if tokens.get(cause, 0) > MIN_SHARE * computed_tokens
     ]
     return sorted(advice, key=lambda each: -each.tokens)
+
+
+def tenants_with(cause: str, causes: Mapping[str, int]) -> list[TenantTokens]:
+    """`causes` is as in `Counters`. The costliest comes first."""
+    tenants = []
+    for name, tokens in causes.items():
+        tenant, _, tenants_cause = name.partition(" ")
+        if tenants_cause == cause and tokens:
+            tenants.append(TenantTokens(tenant, tokens))
+    return sorted(tenants, key=lambda each: -each.tokens)[:NAMED_TENANTS]
 
 
 def _remedies(setup: CacheSetup) -> dict[str, tuple[str, str, str | None]]:

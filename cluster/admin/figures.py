@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
-from cluster.admin.advice import CacheSetup, advise
+from cluster.admin.advice import CacheSetup, advise, tenants_with
 from cluster.index.counters import TOKEN_GAP_BOUNDS, TTFT_BOUNDS, USAGE_FIELDS, Counters, quantile
 from cluster.index.mirror import MirroredPod
 from cluster.routing.reasons import HABITS, LABELS
@@ -114,4 +114,7 @@ def advice_for(counters: Counters, pods: Collection[MirroredPod], placing: bool)
         disk_bytes=min((info.pool.disk_bytes * info.ranks for info in infos if info.pool), default=0),
         lacking_bytes=max(pod.latest.engine.lacking_bytes * pod.info.ranks for pod in pods),
     )
-    return list(map(asdict, advise(counters.computed | counters.habits, sum(counters.computed.values()), setup)))
+    advice = advise(counters.computed | counters.habits, sum(counters.computed.values()), setup)
+    for each in advice:
+        each.tenants = tenants_with(each.cause, counters.causes)
+    return list(map(asdict, advice))

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import to_builtins
 from redis import RedisError
 
+from cluster.admin.failing import LATEST_REQUESTS, LATEST_S, failing_requests
 from cluster.admin.figures import advice_for, figures, service_rows, usage_rows
 from cluster.admin.status import Status
 from cluster.config.settings import Config
@@ -17,14 +18,18 @@ from cluster.index import leases
 from cluster.index.counters import Counters
 from cluster.index.history import History
 from cluster.index.mirror import Mirror
-from cluster.index.schema import SAMPLE_S, TOTALS, USAGE, Names
+from cluster.index.schema import SAMPLE_S, TOTALS, USAGE, Names, RequestRecord
 from cluster.routing.reasons import LABELS
 
 HOUR_S = 3600
 MAX_POINTS = 120
 SHOWN_REQUESTS = 30
+EXAMPLE_REQUESTS = 1000  # an advice's example is one of the last so many
 UNAVAILABLE = dict.fromkeys(
-    ["now", "since", "focus", "totals", "gone", "usage", "service", "series", "recent", "advice", "events"]
+    [
+        *("now", "since", "focus", "totals", "gone", "usage", "service", "outcomes"),
+        *("series", "recent", "running", "advice", "events"),
+    ]
 )
 
 
@@ -32,7 +37,8 @@ UNAVAILABLE = dict.fromkeys(
 class Choice:
     window_s: int  # 0 is all time
     pod: str  # empty for the whole cluster
-    request_id: str  # the recent list then has that request, whatever its time or pod
+    id_start: str  # the list then has the requests whose ids begin so, whatever their time, pod or outcome
+    only_errors: bool = False  # in the list
 
 
 class Overview:
@@ -82,18 +88,33 @@ class Overview:
             "gone": figures(counters[TOTALS] - sum((counters[row["id"]] for row in rows), Counters())),
             "usage": await self._usage_since(since, ever.get(USAGE)),
             "service": service_rows(counters[TOTALS]),
+            "outcomes": counters[TOTALS].outcomes,
+            "problems": status["problems"] + failing_requests(await history.recent(LATEST_REQUESTS, now - LATEST_S)),
             "events": [event for event in status["events"] if event["at"] >= since and _is_about(event, pod)],
         }
-        if choice.request_id:
-            view["recent"] = to_builtins(await history.recent(SHOWN_REQUESTS, 0, request_id=choice.request_id))
+        if choice.id_start:
+            view |= await self._find(choice.id_start, [router["id"] for router in status["routers"]])
         else:
-            view["recent"] = to_builtins(await history.recent(SHOWN_REQUESTS, since, pod))
+            view["recent"] = to_builtins(await history.recent(SHOWN_REQUESTS, since, pod, choice.only_errors))
         if pod in counters and pod != USAGE:
             shown = [each for name, each in self._mirror.pods.items() if pod in ("", name)]
             view["focus"] = figures(counters[pod])
             view["advice"] = advice_for(counters[pod], shown, self._config.placement) if shown else None
+            if view["advice"]:
+                latest = await history.recent(EXAMPLE_REQUESTS, since, pod)
+                view["advice"] = [each | {"example": _example(each["cause"], latest)} for each in view["advice"]]
             view["series"] = _series(await history.since(since or now - HOUR_S, pod) | {now: ever[pod]})
         return view
+
+    async def _find(self, id_start: str, routers: list[str]) -> dict[str, Any]:
+        """A request whose whole id was given comes first. The routers' lists of running requests lag by a second."""
+        running = await self._history.find_running(id_start, routers)
+        ended = await self._history.find_ended(id_start)
+        ended_at = {each.request_id: each.at for each in reversed(ended)}
+        running = [each for each in running if ended_at.get(each.request_id, 0) < each.at]
+        running.sort(key=lambda each: (each.request_id != id_start, -each.total_s))
+        ended.sort(key=lambda each: each.request_id != id_start)
+        return {"running": to_builtins(running[:SHOWN_REQUESTS]), "recent": to_builtins(ended[:SHOWN_REQUESTS])}
 
     async def _usage_since(self, since: float, ever: Counters | None) -> list[dict[str, Any]] | None:
         """Usage is older than the samples, so a missing sample does not mean that there was none."""
@@ -114,6 +135,18 @@ class Overview:
             return now, dict.fromkeys(ever, Counters())
         before = await self._history.last_before(since, list(ever))
         return since, {name: ever[name] - then for name, then in zip(ever, before, strict=True)}
+
+
+def _example(cause: str, records: list[RequestRecord]) -> dict[str, Any] | None:
+    """The request that the cause cost the most tokens."""
+
+    def tokens(record: RequestRecord) -> int:
+        return ((record.computed or {}) | (record.habits or {})).get(cause, 0)
+
+    costliest = max(filter(tokens, records), key=tokens, default=None)
+    if costliest is None:
+        return None
+    return {"request_id": costliest.request_id, "tenant": costliest.tenant, "tokens": tokens(costliest)}
 
 
 def _is_about(event: dict[str, Any], pod: str) -> bool:

@@ -70,8 +70,7 @@ def status_view(status: dict[str, Any]) -> Group:
     lines += _preemptions(status["totals"])
     lines += map(_pin, status["pins"])
     lines += status["notes"]
-    for advice in status["advice"]:
-        lines.append(f"{advice['title']} ({advice['tokens']:,} tokens). {advice['action']} {advice['setting'] or ''}")
+    lines += map(_advice, status["advice"])
     if faults := {name: count for name, count in status["totals"]["pool_faults"].items() if count}:
         warnings.append(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in faults.items()))
     return Group(
@@ -106,7 +105,16 @@ def cache_of(tenant: str | None) -> str:
     return f"the cache of the tenant {tenant}"
 
 
+def _advice(advice: dict[str, Any]) -> str:
+    tokens = f"{advice['tokens']:,} tokens"
+    if any(each["tenant"] != DEFAULT_TENANT for each in advice["tenants"]):
+        tokens += ": " + ", ".join(f"{each['tokens']:,} of {each['tenant']}" for each in advice["tenants"])
+    return f"{advice['title']} ({tokens}). {advice['action']} {advice['setting'] or ''}"
+
+
 def _state(pod: dict[str, Any]) -> str:
+    if pod["state"] == "starting" and pod["phase"]:
+        return f"starting: {pod['phase']}"
     return "cordoned" if pod["cordoned"] and pod["state"] == "ready" else str(pod["state"])
 
 

@@ -73,6 +73,8 @@ class Counters(Struct, omit_defaults=True):
     read_ahead_bytes: int = 0  # while the prefill pod was still computing
     usage: dict[str, list[int]] = field(default_factory=dict)  # `USAGE_FIELDS`, by a tenant, a space and a model
     service: dict[str, Service] = field(default_factory=dict)  # by a tenant, a class and a model, with spaces between
+    outcomes: dict[str, int] = field(default_factory=dict)  # requests by how they ended, with a good key or without
+    causes: dict[str, int] = field(default_factory=dict)  # computed tokens, by a tenant, a space and a reason or habit
 
     @property
     def hit_tokens(self) -> int:

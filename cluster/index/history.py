@@ -1,14 +1,23 @@
 """The last hour of counters, and the last requests. They are in Redis, so that every router gives the same."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 from msgspec import msgpack
 
 from cluster.index import leases
 from cluster.index.counters import Counters
-from cluster.index.schema import HISTORY_SAMPLES, RECENT_REQUESTS, SAMPLE_S, UNREADABLE, Names, RequestRecord
+from cluster.index.schema import (
+    HISTORY_SAMPLES,
+    RECENT_REQUESTS,
+    SAMPLE_S,
+    UNREADABLE,
+    Names,
+    RequestRecord,
+    RunningRequest,
+)
 
 T = TypeVar("T")
 PAGE_REQUESTS = 500
@@ -63,22 +72,42 @@ class History:
             pipe.xrevrange(self._names.history(name), max=int(moment * 1000), count=1)
         return [next(iter(_samples(entries).values()), Counters()) for entries in await pipe.execute()]
 
-    async def recent(self, most: int, since: float, pod: str = "", request_id: str = "") -> list[RequestRecord]:
+    async def recent(self, most: int, since: float, pod: str = "", only_errors: bool = False) -> list[RequestRecord]:
         """From the newest."""
-        found: list[RequestRecord] = []
-        wanted = (request_id or pod).encode()  # most records can be passed over without decoding them
-        page_requests = PAGE_REQUESTS if wanted else most
+        found = []
+        page_requests = PAGE_REQUESTS if pod or only_errors else min(most, PAGE_REQUESTS)
+        async with aclosing(self._records(page_requests, containing=pod)) as records:
+            async for each in records:
+                if each.at < since:
+                    break
+                if pod in ("", each.pod) and (each.error or not only_errors):
+                    found.append(each)
+                if len(found) == most:
+                    break
+        return found
+
+    async def find_ended(self, id_start: str) -> list[RequestRecord]:
+        records = self._records(PAGE_REQUESTS, containing=id_start)
+        return [each async for each in records if each.request_id.startswith(id_start)]
+
+    async def find_running(self, id_start: str, routers: list[str]) -> list[RunningRequest]:
+        values = await self._redis.mget([self._names.running(router) for router in routers])
+        likely = {place: value for place, value in enumerate(values) if value and id_start.encode() in value}
+        running = chain.from_iterable(decode_all(likely, list[RunningRequest]).values())
+        return [each for each in running if each.request_id.startswith(id_start)]
+
+    async def _records(self, page_requests: int, containing: str) -> AsyncGenerator[RequestRecord, None]:
+        """From the newest. Those whose bytes lack the text are passed over without decoding them."""
+        wanted = containing.encode()
+        seen: set[bytes] = set()  # new requests push a page's last records into the next page
         for start in range(0, RECENT_REQUESTS, page_requests):
             page = await self._redis.lrange(self._names.recent, start, start + page_requests - 1)
-            likely = {place: record for place, record in enumerate(page) if wanted in record}
+            likely = {record: record for record in page if wanted in record and record not in seen}
+            seen.update(likely)
             for each in decode_all(likely, RequestRecord).values():
-                if each.at < since:
-                    return found[:most]
-                if pod in ("", each.pod) and request_id in ("", each.request_id) and each not in found:
-                    found.append(each)
-            if len(found) >= most or len(page) < page_requests:
-                break
-        return found[:most]
+                yield each
+            if len(page) < page_requests:
+                return
 
 
 def _samples(entries: list[tuple[bytes, dict[bytes, bytes]]]) -> dict[float, Counters]:

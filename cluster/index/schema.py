@@ -32,6 +32,9 @@ STEP_BYTES = 9 * STEP_KEYS  # MessagePack takes 9 bytes for a key
 GONE_PODS = "(gone)"  # in `progress`
 STORE_LAYOUT = Layout(Scheme(1, b""), (CacheGroup("full", 1, (0,)),), 1, 1)  # the store is one plain set of keys
 StreamPath = Literal["haproxy", "relay"]
+# `error`: through no fault of its own. `invalid`: it was turned down for what it asked. `refused`: it got 429.
+Outcome = Literal["answered", "left", "error", "invalid", "refused"]
+FAILED_OUTCOMES = ("error", "invalid", "refused")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,10 @@ class Names:
         """A list of `RequestRecord`, from the newest."""
         return self.key("requests")
 
+    def running(self, router: str) -> str:
+        """A router's `RunningRequest`s, as one value."""
+        return self.key("running", router)
+
     @property
     def events(self) -> str:
         """A list of `ClusterEvent`, from the newest."""
@@ -95,6 +102,7 @@ class RequestRecord(Struct, kw_only=True):
     model: str | None = None
     route: str
     status: int
+    outcome: Outcome | None = None
     error: str | None = None
     pod: str | None = None
     prefill_pod: str | None = None
@@ -104,13 +112,29 @@ class RequestRecord(Struct, kw_only=True):
     cached_tokens: int | None = None
     output_tokens: int | None = None
     miss: str | None = None  # the reason for most of its computed tokens
+    computed: dict[str, int] | None = None  # tokens by reason
+    habits: dict[str, int] | None = None
     preemptions: int | None = None
     retries: int = 0  # how often it was sent again, after a pod had failed with it
     ttft_s: float | None = None
     token_gap_s: float | None = None  # the mean time between its tokens
     queue_s: float | None = None
+    retry_s: float | None = None  # on pods that failed, before its last sending
     prefill_s: float | None = None
     decode_s: float | None = None
+    total_s: float
+
+
+class RunningRequest(Struct):
+    """A request that had not ended `at` that time, with the fields of `RequestRecord` that are known so far."""
+
+    at: float
+    request_id: str
+    tenant: str | None
+    request_class: RequestClass | None = field(name="class")
+    user: str | None
+    model: str | None
+    pod: str | None
     total_s: float
 
 

@@ -2,6 +2,7 @@ import json
 import signal
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from tests.support.browser import DESKTOP, PHONE, browser_of, page_in, rows
@@ -211,3 +212,23 @@ def test_the_view_key_opens_the_page_and_signing_out_closes_it(browser, redis_se
         page.get_by_text("Sign out").click()
         expect(page.locator("#state")).to_have_text("locked")
         assert page.evaluate("sessionStorage.length") == page.locator("#pods tbody").count() == 0
+
+
+def test_the_count_of_pods_agrees_with_the_problems_and_a_starting_pod_shows_its_phase(browser, redis_server):
+    with showcase(redis_server.url, ["a", "b"]) as fleet, page_in(browser, fleet.url) as page:
+        expect(page.locator("#pod-count")).to_have_text("2 of 2 ready")
+        publisher = fleet.pods[1].publisher
+        publisher.info = replace(publisher.info, state="starting", phase="loading the model")
+        expect(page.locator("#pod-count")).to_have_text("1 of 2 ready, 1 starting")
+        expect(page.locator("#pods .phase")).to_have_text("loading the model")
+        publisher.info = replace(publisher.info, state="gone")
+        expect(page.locator("#pod-count")).to_have_text("1 of 2 ready")
+        expect(page.locator("#problems")).to_contain_text("1 of 2 pods are ready")
+
+
+def test_the_notice_of_stale_figures_stays_in_view(browser, redis_server):
+    with showcase(redis_server.url, ["a"]) as fleet, page_in(browser, fleet.url) as page:
+        page.locator("#body").scroll_into_view_if_needed()
+        fleet.stop()
+        expect(page.locator("#banner")).to_be_in_viewport(ratio=1)
+        expect(page.locator("#state")).not_to_be_in_viewport()

@@ -1,6 +1,6 @@
 // What the reader has chosen. It lives in the address, so a reload, Back and a shared link all keep it.
 
-const USUAL = { pod: "", window: "0", sort: "Pod", down: "", filter: "", request: "" };
+const USUAL = { pod: "", window: "0", sort: "Pod", down: "", filter: "", request: "", errors: "" };
 const WINDOWS = ["0", "60", "300", "900", "3600"];
 
 export function chosen() {
@@ -16,6 +16,7 @@ export function linkTo(changes) {
 
 // The part of the choice that the cluster's answer depends on.
 export function query() {
-  const { window, pod, request } = chosen();
-  return String(new URLSearchParams({ window, pod, request: request.trim() }));
+  const { window, pod, request, errors } = chosen();
+  const idStart = request.trim().replace(/(…|\.\.\.)$/, ""); // as the list shortens an id
+  return String(new URLSearchParams({ window, pod, request: idStart, errors: errors ? 1 : 0 }));
 }

@@ -4,10 +4,12 @@ import { chosen, linkTo, query } from "./choice.js";
 import { clock, h, prose, show } from "./dom.js";
 import * as lists from "./lists.js";
 import * as pods from "./pods.js";
+import { recent } from "./requests.js";
 import * as views from "./views.js";
+import { DEFAULT_TENANT } from "./words.js";
 
 const EVERY_MS = 2000, TIMEOUT_MS = 8000;
-const PARTS = { ...views.PARTS, ...lists.PARTS, map: pods.map };
+const PARTS = { ...views.PARTS, ...lists.PARTS, recent, map: pods.map };
 const $ = (id) => document.getElementById(id);
 const main = document.querySelector("main");
 let data, askedFor, readAt, timer, failed = false, turn = 0, shownPod = chosen().pod;
@@ -54,6 +56,7 @@ function draw() {
   const choice = chosen(), fits = askedFor === query();
   document.querySelector(`#window [value="${choice.window}"]`).checked = true;
   for (const id of ["filter", "request"]) if ($(id).value !== choice[id]) $(id).value = choice[id];
+  $("errors").checked = Boolean(choice.errors);
   $("home").href = linkTo({ pod: "" });
   $("banner").hidden = !failed;
   show($("banner"), `The cluster does not answer. Trying again.${fits ? ` These figures are from ${clock(readAt)}.` : ""}`);
@@ -73,6 +76,13 @@ function draw() {
   show($("pod-count"), pods.tally(view));
   show($("pods"), pods.list(view, choice));
   for (const [part, make] of Object.entries(PARTS)) show($(part), make(view, choice));
+  offerTenants(Object.keys(view.tenants));
+}
+
+function offerTenants(tenants) {
+  const names = [...new Set([DEFAULT_TENANT, ...tenants])], selected = $("tenant").value;
+  show($("tenant"), names.map((name) => h("option", { value: name }, name)));
+  if (names.includes(selected) && $("tenant").value !== selected) $("tenant").value = selected;
 }
 
 // Typing leaves no entry in the history, and a click leaves one.
@@ -100,7 +110,7 @@ onSubmit("login", () => {
   refresh();
 });
 onSubmit("explain", async () => {
-  const explained = ask("explain", $("body").value).then((answer) => views.explanation(answer, data.labels));
+  const explained = ask(`explain?${new URLSearchParams({ tenant: $("tenant").value })}`, $("body").value).then((answer) => views.explanation(answer, data.labels));
   const refusal = (error) => (error.needsKey ? "Explaining a request needs the admin key." : prose(error.message));
   show($("explanation"), await explained.catch((error) => h("p", { class: "bad" }, refusal(error))));
 });
@@ -110,6 +120,9 @@ $("sign-out").addEventListener("click", () => {
 });
 $("window").addEventListener("change", ({ target }) => choose({ window: target.value }));
 for (const id of ["filter", "request"]) $(id).addEventListener("input", () => choose({ [id]: $(id).value }, { typed: true }));
+$("errors").addEventListener("change", ({ target }) => choose({ errors: target.checked ? "1" : "" }));
+// These links change the list of requests, which is far below them.
+for (const id of ["tiles", "advice"]) $(id).addEventListener("click", ({ target }) => target.closest("a") && $("requests").scrollIntoView());
 $("pods").addEventListener("click", ({ target: { dataset: { sort } } }) => {
   if (sort) choose({ sort, down: chosen().sort === sort && !chosen().down ? "1" : "" });
 });

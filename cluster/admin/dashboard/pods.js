@@ -8,6 +8,7 @@ import { byPath, KINDS, name, PATHS, pill, podLink } from "./words.js";
 const ROWS_IN_VIEW = 10;
 const modelOf = (pod) => pod.names[0] ?? pod.model;
 const stateOf = (pod) => (pod.cordoned && pod.state === "ready" ? "cordoned" : pod.state);
+const phase = (pod) => pod.state === "starting" && pod.phase && h("span", { class: "phase muted" }, pod.phase);
 const hits = (row) => row.cached_tokens / row.prompt_tokens || 0;
 const rate = (tier) => tier?.hit_tokens / tier?.query_tokens || 0;
 // The rows at the foot have only figures. A pod's row has none while they are unavailable.
@@ -23,18 +24,24 @@ const COLUMNS = [
   { title: "Hit rate", number: true, sort: hits, cell: figure((row) => [percent(row.cached_tokens, row.prompt_tokens), bar([["hbm", hits(row)]])]) },
   ...tierColumns("hbm", "HBM"),
   ...tierColumns("external", "External"),
-  { title: "State", sort: stateOf, cell: ofPod((pod) => pill(stateOf(pod))) },
+  { title: "State", sort: stateOf, cell: ofPod((pod) => [pill(stateOf(pod)), phase(pod)]) },
   { title: "Model", sort: modelOf, cell: ofPod((pod) => name(modelOf(pod))) },
-  { title: "Device", sort: (pod) => pod.device, cell: ofPod((pod) => h("span", { title: `${pod.hardware} on ${pod.node}` }, pod.device)) },
+  { title: "Device", sort: (pod) => pod.device, cell: ofPod((pod) => h("span", { title: `${pod.hardware || pod.device} on ${pod.node}` }, pod.device)) },
   { title: "Served", number: true, sort: (row) => row.requests, cell: figure((row) => count(row.requests)) },
   { title: "In flight", number: true, sort: (pod) => pod.in_flight, cell: ofPod((pod) => count(pod.in_flight)) },
   { title: "Queued", number: true, sort: (pod) => pod.queued_tokens, cell: ofPod((pod) => short(pod.queued_tokens)) },
   { title: "Cache fill", number: true, sort: (pod) => pod.cache_fill, cell: ofPod((pod) => percent(pod.cache_fill, 1, 0)) },
 ];
 
-export function tally({ pods }) {
+// It counts as the cluster's problems do: a group lacks what it wants beyond its ready pods.
+export function tally({ pods, groups }) {
+  const notReady = new Set(pods.filter((each) => each.state !== "ready").map((each) => each.pod));
   const whole = pods.filter((each) => !each.rank); // a data-parallel pod has a row for each rank
-  return `${whole.filter((each) => each.state === "ready").length} of ${whole.length} ready`;
+  const ready = whole.filter((each) => !notReady.has(each.pod));
+  const lacking = ({ name, wanted_pods: wanted }) => Math.max(wanted - ready.filter((each) => each.group === name).length, 0);
+  const wanted = groups.reduce((sum, group) => sum + lacking(group), ready.length);
+  const others = ["starting", "draining"].map((state) => [whole.filter((each) => each.state === state).length, state]);
+  return [`${ready.length} of ${wanted} ready`, ...others.filter(([pods]) => pods).map((each) => each.join(" "))].join(", ");
 }
 
 export function list({ pods, gone, totals }, { filter, sort, down }) {
@@ -62,7 +69,7 @@ export function map({ pods, totals }) {
 export function heading(id, pod, { focus }) {
   const rank = Number.isInteger(pod?.rank) ? `, rank ${pod.rank} of the pod ${pod.pod}` : "";
   const facts = pod ? `${modelOf(pod)} on ${pod.hardware || pod.device}, node ${pod.node}, process ${pod.pid}${rank}` : focus ? "This pod is gone. Its figures are those that it left." : "No running pod has this id.";
-  return [h("a", { href: linkTo({ pod: "" }) }, "← All pods"), h("h1", { tabindex: -1 }, id, " ", pod && pill(stateOf(pod))), h("p", { class: "muted" }, facts)];
+  return [h("a", { href: linkTo({ pod: "" }) }, "← All pods"), h("h1", { tabindex: -1 }, id, " ", pod && pill(stateOf(pod))), pod && phase(pod), h("p", { class: "muted" }, facts)];
 }
 
 export function cache(pod) {

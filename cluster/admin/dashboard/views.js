@@ -1,10 +1,11 @@
 // The figures of the cluster or of one pod, from the body of /warmpod/overview.
 
 import { bar, chart } from "./charts.js";
+import { linkTo } from "./choice.js";
 import { count, duration, empty, h, moment, percent, prose, short, table } from "./dom.js";
-import { byPath, KINDS, missing, PATHS, podLink, unavailable } from "./words.js";
+import { byPath, DEFAULT_TENANT, KINDS, missing, PATHS, podLink, requestLink, unavailable } from "./words.js";
 
-const OF_THE_CHOICE = ["now", "since", "focus", "totals", "gone", "usage", "service", "series", "recent", "advice", "events"];
+const OF_THE_CHOICE = ["now", "since", "focus", "totals", "gone", "usage", "service", "outcomes", "series", "recent", "running", "advice", "events"];
 const HOUR_S = 3600;
 
 // For an answer that was asked for under another window, pod or request.
@@ -21,13 +22,27 @@ function span(view, { window }) {
   return `The figures and charts are from ${moment(view.since)} on${shorter}.`;
 }
 
-function tiles({ focus, problems, state }) {
-  const tile = (id, title, figure, ...rest) =>
-    h("div", { class: "card", id }, h("h2", {}, title), h("p", { class: "figure" }, figure), h("div", { class: "muted" }, rest));
+function tile(id, title, figure, ...rest) {
+  return h("div", { class: "card", id }, h("h2", {}, title), h("p", { class: "figure" }, figure), h("div", { class: "muted" }, rest));
+}
+
+function failures(outcomes) {
+  const title = "Failed requests";
+  if (!outcomes) return tile("failures", title, "–", "Unavailable");
+  const { error = 0, invalid = 0, refused = 0 } = outcomes;
+  const failed = error + invalid + refused;
+  if (!failed) return tile("failures", title, "0");
+  const kinds = [[error, error === 1 ? "error" : "errors"], [invalid, "invalid"], [refused, "refused"]].filter(([requests]) => requests);
+  const link = h("a", { href: linkTo({ errors: "1", request: "" }) }, "List them");
+  return tile("failures", title, h("span", { class: "bad" }, count(failed)), kinds.map(([requests, kind]) => `${count(requests)} ${kind}`).join(", "), h("br"), link);
+}
+
+function tiles({ focus, outcomes, problems, state }, { pod }) {
+  const failed = !pod && failures(outcomes);
   const trouble = tile("problem-count", "The cluster's problems now", h("span", { class: problems.length ? "bad" : "good" }, problems.length ? count(problems.length) : "None"), `The cluster is ${state}.`);
   if (!focus) {
     const titles = { "hit-rate": "Hit rate", saved: "Prefill time saved", ttft: "Mean time to first token" };
-    return [Object.entries(titles).map(([id, title]) => tile(id, title, "–", "Unavailable")), trouble];
+    return [Object.entries(titles).map(([id, title]) => tile(id, title, "–", "Unavailable")), failed, trouble];
   }
   const shares = ["hbm", "external"].map((tier) => [tier, focus[tier].hit_tokens / focus.prompt_tokens]);
   const { exact, requests } = focus.predictions;
@@ -35,6 +50,7 @@ function tiles({ focus, problems, state }) {
     tile("hit-rate", "Hit rate", percent(focus.cached_tokens, focus.prompt_tokens), bar(shares), `${count(focus.cached_tokens)} of ${count(focus.prompt_tokens)} tokens`),
     tile("saved", "Prefill time saved", focus.prefill_saved_s ? duration(focus.prefill_saved_s) : "–", `over ${count(focus.requests)} requests`, h("br"), requests > 0 && `${percent(exact, requests, 1)} predicted exactly`),
     tile("ttft", "Mean time to first token", duration(focus.ttft_s.mean), focus.requests > 0 && [`median about ${duration(focus.ttft_s.p50)}`, h("br"), `P90 about ${duration(focus.ttft_s.p90)}`]),
+    failed,
     trouble,
   ];
 }
@@ -75,11 +91,16 @@ function reasons(view) {
   return [h("div", { class: "row" }, h("h2", {}, "Why tokens were computed"), total), rows];
 }
 
-function remedy({ title, tokens, action, setting }) {
+function remedy({ title, tokens, action, setting, tenants = [], example }) {
+  const isShared = tenants.some(({ tenant }) => tenant !== DEFAULT_TENANT);
+  const byTenant = tenants.map((each) => `${each.tenant} (${count(each.tokens)})`).join(", ");
+  const owner = example && example.tenant !== DEFAULT_TENANT && ` of ${example.tenant}`;
   return h("div", { class: "advice" },
     h("div", { class: "row" }, h("h3", {}, title), tokens && h("span", { class: "muted" }, `${count(tokens)} tokens`)),
     h("p", { class: "muted" }, prose(action)),
-    setting && h("p", {}, h("code", {}, setting)));
+    setting && h("p", {}, h("code", {}, setting)),
+    isShared && h("p", {}, `Tenants that lost the most tokens: ${byTenant}`),
+    example && h("p", {}, "The request ", requestLink(example.request_id), owner, ` lost ${count(example.tokens)}.`));
 }
 
 function advice(view) {
@@ -100,8 +121,11 @@ export function explanation(answer, labels) {
     { title: "Cost", number: true, cell: (pod) => duration(pod.cost_s) },
   ];
   const restored = byPath(answer.pods[0].restored_tokens, { ...PATHS, peer: answer.sources.join(", ") });
+  const cache = answer.tenant === DEFAULT_TENANT ? "the default tenant's cache" : `the cache of the tenant ${answer.tenant}`;
   return [
+    h("p", {}, `This looks in ${cache}.`),
     h("p", {}, `It would go to ${answer.pod} (${answer.reason}), with ${count(answer.predicted_tokens)} of ${count(answer.prompt_tokens)} tokens hit.`),
+    answer.prefill_pod && h("p", {}, `${answer.prefill_pod} would compute the prompt first.`),
     restored !== "" && h("p", { class: "muted" }, `Restored: ${restored}`),
     h("div", { class: "scroll short" }, table(columns, answer.pods)),
     answer.left_out.length > 0 && h("p", { class: "muted" }, `Context too short: ${answer.left_out.join(", ")}`),

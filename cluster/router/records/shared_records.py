@@ -1,4 +1,4 @@
-"""What a router keeps of its requests in Redis, so that every router shows the same: the last ones, and their sums."""
+"""What a router keeps of its requests in Redis, so that every router shows the same: the latest, and their sums."""
 
 import asyncio
 import time
@@ -10,7 +10,16 @@ from redis import RedisError
 
 from cluster.index import leases
 from cluster.index.counters import Counters
-from cluster.index.schema import RECENT_REQUESTS, RECORDS_KEPT_S, RENEW_S, Names, Progress, RequestRecord
+from cluster.index.schema import (
+    LEASE_S,
+    RECENT_REQUESTS,
+    RECORDS_KEPT_S,
+    RENEW_S,
+    Names,
+    Progress,
+    RequestRecord,
+    RunningRequest,
+)
 
 WRITE_EVERY_S = 0.05
 
@@ -28,6 +37,10 @@ class SharedRecords:
         self.progress = Progress(self.progress.number + 1, self.progress.counters + counters)
         self._unsent.append(record)
         self._added.set()
+
+    async def put_running(self, running: list[RunningRequest]) -> None:
+        with suppress(RedisError, OSError):  # status reports it
+            await self._redis.set(self._names.running(self._router_id), msgpack.encode(running), ex=LEASE_S)
 
     async def run(self) -> None:
         """An idle router writes its sums too, since Redis may have refused or lost them."""

@@ -53,6 +53,8 @@ class Spans:
 
         fields = {name: value for name, value in to_builtins(record).items() if value is not None}
         del fields["at"]
+        for name in ("computed", "habits"):  # an attribute cannot be a mapping
+            fields |= {f"{name}.{cause}": tokens for cause, tokens in fields.pop(name, {}).items()}
         span.set_attributes({f"warmpod.{name}": value for name, value in fields.items()})
         span.set_attribute("http.response.status_code", record.status)
         if record.error:
