@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 
 from cluster.cli.table import print_status
 from cluster.protocol.summary import SUMMARY_HEADER, Summary, as_event, as_header
+from tests.service.router.test_split import LONG, add_role
 from tests.support.fake import eventually, settled
 from tests.support.stub_engine import cut, stream_of
 
@@ -255,3 +256,19 @@ async def test_advice_names_the_tenants_and_the_request_that_lost_the_most(fleet
     assert "(1,200 tokens: 700 of two, 500 of one)" in capsys.readouterr().out
     [advice] = (await overview(http))["advice"]
     assert advice["example"] == {"request_id": "worst", "tenant": "one", "tokens": 500}
+
+
+async def test_the_time_on_a_prefill_pod_that_failed_is_neither_queue_nor_prefill(fleet):
+    async def fail_slowly(request):
+        await asyncio.sleep(0.5)
+        await cut(request)
+
+    (await add_role(fleet, "p", "prefill")).answer = fail_slowly
+    (await add_role(fleet, "d", "decode")).answer = plain
+    http = await fleet.add_router(pods=2, split_tokens=100)
+    await settled(http)
+    await ask(http, prompt=LONG)
+    await settled(http)
+    [line] = (await overview(http))["recent"]
+    assert line["retry_s"] >= 0.5 and line["prefill_s"] == SUMMARY.prefill_s
+    assert 0 < line["queue_s"] - SUMMARY.queue_s <= line["total_s"] - line["retry_s"]
