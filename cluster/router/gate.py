@@ -111,8 +111,8 @@ class Gate:
                 headers.update(self.handler.headers_for(entry.request))
             if ALLOW_ORIGIN not in headers:
                 headers.update(self._origin_headers(client))
-        elif not message.get("more_body"):
-            entry.whole = True
+        else:
+            entry.note_sent(message.get("body", b""), is_last=not message.get("more_body"))
         await send(message)
 
     def _early_headers(self, client: Request, request: RoutedRequest) -> dict[str, str]:
