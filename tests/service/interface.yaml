@@ -34,6 +34,10 @@ commands:
 - warmpod explain --tenant
 - warmpod explain --url
 - warmpod explain FILE
+- warmpod join
+- warmpod join --group
+- warmpod join --key
+- warmpod join --url
 - warmpod logs
 - warmpod logs --follow
 - warmpod logs --key
@@ -80,10 +84,12 @@ commands:
 - warmpod simulate --disk-gbit-per-s
 - warmpod simulate --disk-ratio
 - warmpod simulate --doubling-tokens
+- warmpod simulate --gpu
 - warmpod simulate --host-ratio
 - warmpod simulate --json
 - warmpod simulate --link-gbit-per-s
 - warmpod simulate --mamba-groups
+- warmpod simulate --model
 - warmpod simulate --page-mib
 - warmpod simulate --page-tokens
 - warmpod simulate --pages
@@ -105,6 +111,10 @@ commands:
 - warmpod simulate --step-tokens
 - warmpod simulate --store-gbit-per-s
 - warmpod simulate --tbt-goal-s
+- warmpod simulate --trace-block-tokens
+- warmpod simulate --trace-time-unit
+- warmpod simulate --trace-time-unit=ms
+- warmpod simulate --trace-time-unit=s
 - warmpod simulate --ttft-goal-s
 - warmpod simulate TRACE
 - warmpod status
@@ -122,6 +132,11 @@ commands:
 - warmpod tiny-model KIND=moe
 - warmpod tiny-model KIND=vision
 - warmpod tiny-model KIND=window
+- warmpod trace
+- warmpod trace --model
+- warmpod trace --output
+- warmpod trace -o
+- warmpod trace LOG
 - warmpod uncordon
 - warmpod uncordon --key
 - warmpod uncordon --url
@@ -164,6 +179,7 @@ config keys:
 - disk_size
 - enable_partial_hash_hits
 - env
+- external
 - fleet
 - fleet.aws
 - fleet.aws.allow_cidr
@@ -223,6 +239,7 @@ config keys:
 - models.disk_cache
 - models.disk_size
 - models.env
+- models.external
 - models.host_memory
 - models.image
 - models.instance_type
@@ -234,6 +251,7 @@ config keys:
 - models.pod_groups.disk_cache
 - models.pod_groups.disk_size
 - models.pod_groups.env
+- models.pod_groups.external
 - models.pod_groups.host_memory
 - models.pod_groups.image
 - models.pod_groups.instance_type
@@ -259,6 +277,7 @@ config keys:
 - pod_groups.disk_cache
 - pod_groups.disk_size
 - pod_groups.env
+- pod_groups.external
 - pod_groups.host_memory
 - pod_groups.image
 - pod_groups.instance_type
@@ -395,6 +414,7 @@ routes:
 - GET /warmpod/usage
 - POST /ping
 - POST /warmpod/explain
+- POST /warmpod/join
 - POST /warmpod/pins/{id}/unpin
 - POST /warmpod/pods/{id}/cordon
 - POST /warmpod/pods/{id}/drain
@@ -409,14 +429,19 @@ status fields:
 - advice.action
 - advice.cause
 - advice.setting
+- advice.tenants
 - advice.title
 - advice.tokens
+- awaits_external
 - events
 - events.at
 - events.group
 - events.kind
 - events.message
 - events.pod
+- groups
+- groups.name
+- groups.wanted_pods
 - notes
 - pins
 - pins.id
@@ -464,6 +489,7 @@ status fields:
 - pods.hbm.query_tokens
 - pods.id
 - pods.in_flight
+- pods.is_external
 - pods.match_tokens
 - pods.model
 - pods.names
@@ -636,10 +662,13 @@ variables:
 - WARMPOD_CACHE_DIR
 - WARMPOD_ENGINE
 - WARMPOD_HEAD_REDIS_PASSWORD
+- WARMPOD_JOIN
+- WARMPOD_POD_ADDRESS
 - WARMPOD_REDIS_PASSWORD
 - WARMPOD_REDIS_URL
 - WARMPOD_SECRET
 - WARMPOD_SECRETS_DIR
 - WARMPOD_STORE_PASSWORD
+- WARMPOD_TENANTS
 - WARMPOD_TENANT_KEY
 - WARMPOD_VIEW_KEY
