@@ -14,17 +14,15 @@ from cluster.router.checks.json_counts import check_counts
 from cluster.router.checks.weight import count_sequences
 from cluster.router.refusal import Refusal
 
-MAYBE_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+CONTAINERS = frozenset([dict, list])
 MODEL_IN_FORM = re.compile(rb'; name="model"\r\n(?:[^\r]{1,200}\r\n){0,3}\r\n([^\r]{1,500})\r\n')  # as audio comes
 
 
 def parse_body(path: str, raw: bytes, limits: Limits) -> tuple[dict[str, Any] | None, bytes]:
     """Returns the fields, if it has any, and the bytes for the pod: the client's own, unless a field had to go."""
     check_counts(raw, limits)
-    body = None
     try:
-        with suppress(ValueError):
-            body = json.loads(raw)  # as the engine does, so that both read the same whatever the spelling
+        body, is_strict = _decode(raw)
         if _is_deeper(body, limits.nesting):
             raise RecursionError
     except RecursionError:
@@ -36,16 +34,23 @@ def parse_body(path: str, raw: bytes, limits: Limits) -> tuple[dict[str, Any] | 
     check_lists(path, body, limits)
     holders = [each for each in (body, body.get("vllm_xargs")) if isinstance(each, dict)]
     removed = [holder.pop(name) for holder in holders for name in INTERNAL_FIELDS if name in holder]
-    if _has_half_characters(body, raw):
+    if not is_strict and _has_half_characters(body):
         text = json.dumps(body, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return json.loads(text), text.encode()
     return body, encode_body(body) if removed else raw
 
 
-def _has_half_characters(body: dict[str, Any], raw: bytes) -> bool:
+def _decode(raw: bytes) -> tuple[Any, bool]:
+    """Also returns whether it is strict JSON in UTF-8, which msgspec reads as Python does, in half the time."""
+    with suppress(ValueError, msgspec.DecodeError):
+        return msgspec.json.decode(raw), True
+    with suppress(ValueError):
+        return json.loads(raw), False  # as the engine does, so that both read the same whatever the spelling
+    return None, False
+
+
+def _has_half_characters(body: dict[str, Any]) -> bool:
     """Text that was cut in the middle of an emoji ends in a lone surrogate, which no tokenizer takes."""
-    if not (MAYBE_SURROGATE.search(raw) or b"\xed" in raw or b"\0" in raw):  # escaped, in UTF-8, or in UTF-16
-        return False
     try:
         msgspec.json.encode(body)
     except UnicodeEncodeError:
@@ -75,7 +80,11 @@ def model_of(body: dict[str, Any] | None, raw: bytes) -> str | None:
 def _is_deeper(value: Any, levels: int) -> bool:
     level = [value]
     for _ in range(levels + 1):
-        if not (level := [each for each in level if type(each) in (dict, list)]):
+        if CONTAINERS.isdisjoint(map(type, level)):  # which is quick for a prompt of token ids
             return False
-        level = [inner for each in level for inner in (each.values() if type(each) is dict else each)]
+        inner: list[Any] = []
+        for each in level:
+            if type(each) in CONTAINERS:
+                inner += each.values() if type(each) is dict else each
+        level = inner
     return True

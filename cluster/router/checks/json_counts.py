@@ -11,11 +11,12 @@ from cluster.config.settings import Limits
 from cluster.router.refusal import Refusal
 
 SLICE_BYTES = 1 << 17
+MIN_VALUE_BYTES = 2  # a pair of quotes or brackets, or a digit and its comma
 STARTS_AS_JSON = re.compile(rb"\s*[{\[]")
 
 
 def check_counts(raw: bytes, limits: Limits) -> None:
-    if len(raw) <= min(limits.values, limits.tokens):
+    if len(raw) <= MIN_VALUE_BYTES * min(limits.values, limits.tokens):
         return
     encoding = json.detect_encoding(raw)
     if encoding != "utf-8":  # in UTF-16, half of a character can look like a quote
