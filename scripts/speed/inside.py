@@ -28,7 +28,7 @@ from cluster.protocol.pod_info import PoolInfo, RenderSettings
 from cluster.router.inflight import InflightRequests
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.pod_watch import PodWatch
-from cluster.router.tokenize import dry_run
+from cluster.router.tokenize import dry_run, no_engine
 from cluster.router.tokenize.renderer import Renderer
 from cluster.routing.plan import Planner
 from cluster.routing.request import HashedPrompt, Rendering, RoutedRequest
@@ -47,14 +47,19 @@ def keys(count):
     return [rng.getrandbits(64) for _ in range(count)]
 
 
+async def stock_front(render_settings, tasks, context_tokens):
+    """vLLM's own API app with no engine, which tokenizes each prompt whole."""
+    with patch.object(no_engine, "plain_backend", lambda renderer: None):
+        return await dry_run.DryRun.load(render_settings.model, list(render_settings.flags), tasks, context_tokens)
+
+
 async def render(folder):
     os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     renderer = Renderer()
     render_settings = RenderSettings(str(folder / "model"))
     await renderer.preload()
     await renderer.load(render_settings, ("generate",), 200_000)
-    with patch.object(dry_run, "plain_backend", lambda renderer: None):
-        stock = await dry_run.DryRun.load(render_settings.model, [], ("generate",), 200_000)
+    stock = await stock_front(render_settings, ("generate",), 200_000)
 
     async def ours_s(messages):
         raw = json.dumps({"messages": messages, "max_tokens": 1}).encode()

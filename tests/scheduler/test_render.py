@@ -6,6 +6,7 @@ import json
 import logging
 import socket
 import weakref
+from unittest.mock import AsyncMock
 
 import pytest
 import uvloop
@@ -78,19 +79,35 @@ async def test_a_clients_breakpoint_is_a_place_for_a_checkpoint(tiny_model, path
 
 
 async def test_an_agent_that_marks_the_end_of_each_turn_costs_no_further_rendering():
-    async def calls(path, raw, tenant):
+    async def calls(path, raw, tenant, fields):
         rendered.append(raw)
         return []
 
     anchors, messages, rendered = Anchors(calls), [], []
-    system = [{"type": "text", "text": "Be brief."} | MARKED]
     for turn in range(10):
+        header = {"type": "text", "text": f"x-anthropic-billing-header: cch={turn};"}
+        system = [header, {"type": "text", "text": "Be brief."} | MARKED]
         messages += [{"role": "user", "content": [{"type": "text", "text": f"Turn {turn}"} | MARKED]}]
         body = {"system": system, "messages": messages}
         rendered.clear()
         await anchors.find("/v1/messages", body, shape_of(body, 1000, None), [], None)
         assert turn < 3 or rendered == []
         messages += [{"role": "assistant", "content": "Yes."}]
+
+
+async def test_a_template_that_takes_back_the_start_of_its_answer_is_tried_only_once(tiny_model):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: <think>"
+    dry_run = await DryRun.load(tiny_model("attention"), ["--chat-template", template], ("generate",), 1000)
+    trials = AsyncMock(wraps=dry_run.calls)
+    anchors, messages, path = Anchors(trials), CHAT, "/v1/chat/completions"
+    for turn in range(5):
+        body = {"messages": messages}
+        [call] = await dry_run.calls(path, json.dumps(body).encode())
+        trials.reset_mock()
+        found = await anchors.find(path, body, shape_of(body, 1000, None), call.prompt.tokens, None)
+        assert found[-1] == (len(call.prompt.tokens) - len("<think>") - 1, CERTAIN)
+        assert trials.called == (turn == 0)
+        messages = [*messages, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": f"Turn {turn}"}]
 
 
 async def test_all_three_chat_apis_give_the_templates_tokens(calls, tiny_model):

@@ -6,16 +6,16 @@ import shutil
 from array import array
 
 import pytest
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 from vllm.utils.hashing import sha256_cbor
 
 from cluster.cli.tiny_model import CHAT_TEMPLATE
 from cluster.prefix.keys import Prompt, prompt_keys
 from cluster.prefix.layout import Scheme
-from cluster.router.tokenize import dry_run
+from cluster.router.tokenize import dry_run, no_engine, text_pieces
 from cluster.router.tokenize.hashes import Hashes
-from cluster.router.tokenize.text_pieces import TextPieces, cutting_tokens
+from cluster.router.tokenize.text_pieces import TextPieces, cutting_tokens, keeps_words_apart
 from tests.support.prompts import mixed_prompts
 
 OF_SPECIALS = "{% for m in messages %}{{ bos_token or cls_token }} {{ m.role }}:{{ m.content }} {{ eos_token or sep_token }}\n{% endfor %}"  # noqa: E501
@@ -50,6 +50,7 @@ SCRAPS = [
     "\u0301",
 ]
 SCRAPS += ["日本", "😀", "\u00a0", "\u200b", "İ", "▁", "\r\n", "\0", "[", "A long sentence with words. " * 30]
+SCRAPS += ["some words", " the end", "it is "]
 
 
 def text_of(rng, specials):
@@ -66,8 +67,9 @@ async def test_the_ids_of_every_turn_equal_vllms_own(name, tiny_model, tmp_path,
     tokenizer.save_pretrained(tmp_path)
     config = json.loads(open(shutil.copy(f"{tiny_model('attention')}/config.json", tmp_path)).read())  # noqa: SIM115
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": len(tokenizer)}))
+    monkeypatch.setattr(text_pieces, "PIECE_CHARACTERS", 3)
     ours = await dry_run.DryRun.load(str(tmp_path), [], ("generate",), 4000)
-    monkeypatch.setattr(dry_run, "plain_backend", lambda renderer: None)
+    monkeypatch.setattr(no_engine, "plain_backend", lambda renderer: None)
     stock = await dry_run.DryRun.load(str(tmp_path), [], ("generate",), 4000)
     rng, messages, handed = random.Random(name), [], 0
     specials = tokenizer.all_special_tokens[:6]
@@ -77,7 +79,11 @@ async def test_the_ids_of_every_turn_equal_vllms_own(name, tiny_model, tmp_path,
         path, body = "/v1/chat/completions", {"messages": messages, "max_tokens": 1} | options
         if turn % 4 == 0:
             path, body = "/v1/completions", {"prompt": text_of(rng, specials) + text_of(rng, specials)} | options
-        found, expected = [await each.calls(path, json.dumps(body).encode()) for each in (ours, stock)]
+        if turn % 4 == 1:
+            path, body = rng.choice([("/v1/responses", {"input": messages}), ("/v1/messages", body)])
+            body = body | {"model": str(tmp_path)}
+        found = await ours.calls(path, json.dumps(body).encode(), fields=body)
+        expected = await stock.calls(path, json.dumps(body).encode())
         assert [list(call.prompt.tokens) for call in found] == [call.prompt.tokens for call in expected]
         handed += any(call.text_digest for call in found)
     assert handed > 100 and ours.tokenizer and not stock.tokenizer
@@ -94,6 +100,10 @@ class Counting:
         self.texts.append(text)
         return self.backend.encode(text, **options)
 
+    def encode_batch_fast(self, texts, **options):
+        self.texts += texts
+        return self.backend.encode_batch_fast(texts, **options)
+
 
 async def test_only_new_pieces_are_tokenized_for_each_tenant_within_a_bound(tiny_model):
     backend = Counting(AutoTokenizer.from_pretrained(tiny_model("attention")).backend_tokenizer)
@@ -105,6 +115,38 @@ async def test_only_new_pieces_are_tokenized_for_each_tenant_within_a_bound(tiny
     for number in range(100):
         await pieces.tokenize(f"{start}{number}", False, None)
     assert len(pieces._known) < 25
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
+async def test_only_the_end_of_a_plain_text_that_grows_is_tokenized_for_its_tenant(name):
+    backend = Counting(AutoTokenizer.from_pretrained(name).backend_tokenizer)
+    pieces = TextPieces(backend)
+    text = "".join(f"This is line {number} of many.\n" for number in range(4000))
+    characters = []
+    for tenant, end in (("a", "So"), ("a", "So it goes on."), ("b", "So it goes on.")):
+        backend.texts.clear()
+        ids = await pieces.tokenize(text + end, True, tenant)
+        assert ids.tolist() == backend.backend.encode(text + end).ids
+        characters.append(sum(map(len, backend.texts)))
+    assert characters[1] < text_pieces.PIECE_CHARACTERS + 100 and characters[2] > len(text)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_cut"),
+    [
+        (lambda tokenizer: None, True),
+        (lambda tokenizer: tokenizer.add_tokens(["z q"]), False),
+        (lambda tokenizer: tokenizer.add_tokens([token("<end", rstrip=True)]), False),
+        (lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Prepend("x")), False),
+        (lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Strip()), False),
+    ],
+)
+def test_a_text_is_cut_between_words_only_if_its_tokenizer_keeps_them_apart(change, is_cut):
+    alphabet = {character: number for number, character in enumerate(pre_tokenizers.ByteLevel.alphabet())}
+    tokenizer = Tokenizer(models.BPE(alphabet, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    change(tokenizer)
+    assert keeps_words_apart(tokenizer) == is_cut
 
 
 def token(text, **options):

@@ -22,6 +22,7 @@ WEIGHT_TURNS = 2
 MIN_CHANCE = 0.15
 TRIALS = 3  # for a template that has kept an application's history so far
 TRIAL_EVERY = 50
+MAX_END_TOKENS = 64
 MAX_BREAKPOINTS = 4  # of a request, as in Anthropic's API
 
 
@@ -33,10 +34,11 @@ class _Application:
     turns: int = 0
     rewrites: int = 0
     histories_kept: int = 0
+    rewritten_end: Sequence[int] = ()  # the tokens that the template last took back from a prompt with a new question
 
 
 class Anchors:
-    def __init__(self, calls: Callable[[str, bytes, str | None], Awaitable[list[Call]]]) -> None:
+    def __init__(self, calls: Callable[..., Awaitable[list[Call]]]) -> None:
         self._calls = calls
         self._applications: SharedCache[tuple[str, int], _Application] = SharedCache(MAX_APPLICATIONS)
         self._divergences: SharedCache[int, int] = SharedCache(MAX_CHATS)
@@ -48,7 +50,7 @@ class Anchors:
         self, path: str, body: dict[str, Any], shape: Shape, tokens: Sequence[int], tenant: str | None
     ) -> list[Anchor]:
         async def shared_with_body(other: dict[str, Any]) -> int:
-            calls = await self._calls(path, json.encode(other), tenant)
+            calls = await self._calls(path, json.encode(other), tenant, fields=other)
             return shared_start(tokens, calls[0].prompt.tokens) if calls else 0
 
         async def shared_with(kept: int, *roles: str) -> int:
@@ -72,13 +74,18 @@ class Anchors:
         # A template may render the answers since the user's last words otherwise, once the user speaks again.
         asked = shape.chain[shape.asked]
         looping = shape.asked < len(shape.chain) - 1
-        if last != "assistant" and asked not in self._divergences:
+        end = application.rewritten_end
+        if end and not looping and tokens[-len(end) :] == end:  # as a rule, these begin the answer's reasoning
+            self._divergences[asked] = len(tokens) - len(end)
+        if last != "assistant" and self._divergences.get(asked) is None:
             kept = application.histories_kept = application.histories_kept + 1
             if kept <= TRIALS or kept % TRIAL_EVERY == 0 or (looping and len(shape.chain) - shape.asked <= 4):
                 shared = await shared_with(len(shape.messages), "assistant", "user")
                 if 0 < shared < len(tokens):
                     self._divergences[asked] = shared
                     application.histories_kept = 0
+                    if not looping and len(tokens) - shared <= MAX_END_TOKENS:
+                        application.rewritten_end = tokens[shared:]
         if divergence := self._divergences.get(asked):  # less one, as for the checkpoint of a prompt that ended there
             anchors.append(Anchor(divergence - 1, CERTAIN))
         return anchors

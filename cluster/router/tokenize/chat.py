@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,8 @@ from cluster.router.tokenize.media import url_of
 SYSTEM_ROLES = ("system", "developer")
 # With the leading system messages, these decide how a chat begins.
 SETTINGS = ("model", "system", "instructions", "tools", "chat_template", "chat_template_kwargs", "reasoning_effort")
+# Claude Code's first system block differs in each request. vLLM drops it (entrypoints/anthropic/serving.py).
+BILLING_HEADER = "x-anthropic-billing-header"
 
 
 @dataclass
@@ -25,7 +28,7 @@ class Shape:
     last_share: float  # the last message's share of the request, by bytes
     chain: list[int]  # a hash of the settings and the leading messages, and then of each message with all before it
 
-    @property
+    @cached_property
     def asked(self) -> int:
         """The place in `chain` of the user's last words. Some APIs give a tool's result the user's role."""
         spoken = (place for place, message in reversed(list(enumerate(self.messages))) if _is_spoken(message))
@@ -37,6 +40,8 @@ def shape_of(body: dict[str, Any], body_bytes: int, salt: str | None) -> Shape |
     messages = [{"role": "user", "content": body[field]}] if isinstance(body.get(field), str) else body.get(field)
     if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
         return None
+    if isinstance(body.get("system"), list):
+        body = body | {"system": [part for part in body["system"] if not _text([part]).startswith(BILLING_HEADER)]}
     roles = [message.get("role") for message in messages]
     leading = next((place for place, role in enumerate(roles) if role not in SYSTEM_ROLES), len(roles))
     parts = [body.get("system"), body.get("instructions"), *(message.get("content") for message in messages[:leading])]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from cluster.prefix.keys import Call, GivenImage, Media, Prompt
 from cluster.protocol.images import HeldImage, ImageQuestion, media_name, name_by_content, name_by_uuid
-from cluster.protocol.placeholders import count_tokens_of, expand_placeholders
+from cluster.protocol.placeholders import count_tokens_of
 from cluster.router.tokenize.image_header import file_in, size_of
 from cluster.router.tokenize.image_sizer import ImageSizer
 from cluster.router.tokenize.media import hash_url
@@ -69,11 +69,12 @@ class RequestImages:
 
         assert self.sizer.usual
         placeholders = [image.placeholder if image else self.sizer.usual for image in held]
-        tokens, spans = expand_placeholders(self.sizer.processor, list(call.prompt.tokens), placeholders)
+        text_tokens = array("I", call.prompt.tokens)
+        tokens, spans = self.sizer.expansions.expand(text_tokens, placeholders, self._source(call.images[-1]))
         prefix = f"{call.prompt.lora[0]}:" if call.prompt.lora and self.names_adapter else ""
         media = [Media(*span, prefix + image.name if image else "") for span, image in zip(spans, held, strict=True)]
         known_tokens = min((item.offset for item in media if not item.name), default=len(tokens))
-        prompt = replace(call.prompt, tokens=array("I", tokens), media=tuple(sorted(media)))
+        prompt = replace(call.prompt, tokens=tokens, media=tuple(sorted(media)))
         return ExpandedPrompt(prompt, known_tokens, len(call.prompt.tokens), questions[:MAX_QUESTIONS])
 
     def _source(self, image: GivenImage) -> str:

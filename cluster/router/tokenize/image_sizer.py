@@ -9,6 +9,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from cluster.protocol.placeholders import pack_placeholder
+from cluster.router.tokenize.image_expansions import Expansions
 from cluster.router.tokenize.image_header import Size
 
 USUAL_SIZE = (1024, 768)
@@ -26,6 +27,7 @@ class ImageSizer:
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor
+        self.expansions = Expansions(processor)
         self.usual = self._measure(USUAL_SIZE)  # there is none if this model's images cannot be followed
         self._thread = ThreadPoolExecutor(1, "image-sizer")
         self._placeholders: LRUCache[Size, Future[bytes | None]] = LRUCache(MAX_SIZES)

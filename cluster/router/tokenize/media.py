@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from operator import is_not
 from typing import Any
 
 from msgspec import json
@@ -92,6 +93,6 @@ def _change_parts(holder: Any, change: Callable[[Part], Part]) -> Any:
         parts = holder.get(name) if isinstance(holder, dict) else None
         if isinstance(parts, list):
             changed = [_change_parts(change(part), change) if isinstance(part, dict) else part for part in parts]
-            if any(new is not old for new, old in zip(changed, parts, strict=True)):
+            if any(map(is_not, changed, parts)):
                 return holder | {name: changed}
     return holder

@@ -164,12 +164,12 @@ class Renderer:
         shortened, urls = set_images_aside(body) if follows_images else (body, {})
         plain, media_hash = without_media(shortened, "A", follows_images)
         plain_raw = raw if plain is body else json.encode(plain)
-        fields = body if plain is body else None  # a chat with media is rendered whole each time
-        calls = await dry_run.calls(path, plain_raw, tenant, len(raw) > LARGE_BODY_BYTES, fields)
+        calls = await dry_run.calls(path, plain_raw, tenant, len(raw) > LARGE_BODY_BYTES, plain)
         expanded = await self._expand(render_settings, calls, urls, tenant)
         if media_hash is not None:
             # Two renderings with different stand-ins part where the first media would be.
-            others = await dry_run.calls(path, json.encode(without_media(shortened, "z", follows_images)[0]), tenant)
+            other_body = without_media(shortened, "z", follows_images)[0]
+            others = await dry_run.calls(path, json.encode(other_body), tenant, fields=other_body)
             for each, call, other in zip(expanded, calls, others, strict=False):
                 shared_tokens = each.position_of(shared_start(call.prompt.tokens, other.prompt.tokens))
                 each.known_tokens = min(each.known_tokens, shared_tokens)
@@ -202,7 +202,7 @@ class Renderer:
         return rendering
 
     def _phrases_of(self, system: str, salt: str | None) -> tuple[Phrase, ...]:
-        phrases: tuple[Phrase, ...] | None = self._phrases.get(name := hash((system, salt)))
+        phrases = self._phrases.get(name := hash((system, salt)))
         if phrases is None:
             phrases = self._phrases[name] = system_phrases(system, salt)
         return phrases
