@@ -351,6 +351,13 @@ _TABLE: dict[str, list[Row]] = {
         (RENDERER, "tokenizer"),
         ("vllm.renderers.hf:HfRenderer", "_apply_chat_template_async render_messages_async"),
         ("vllm.entrypoints.openai.chat_completion.protocol", "ChatCompletionRequest"),
+        ("vllm.entrypoints.anthropic.protocol", "AnthropicCountTokensRequest"),
+        ("vllm.entrypoints.anthropic.serving:AnthropicServingMessages", "to_chat_completion_request"),
+        ("vllm.entrypoints.anthropic.serving:AnthropicServingMessages", "_merge_inline_system"),
+        ("vllm.entrypoints.anthropic.api_router", "messages"),
+        ("vllm.entrypoints.openai.responses.protocol", "ResponsesRequest"),
+        ("vllm.entrypoints.openai.responses.protocol:ResponsesRequest", "input instructions"),
+        ("vllm.entrypoints.openai.responses.utils", "construct_input_messages should_continue_final_message"),
         ("vllm.renderers.registry", "renderer_from_config"),
     ],
 }

@@ -37,6 +37,7 @@ split_special_tokens ssl st_ctime_ns st_ino st_mtime_ns st_size stdin stride sub
 to_str truncate user user_middleware value warning chunk clamp is_set movedim new_zeros raise_for_status to
 add_route enter_context errors path_params makefile model_validate sendall fullmatch readline remove_reader strerror
 detach set_timeout server exception_handlers model_rebuild
+finditer get_vocab getattr is_safe_attribute sequence_ids undefined
 """
 
 
