@@ -10,6 +10,7 @@ import uvloop
 from cluster.cli.tiny_model import write_tiny_model
 from cluster.launch.ray_cluster import LOOPBACK_ONLY, NO_REPORTS
 from scripts.speed import inside, reloading, served, starting
+from scripts.speed.common import TOKENIZER
 
 PARTS = {
     "render": inside.render,
@@ -25,7 +26,7 @@ PARTS = {
 async def main(parts):
     os.environ |= NO_REPORTS | LOOPBACK_ONLY
     with tempfile.TemporaryDirectory() as name:
-        write_tiny_model("gdn", Path(name, "model"), "HuggingFaceTB/SmolLM2-135M-Instruct")
+        write_tiny_model("gdn", Path(name, "model"), TOKENIZER)
         for part in filter(PARTS.get, parts):
             await PARTS[part](Path(name))
         if on_a_cluster := [part for part in parts if part in served.MEASURES]:

@@ -1,7 +1,8 @@
-"""An engine that computes nothing, for the benchmarks: python -m scripts.fake_engine PORT SLOTS
+"""An engine that computes nothing, for the benchmarks: python -m scripts.fake_engine PORT SLOTS [GAP_S]
 
-It streams `max_tokens` chunks, 20 ms apart, to SLOTS requests at a time. When a router asks, it holds a stream for the
-proxy, as a pod does. It uses no web framework, so that one core can send 50,000 chunks a second.
+It streams `max_tokens` chunks, GAP_S apart, to SLOTS requests at a time. When a router asks, it holds a stream for the
+proxy, as a pod does. A request for no stream is answered at once. Every route's answer has the form of a chat's. It
+uses no web framework, so that one core can send 50,000 chunks a second.
 """
 
 import asyncio
@@ -33,12 +34,19 @@ DONE = chunk_of(b"data: [DONE]\n\n")
 END = chunk_of(b"")
 
 
-class Limit(msgspec.Struct):
-    max_tokens: int
+def whole_answer(body):
+    return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+
+
+class Asked(msgspec.Struct):
+    max_tokens: int = 0
+    max_output_tokens: int = 0
+    stream: bool = False
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, free_slots, held):
+    def __init__(self, free_slots, held, gap_s):
+        self._gap_s = gap_s
         self._free_slots = free_slots
         self._held = held
         self._answering = None
@@ -76,27 +84,30 @@ class Connection(asyncio.Protocol):
         elif self._body:
             self._answering = asyncio.create_task(self._answer())
         else:
-            head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(MODELS)
-            self._transport.write(head + MODELS)
+            self._transport.write(whole_answer(MODELS))
 
     async def _answer(self):
         hints = decode_hints(self._hints.decode()) if self._hints else None
         body = b"".join(self._body)[4 * hints.prompt_tokens if hints else 0 :]
-        chunks = msgspec.json.decode(body, type=Limit).max_tokens
+        asked = msgspec.json.decode(body, type=Asked)
+        chunks = asked.max_tokens or asked.max_output_tokens
+        if not asked.stream:
+            choice = {"index": 0, "message": {"role": "assistant", "content": " word" * chunks}}
+            return self._transport.write(whole_answer(json.dumps(FIELDS | {"choices": [choice]}).encode()))
         head = STREAM_HEAD + (b"x-routing-s: %f\r\n" % hints.routing_s if hints else b"")
         async with self._free_slots:
             if hints and hints.hold_rest and chunks > 1:
                 ticket = secrets.token_hex(16)
                 collected = self._held[ticket] = asyncio.Future()
                 self._transport.write(head + f"{HELD_HEADER}: {len(EVENT)} {ticket}\r\n\r\n".encode() + CHUNK)
-                await send_rest(await collected, chunks - 1)
+                await send_rest(await collected, chunks - 1, self._gap_s)
                 self._transport.write(END)
             else:
                 self._transport.write(head + b"\r\n" + CHUNK)
-                await send_rest(self._transport, chunks - 1)
+                await send_rest(self._transport, chunks - 1, self._gap_s)
 
 
-async def send_rest(transport, chunks):
+async def send_rest(transport, chunks, gap_s):
     """A chunk that is late does not make the next one later."""
     loop = asyncio.get_running_loop()
     ended = asyncio.Event()
@@ -107,22 +118,22 @@ async def send_rest(transport, chunks):
         transport.write(CHUNK)
         if left == 1:
             return ended.set()
-        loop.call_at(due_at + GAP_S, send, left - 1, due_at + GAP_S)
+        loop.call_at(due_at + gap_s, send, left - 1, due_at + gap_s)
 
     if chunks:
-        loop.call_later(GAP_S, send, chunks, loop.time() + GAP_S)
+        loop.call_later(gap_s, send, chunks, loop.time() + gap_s)
         await ended.wait()
     if not transport.is_closing():
         transport.write(DONE + END)
 
 
-async def main(port, slots):
-    free_slots = asyncio.Semaphore(slots)
+async def main(port, slots, gap_s=GAP_S):
+    free_slots = asyncio.Semaphore(int(slots))
     held = {}
     loop = asyncio.get_running_loop()
-    await loop.create_server(lambda: Connection(free_slots, held), "127.0.0.1", port, backlog=4096)
+    await loop.create_server(lambda: Connection(free_slots, held, float(gap_s)), "127.0.0.1", int(port), backlog=4096)
     await asyncio.Future()
 
 
 if __name__ == "__main__":
-    uvloop.run(main(*map(int, sys.argv[1:])))
+    uvloop.run(main(*sys.argv[1:]))

@@ -2,6 +2,7 @@ import random
 
 from scripts.chat_workload import VOCABULARY
 
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 rng = random.Random(0)
 
 

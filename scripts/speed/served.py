@@ -12,7 +12,6 @@ from statistics import median
 
 import aiohttp
 import psutil
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from cluster.index import leases
@@ -20,15 +19,15 @@ from cluster.index.publisher import Publisher
 from cluster.launch.processes import die_with_parent, free_port
 from cluster.launch.redis_server import ensure_redis, start_redis
 from cluster.protocol.pod_api import TOKEN_HEADER, token_for
-from cluster.protocol.pod_info import PodInfo, RenderSettings
-from scripts.peers import peer
+from cluster.protocol.pod_info import RenderSettings
+from scripts.fake_engine import GAP_S
+from scripts.peers import SECRET, peer, pod_infos
 from scripts.speed.common import chat, message, next_turn, show
 from scripts.speed.streaming import stream_for_a_while
 from tests.support.fake import NAMES, eventually, running
 from tests.support.passing import cmdline_of, name_of
 from tests.support.real import real_cluster
 
-SECRET = "benchmark"
 RIVALS = ("vllm-router", "smg")
 ROUNDS = 3
 
@@ -45,6 +44,8 @@ class Bench:
             if name_of(each) == "haproxy" or ":router" in cmdline_of(each)[0]
         )
         self.ours = list(ours)
+        self.routers = [each for each in self.ours if name_of(each) != "haproxy"]
+        self.pod_headers = {TOKEN_HEADER: token_for(SECRET, real_info.url)}  # to call the real pod directly
         self.routing_s = 0  # of the last request through a router
         real_pod = family(psutil.Process(real_info.pid).parent())  # it is idle while a fake engine streams
         self.all = [each for each in cluster.command.processes() if each not in real_pod]
@@ -68,24 +69,20 @@ class Bench:
         return seconds
 
     @asynccontextmanager
-    async def fake_pod(self, slots):
+    async def fake_pod(self, slots, gap_s=GAP_S, flags=(), **changes):
+        """Yields the publisher of a pod that serves `fake`. It is like the real pod, but for the `changes`."""
         port = free_port()
-        engine = subprocess.Popen(
-            [sys.executable, "-m", "scripts.fake_engine", str(port), str(slots)], preexec_fn=die_with_parent
-        )
-        render_settings = RenderSettings(self.real_info.model, ("--served-model-name", "fake"))
-        info = replace(
-            self.real_info,
-            id=f"fake-{port}",
-            url=f"http://127.0.0.1:{port}",
-            names=("fake",),
-            render_settings=render_settings,
-        )
-        publisher = Publisher(self.redis, NAMES, replace(info, slots=slots, context_tokens=16384))
+        command = [sys.executable, "-m", "scripts.fake_engine", str(port), str(slots), str(gap_s)]
+        engine = subprocess.Popen(command, preexec_fn=die_with_parent)
+        info = replace(self.real_info, **{"names": ("fake",), "context_tokens": 16384} | changes)
+        render_settings = RenderSettings(info.model, ("--served-model-name", "fake", *flags))
+        url = f"http://127.0.0.1:{port}"
+        info = replace(info, id=f"fake-{port}", url=url, slots=slots, render_settings=render_settings)
+        publisher = Publisher(self.redis, NAMES, info)
         async with running(publisher.run()):
             await asyncio.sleep(3)
             await eventually(lambda: self.cluster.status()["state"] == "ready", 120)
-            yield info.url
+            yield publisher
             publisher.info = replace(info, state="gone")
             await publisher.flush()
         engine.kill()
@@ -102,7 +99,7 @@ def memory_mb(processes):
 async def turn(bench):
     messages = chat(13_400)
     times = []
-    ways = [(bench.cluster.url, {}), (bench.real_info.url, {TOKEN_HEADER: token_for(SECRET, bench.real_info.url)})]
+    ways = [(bench.cluster.url, {}), (bench.real_info.url, bench.pod_headers)]
     for _ in range(24):
         times.append([])
         for url, headers in ways:
@@ -116,11 +113,11 @@ async def turn(bench):
 
 
 @asynccontextmanager
-async def beside_rivals(bench):
+async def beside_rivals(bench, names=RIVALS, gap_s=GAP_S):
     """Yields the URLs of one fake engine, of warmpod and of each rival, and the rivals' processes."""
     async with AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(bench.fake_pod(2000))
-        rivals = {name: stack.enter_context(peer(name, [engine], "--policy", "cache_aware")) for name in RIVALS}
+        engine = (await stack.enter_async_context(bench.fake_pod(2000, gap_s))).info.url
+        rivals = {name: stack.enter_context(peer(name, [engine], "--policy", "cache_aware")) for name in names}
         urls = {"direct": engine, "warmpod": bench.cluster.url} | {name: each.url for name, each in rivals.items()}
         yield urls, {name: family(psutil.Process(each.pid)) for name, each in rivals.items()}
 
@@ -213,7 +210,6 @@ async def memory(bench, prompts=20_000):
 
 async def abandoned(bench, count=1000, at_once=20):
     """Each body is a chat of 3,000 tokens, and 1 MB in a field that the engine ignores."""
-    routers = [each for each in bench.ours if name_of(each) != "haproxy"]
 
     async def leave_after_first_chunk():
         body = {"model": "fake", "messages": [message("user", 3000)], "max_tokens": 5000, "stream": True}
@@ -224,24 +220,31 @@ async def abandoned(bench, count=1000, at_once=20):
 
     async with bench.fake_pod(1000):
         await bench.first_s(bench.cluster.url, [message("user", 3000)])
-        before_mb = memory_mb(routers)
+        before_mb = memory_mb(bench.routers)
         for _ in range(count // at_once):
             await asyncio.gather(*(leave_after_first_chunk() for _ in range(at_once)))
         await asyncio.sleep(5)
         title = f"A router's memory after {count:,} abandoned streams of 1 MB, against before"
-        show(title, memory_mb(routers), before_mb, "MB")
+        show(title, memory_mb(bench.routers), before_mb, "MB")
 
 
 MEASURES = {each.__name__: each for each in (turn, path, streams, overload, memory, abandoned)}
 
 
-async def measure(folder, parts):
+@asynccontextmanager
+async def running_bench(folder, flags=()):
+    """A cluster with one real pod, of the model in `folder`."""
     url, server = start_redis(ensure_redis(print), folder)
     redis = leases.connect(url)
     settings = {"redis": url, "tier": None, "environment": {"WARMPOD_SECRET": SECRET}}
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-        with real_cluster(folder, str(folder / "model"), **settings) as cluster:
-            info = msgpack.decode(await redis.get(NAMES.key("pods", cluster.pods()[0]["id"])), type=PodInfo)
-            for part in parts:
-                await MEASURES[part](Bench(cluster, redis, info, http))
+        with real_cluster(folder, str(folder / "model"), flags, **settings) as cluster:
+            [info] = pod_infos(cluster, url)
+            yield Bench(cluster, redis, info, http)
     server.kill()
+
+
+async def measure(folder, parts):
+    async with running_bench(folder) as bench:
+        for part in parts:
+            await MEASURES[part](Bench(bench.cluster, bench.redis, bench.real_info, bench.http))

@@ -59,15 +59,25 @@ def cpu_by_part(used_s):
     return ", ".join(f"{part} {seconds:.0f}" for part, seconds in parts.items())
 
 
-def time_import():
+def time_program(*command):
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", "import vllm.entrypoints.cli.serve"], env=os.environ | NO_REPORTS, check=True)
+    run = subprocess.run(command, env=os.environ | NO_REPORTS, capture_output=True, text=True)
+    assert run.returncode == 0, f"{command}: {run.stdout}{run.stderr}"
     return time.perf_counter() - started
 
 
-async def start(folder):
+def time_import():
+    return time_program(sys.executable, "-c", "import vllm.entrypoints.cli.serve")
+
+
+def compile_sources():
+    """As an install does."""
     for source in (ROOT / "cluster", ROOT / "actors"):
-        compileall.compile_dir(source, quiet=1)  # as an install does
+        compileall.compile_dir(source, quiet=1)
+
+
+async def start(folder):
+    compile_sources()
     import_s = min(time_import(), time_import())
     names = ("The demo's first answer", "A killed router's next answer", "A killed router's next prediction")
     for name, seconds in zip(names, time_demo(folder), strict=True):
