@@ -181,7 +181,7 @@ def bench_batch(folder, prompts):
         began_at = time.monotonic()
         rows, computed = run_killed_halfway(cluster, folder / "batch.jsonl", folder / "answers.jsonl", "api")
         ours_s = time.monotonic() - began_at
-        print(cluster.status()["totals"]["computed"], cluster.pods()[0]["pool"], cluster.pods()[0]["cache_groups"])
+        print("Computed tokens, by cause:", cluster.status()["totals"]["computed"])
     assert sorted(row["custom_id"] for row in rows if not row["error"]) == sorted(map(str, range(prompts)))
     print(f"warmpod batch   {ours_s:.0f} s, {computed / unavoidable:.3f}x the unavoidable tokens", flush=True)
     starting_s, _ = run_batch(folder, folder / "one.jsonl")

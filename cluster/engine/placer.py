@@ -3,11 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from math import ceil
 from typing import Any
 
 from cluster.config.patching import replace_name
 from cluster.prefix.layout import Layout, floor_to
-from cluster.routing.placement import dropped_tokens, entries_of, resumes_after_answers, resumes_anywhere
+from cluster.routing.placement import (
+    dropped_tokens,
+    entries_of,
+    own_checkpoints,
+    resumes_after_answers,
+    resumes_anywhere,
+)
 
 
 class Placer:
@@ -42,11 +49,27 @@ class Placer:
         return int(min(stops, default=tokens)) if self._stops else tokens
 
     def reorder(self, request: Any, positions: Iterable[int], last: bool) -> None:
+        self.requeue(self._blocks_at(request, positions), last)
+
+    def requeue(self, blocks: Iterable[Any], last: bool) -> None:
         requeue = self._queue.append_n if last else self._queue.prepend_n
-        for block in self._blocks_at(request, positions):
-            if not block.ref_cnt:
+        for block in blocks:
+            if not (block.ref_cnt or block.is_null):
                 self._queue.remove(block)
                 requeue([block])
+
+    def single_use_blocks(self, request: Any) -> list[Any]:
+        """Those of a batch job's request that its other requests do not share. Call it before they are freed."""
+        reused_tokens = request.warmpod_reused_tokens
+        if reused_tokens is None:
+            return []
+        own = own_checkpoints(self._layout, request.num_prompt_tokens)
+        blocks = list(self._blocks_at(request, [at for at in own if at > reused_tokens and self._stops]))
+        for kind, manager in self._managers:
+            table = manager.req_to_blocks.get(request.request_id, [])
+            # The page in which the shared part ends may be the only one with it.
+            blocks += table[ceil(reused_tokens / manager.block_size) :] if kind != "mamba" else []
+        return blocks
 
     def release(self, request: Any) -> None:
         """Call it when a request has ended, or has been preempted."""

@@ -51,6 +51,7 @@ class Steering:
     def add(self, request: Any, scheduler_hints: SchedulerHints, now_s: float) -> None:
         self._requests[request.request_id] = request
         request.warmpod_placing = scheduler_hints.placing
+        request.warmpod_reused_tokens = scheduler_hints.reused_tokens
         edge, tail = own_checkpoints(self._layout, request.num_prompt_tokens)
         match = self._layout.match_tokens
         unbroken = self._unbroken_spans(request)
@@ -146,11 +147,14 @@ class Steering:
         return self._clip(request, start, tokens)  # type: ignore[no-any-return]
 
     def _end(self, request: Any) -> None:
+        is_placing = self._requests.pop(request.request_id, None) and request.warmpod_placing
+        single_use = self.placer.single_use_blocks(request) if is_placing else []
         self._free(request)
         self.placer.release(request)
-        if self._requests.pop(request.request_id, None) and request.warmpod_placing:
+        if is_placing:
             # vLLM frees a checkpoint once the request is past it, and so would evict it long before its attention.
             own = own_checkpoints(self._layout, request.num_prompt_tokens)
             self.placer.reorder(request, [*own, *request.warmpod_checkpoints], last=True)
             self.placer.reorder(request, request.warmpod_superseded, last=False)
+            self.placer.requeue(single_use, last=False)
         self._order.remove(request.request_id)

@@ -38,6 +38,7 @@ class SchedulerHints(Struct):
     short_first: bool = False
     checkpoints: list[int] = field(default_factory=list)  # to make, or to keep fresh
     superseded: list[int] = field(default_factory=list)  # to evict first
+    reused_tokens: int | None = None  # a batch job will not use the rest again, so that is evicted first too
     tenant: str | None = None
     cold: bool = False  # it gives way to the sessions that are cached
     # Addresses of other pods (`PoolInfo.peer_address`).

@@ -98,6 +98,7 @@ class Candidate:
     # Requests of lower classes are in none of the figures above, but for `free_tokens`. They can be preempted.
     lower_requests: int = 0
     lower_context_tokens: int = 0
+    can_wait: bool = False  # batch work would rather wait some steps than compute
     restore_s: float = field(init=False)
     restore_wait_s: float = field(init=False)  # for the steps of other requests
     restores: bool = field(init=False)
@@ -107,7 +108,8 @@ class Candidate:
         match = self.match
         copied_tokens = match.host_tokens + match.store_tokens + match.peer_tokens
         self.restore_s = match.restore_s(self.speed)
-        self.restore_wait_s = RESTORE_STEPS * self.speed.step_s if copied_tokens and self.requests else 0
+        waits = copied_tokens and self.requests and not self.can_wait
+        self.restore_wait_s = RESTORE_STEPS * self.speed.step_s if waits else 0
         computing_s = copied_tokens / self.speed.prefill_tokens_per_s
         self.restores = self.restore_s + self.restore_wait_s <= SLOWEST_RESTORE * computing_s
         self.hit_tokens = match.hit_tokens if self.restores else match.local_tokens

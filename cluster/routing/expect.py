@@ -59,6 +59,8 @@ def expected_hit(layout: Layout, prompt: Keyed, earlier: Iterable[Keyed], placin
     hits = [0]
     branches = []
     for earlier_keys, earlier_tokens in earlier:
+        if not (keys and earlier_keys and keys[0] == earlier_keys[0]):
+            continue
         shared = min(shared_units(keys, earlier_keys) * layout.scheme.unit_tokens, prompt_tokens - 1)
         branch = checkpoint_for(layout, shared + layout.scheme.lookahead_tokens)
         own = own_checkpoints(layout, earlier_tokens)

@@ -30,7 +30,14 @@ class PodLoad:
     lower_context_tokens: int = 0
 
     def candidate(
-        self, pod: str, match: Match, speed: Speed, slots: int, last_chosen: int, checkpoints: Collection[int] = ()
+        self,
+        pod: str,
+        match: Match,
+        speed: Speed,
+        slots: int,
+        last_chosen: int,
+        checkpoints: Collection[int] = (),
+        can_wait: bool = False,
     ) -> Candidate:
         return Candidate(
             pod=pod,
@@ -48,6 +55,7 @@ class PodLoad:
             queued_restores_s=self.queued_restores_s,
             lower_requests=self.lower_weight,
             lower_context_tokens=self.lower_context_tokens,
+            can_wait=can_wait,
         )
 
 

@@ -168,7 +168,8 @@ class Planner:
         last_chosen = self._last_chosen.get(info.id, 0)
         stops = chunk_stops(info.layout, request.prompt_tokens) if info.layout else ()
         load = ready.load(info.id)
-        return load.candidate(info.id, match, ready.speeds[info.id], info.slots, last_chosen, stops)
+        can_wait = request.request_class == "batch"
+        return load.candidate(info.id, match, ready.speeds[info.id], info.slots, last_chosen, stops, can_wait)
 
     def _miss_bounds(
         self, request: RoutedRequest, pod: PodInfo, local_tokens: int, hit_tokens: int, best_tokens: int
@@ -219,7 +220,10 @@ class Planner:
         if not self._placing:
             return scheduler_hints
         [bounds] = miss_bounds
-        anchors = [Anchor(max(bounds.seen, bounds.attention), BRANCH), *request.renderings[pod.render_settings].anchors]
+        rendering = request.renderings[pod.render_settings]
+        anchors = [Anchor(max(bounds.seen, bounds.attention), BRANCH), *rendering.anchors]
+        if rendering.has_all_forks:
+            scheduler_hints.reused_tokens = max(bounds.elsewhere, hit_tokens, *(each.shared_tokens for each in anchors))
         step_tokens = speed.step_s * speed.prefill_tokens_per_s
         cache_full = fleet.load(pod.id).cache_full
         scheduler_hints.checkpoints = place(layout, bounds.prompt_tokens, hit_tokens, anchors, step_tokens, cache_full)

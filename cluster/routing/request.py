@@ -43,6 +43,7 @@ class Rendering:
     merges_reminders: bool = False
     last_share: float = 1  # of a chat's text, in its last message
     anchors: list[Anchor] = field(default_factory=list)
+    has_all_forks: bool = False  # no later prompt is expected to share more than its anchors
     images: list[ImageQuestion] = field(default_factory=list)
     whole: bool = True  # or else the keys stop at media that is not known, and the prompt's length is a guess
 
@@ -107,7 +108,7 @@ class RoutedRequest:
     sendings: int = 0  # to pods that were to answer it
     waited_s: float = 0  # from its arrival until it was first sent to any pod
     trace_lines: list[dict[str, Any]] = field(default_factory=list)  # for the recorder, once its answer has ended
-    shared_bytes: list[int] = field(default_factory=list)  # later requests' bodies begin with so much of this one
+    shared_bytes: list[int] = field(default_factory=list)  # a job's later bodies begin with so much of this one
     # Against its tenant's tokens a minute:
     reserved_tokens: int | None = None  # until it is planned
     booked_tokens: dict[int, float] = field(default_factory=dict)  # by the second at which they stop counting

@@ -28,7 +28,7 @@ def cluster(request, tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("classes")
     flags = ["--max-num-seqs", str(SLOTS), "--num-gpu-blocks-override", "26"]
     # With 16 bits, Mamba2's state drifts over a long answer, and a block that is computed again at once does not.
-    flags += ["--max-model-len", "8192" if request.param == "mamba2" else "4096", "--mamba-ssm-cache-dtype", "float32"]
+    flags += ["--max-model-len", "4096", "--mamba-ssm-cache-dtype", "float32"]
     settings = {"pods": 2, "routers": 2, "tier": "host", "admin_key": "admin", "access_log": str(folder / "access.log")}
     with real_cluster(folder, tiny_model(request.param), flags, tenants=TENANTS, **settings) as client:
         client.log = folder / "access.log"
@@ -125,5 +125,5 @@ def test_a_batch_that_is_killed_and_run_again_has_each_answer_once_and_computes_
     rows, computed = run_killed_halfway(cluster, tmp_path / "in", tmp_path / "out", "jobs")
     assert sorted(int(row["custom_id"]) for row in rows if not row["error"]) == list(range(200)) and len(rows) == 200
     ratio = computed / unavoidable_tokens(cluster, lines)
-    print(f"it computed {ratio:.3f}x the unavoidable tokens", cluster.status()["totals"]["computed"])
+    print(f"it computed {ratio:.3f}x the unavoidable tokens")
     assert ratio <= 1.2  # the requests that were in flight at the kill are a larger share of so few

@@ -207,6 +207,24 @@ def test_batch_work_evicts_its_own_entries_from_host_memory_before_a_chats(poole
     assert engine.run(Prompt(tokens(650, "chat"))) == hit
 
 
+@pytest.mark.parametrize(("reused_tokens", "hit"), [(0, 640), (None, 0)])
+@pytest.mark.parametrize("groups", [[FULL], HYBRID], ids=["attention", "hybrid"])
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_what_a_batch_job_will_not_use_again_is_evicted_before_its_prefix(pooled, tier, groups, reused_tokens, hit):
+    engine = Engine(groups, blocks=80) if tier == "device" else pooled(groups, host_bytes=60 * 8 * B)
+
+    def run(seed, prompt_tokens, reused_tokens):
+        hints = SchedulerHints(placing=True, request_class="batch", reused_tokens=reused_tokens)
+        engine.add(Prompt(tokens(prompt_tokens, seed)), 1, scheduler_hints=hints)
+        engine.finish()
+
+    run("prefix", 650, reused_tokens=640)
+    for seed in range(40):
+        run(seed, 500, reused_tokens)
+    assert tier == "device" or engine.scheduler.reset_prefix_cache()
+    assert engine.run(Prompt(tokens(650, "prefix"))) == hit
+
+
 @pytest.mark.parametrize(("request_class", "is_stored"), [("batch", False), ("standard", True)])
 def test_batch_work_is_not_written_to_the_store(tmp_path, request_class, is_stored):
     engine = Engine(HYBRID, pool=PoolSettings(host_bytes=1 << 20, store=str(tmp_path)))
@@ -227,6 +245,7 @@ def test_any_mix_of_classes_ends_with_right_pages_exact_predictions_and_no_block
         prompts.append(Prompt(tokens(rng.randrange(600), rng.randrange(3)) + tokens(rng.randrange(1, 300), number)))
         request_class = rng.choice(["interactive", "standard", "batch", "batch"])
         hints = SchedulerHints(placing=True, short_first=True, request_class=request_class)
+        hints.reused_tokens = number * 5 if request_class == "batch" and number % 2 else None
         length = rng.choice([1, 9, 80])
         lengths[engine.add(prompts[-1], length, scheduler_hints=hints)] = length
         for _ in range(rng.choice([0, 3, 30])):

@@ -40,7 +40,7 @@ class BatchClient:
             raise WarmpodError(f"{self._url} has no /v1/models. Is it a warmpod cluster?")
 
     async def send(self, route: str, body: bytes, shared_bytes: list[int]) -> Reply:
-        headers = {SHARED_BYTES_HEADER: ",".join(map(str, shared_bytes[:MAX_FORKS]))} if shared_bytes else {}
+        headers = {SHARED_BYTES_HEADER: ",".join(map(str, shared_bytes[:MAX_FORKS])) or "0"}
         failures = 0
         while True:
             while (pause_s := self._paused_until - time.monotonic()) > 0:

@@ -34,6 +34,7 @@ class _Shared(NamedTuple):
     hot_entries: int  # so many of the first are never spare
     superseded: list[str]
     is_batch: bool  # then it stays in host memory, lest it push other classes' entries from the disk or the store
+    single_use: list[str]  # these are spare here too
 
 
 @dataclass
@@ -287,7 +288,9 @@ class Saver:
             self._next.copies.append(Copy(entry, self._layout.groups[group].engine_groups, ids))
 
     def _share(self, request: Any, path: _Path) -> None:
-        if len(path.entries) > path.shared:
+        reused_tokens = request.warmpod_scheduler_hints.reused_tokens
+        ends_single_use = reused_tokens is not None and request.is_finished()
+        if len(path.entries) > path.shared or ends_single_use:
             path.shared = len(path.entries)
             scheduler_hints = request.warmpod_scheduler_hints
             entries = sorted(path.entries, key=path.entries.__getitem__)
@@ -297,7 +300,10 @@ class Saver:
                 for entry, at in path.superseded.items()
                 if at > scheduler_hints.hot_tokens and entry not in path.entries
             ]
-            shared = _Shared(entries, scheduler_hints.holders, hot_entries, superseded, request.warmpod_is_batch)
+            single_use = [entry for entry, at in path.entries.items() if ends_single_use and at > reused_tokens]
+            shared = _Shared(
+                entries, scheduler_hints.holders, hot_entries, superseded, request.warmpod_is_batch, single_use
+            )
             self._next.paths.append(shared)
 
     def receive(self, outcome: Outcome) -> None:
@@ -320,6 +326,7 @@ class Saver:
             if not path.is_batch:
                 self._host.claim(path.entries)
             used_ns = self._host.use(reversed(path.entries))  # its end leaves before its start, which it needs
+            self._host.spare(path.single_use)
             if self._peers and path.holders and not path.is_batch:
                 held = [entry for entry in reversed(path.entries[path.hot_entries :]) if entry in self._host.entries]
                 for holder in path.holders:

@@ -6,7 +6,6 @@ knows those places only in bytes. Each is found in tokens by rendering a body th
 
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
 from msgspec import DecodeError, json
@@ -31,15 +30,18 @@ def shared_bytes_of(headers: Headers) -> list[int]:
 async def add_fork_anchors(
     request: RoutedRequest, rendering: Rendering, render: Callable[[bytes, dict[str, Any]], Awaitable[Rendering]]
 ) -> None:
-    if len(rendering.prompts) != 1:
+    if len(rendering.prompts) != 1 or not request.shared_bytes:
         return
-    for shared_bytes in request.shared_bytes:
-        with suppress(DecodeError, LookupError):
+    rendering.has_all_forks = len(request.shared_bytes) < MAX_FORKS
+    for shared_bytes in filter(None, request.shared_bytes):
+        try:
             raw = _differing_before(request.raw, shared_bytes)
             fork = (await render(raw, json.decode(raw))).prompts[0]
             for scheme, keys in rendering.prompts[0].keys.items():
                 shared_tokens = shared_units(keys, fork.keys[scheme]) * scheme.unit_tokens + scheme.lookahead_tokens
                 rendering.anchors.append(Anchor(shared_tokens, CERTAIN))
+        except (DecodeError, LookupError):
+            rendering.has_all_forks = False
 
 
 def _differing_before(raw: bytes, end: int) -> bytes:
