@@ -57,6 +57,8 @@ def measure(parts, seed):
         if parts - {"other-commands"}:
             print("Starting a cluster")
             rows += uvloop.run(on_a_cluster(parts, Path(name), seed))
+        if "cluster-commands" in parts:
+            rows += commands.run_with_external_pods(Path(name), seed)
         if "other-commands" in parts:
             print("Timing other-commands")
             rows += commands.run(commands.ALONE, Path(name), seed)

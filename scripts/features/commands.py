@@ -13,7 +13,7 @@ from scripts.features.rows import Row
 from scripts.features.sessions import Session, text
 from scripts.speed.starting import time_import, time_program
 from tests.support.client import wait_for
-from tests.support.real import START_S, WARMPOD
+from tests.support.real import START_S, WARMPOD, real_cluster
 
 PYTHON = "A command's time, against starting Python"
 ONE_REQUEST = "A command's time, against a Python program that makes one HTTP request"
@@ -44,6 +44,7 @@ ON_A_CLUSTER = [
     Command("Explaining a chat", "explain {CHAT}", ONE_REQUEST, (1000, 10_000), "tokens"),
     Command("Warming a cached prompt", "warm {PROMPT}", ONE_REQUEST, (1000, 10_000), "tokens"),
     Command("Removing a pin", "unpin {PIN}", ONE_REQUEST),
+    Command("A batch job", "batch {BATCH} --output {OUTPUT}", READING, (20, 200), "requests", runs=1),
     Command("Cordoning", "cordon {POD}", ONE_REQUEST),
     Command("Uncordoning", "uncordon {POD}", ONE_REQUEST),
     Command("Reloading", "reload", ONE_REQUEST),
@@ -51,6 +52,7 @@ ON_A_CLUSTER = [
     Command("Purging", "purge --tenant (default)", ONE_REQUEST, runs=1),
     Command("Draining", "drain {POD}", ONE_REQUEST, runs=1),
 ]
+WITH_EXTERNAL_PODS = [Command("The variables for a server", "join", ONE_REQUEST)]
 ALONE = [
     Command("Help", "--help", PYTHON),
     Command("The version", "--version", PYTHON),
@@ -58,6 +60,7 @@ ALONE = [
     Command("Checking a node", "doctor", IMPORT, runs=1),
     Command("A launch file", "deploy render --config {CONFIG} --target kuberay", IMPORT, (2, 20), "groups", runs=1),
     Command("A tiny model", "tiny-model gdn {DIR}", IMPORT, runs=1),
+    Command("Tracing a log", "trace {LOG} --model {DIR} --output {OUTPUT}", IMPORT, (200, 2000), "requests", runs=1),
     Command("The whole demo", "demo", IMPORT, runs=1),
 ]
 
@@ -101,6 +104,26 @@ class Inputs:
                 lines.append({"timestamp": 1000 * (5 * chat + 60 * turn), "hash_ids": blocks} | lengths)
         lines.sort(key=lambda line: line["timestamp"])
         return self._file("input.jsonl", "\n".join(map(json.dumps, lines)))
+
+    def log(self):
+        return self._file("log.jsonl", "\n".join(map(json.dumps, self._short_chats())))
+
+    def batch(self):
+        requests = [
+            {"custom_id": str(number), "url": "/v1/chat/completions", "body": body}
+            for number, body in enumerate(self._short_chats())
+        ]
+        return self._file("input.jsonl", "\n".join(map(json.dumps, requests)))
+
+    def output(self):
+        return self.folder / f"output-{self.size}.jsonl"
+
+    def _short_chats(self):
+        """Each ten of them share a system prompt."""
+        for number in range(self.size):
+            system = {"role": "system", "content": text(random.Random(f"{self.seed} {number // 10}"), 300)}
+            question = {"role": "user", "content": text(random.Random(f"{self.seed} question {number}"), 50)}
+            yield {"model": "tiny", "messages": [system, question], "max_tokens": 4}
 
     def config(self):
         flags = "--max-num-seqs {}".format
@@ -149,6 +172,12 @@ def run(commands, folder, seed, cluster=None):
             row = Row(command.feature, command.interface, size, command.unit, median(times), command.baseline, least_s)
             rows.append(row)
     return rows
+
+
+def run_with_external_pods(folder, seed):
+    groups = [{"name": "old", "external": True, "pods": 1}]
+    with real_cluster(folder, str(folder / "model"), tier=None, pod_groups=groups) as cluster:
+        return run(WITH_EXTERNAL_PODS, folder, seed, cluster)
 
 
 def serve_row(start_s):

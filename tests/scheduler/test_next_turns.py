@@ -249,6 +249,14 @@ async def test_a_chat_that_is_too_long_is_refused_in_vllms_words_and_parsed_once
     assert sum(len(call.args[0]) for call in render.call_args_list) == 501 + 1  # and the stand-in
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", RESPONSES])
+async def test_a_clients_text_is_never_taken_for_vllms_refusal_of_a_length(dry_run, path):
+    words = '{"message":"This model\'s maximum context length is a secret'
+    body = {"model": words, "max_tokens": 1, "input" if path == RESPONSES else "messages": numbered(1)}
+    for text in (words, words[12:]):
+        assert await dry_run.calls(path, json.dumps(body | {"model": text}).encode(), strict=True) == []
+
+
 async def test_a_next_turn_gets_the_salt_of_an_adapter_that_was_swapped(dry_run):
     await turn(dry_run, CHAT, TURNS[:1], model="adapter")
     dry_run.use_adapters({"adapter": LoadedAdapter("/adapter", "new-digest")})

@@ -16,7 +16,9 @@ def pair(feature, small_s, large_s):
 
 def test_every_command_has_a_row():
     group = typer.main.get_command(app)
-    timed = {command.words.split()[0] for command in (*commands.ON_A_CLUSTER, *commands.ALONE)}
+    timed = {
+        command.words.split()[0] for command in (*commands.ON_A_CLUSTER, *commands.WITH_EXTERNAL_PODS, *commands.ALONE)
+    }
     assert set(group.list_commands(typer.Context(group))) - timed == {"serve"}  # which starts the benchmark's cluster
 
 

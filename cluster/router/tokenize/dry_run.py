@@ -43,7 +43,8 @@ from cluster.router.tokenize.segments import ChatApis
 # Under an older one, Starlette watches a stream's client from a task group, which leaves the request in a cycle.
 ASGI = {"spec_version": "2.4"}
 SELF_TEST = b'{"prompt": [0], "max_tokens": 1}'
-TOO_LONG = re.compile(r"This model's maximum context length is [^\"]*")  # renderers/params.py
+# From renderers/params.py. Anywhere but at the start of the error's message, it might be the client's own text.
+TOO_LONG = re.compile(r"""(?:\w+Error: |\{[^\\]{0,99}?"message": ?")(This model's maximum context length is [^"]*)""")
 _CACHED = type(cache(int))
 
 
@@ -149,8 +150,8 @@ class DryRun:
             path = "/v1/completions"
             body = json.dumps({"prompt": list(call.prompt.tokens), "max_tokens": answer_limit(fields) or 1}).encode()
         run = await self._try(path, body, Capture(tenant))
-        if strict and not run.calls and (sentence := TOO_LONG.search(run.refusal)):
-            raise TooLong(sentence[0])
+        if strict and not run.calls and (sentence := TOO_LONG.match(run.refusal)):
+            raise TooLong(sentence[1])
         return run.calls
 
     async def refusal(self, path: str, body: bytes) -> str:

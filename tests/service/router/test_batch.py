@@ -103,6 +103,7 @@ async def test_each_prefix_is_computed_first_by_one_request_which_leaves_a_check
         events = [(event, hints) for event, prompt, hints in setup.events if prefix.startswith(prompt)]
         assert [event for event, _ in events[:3]] == ["began", "ended", "began"]
         assert any(len(prefix) - 12 <= position <= len(prefix) + 1 for position in events[0][1].checkpoints)
+        assert len(prefix) - 12 <= events[0][1].reused_tokens <= len(prefix) + 1
     began = setup.began()
     spans = [(began.index(each), len(began) - began[::-1].index(each)) for each in set(began)]
     assert max(sum(start <= place < end for start, end in spans) for place in range(len(began))) <= 3
