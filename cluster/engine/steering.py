@@ -76,6 +76,7 @@ class Steering:
             prefill.short_first = scheduler_hints.short_first
             prefill.cold = scheduler_hints.cold
         prefill.level = request.warmpod_level
+        prefill.reads_peers = bool(scheduler_hints.sources)
         self._order.add(request.request_id, prefill)
         if prefill.leader:
             self._fix_tail(prefill.leader)

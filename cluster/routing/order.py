@@ -36,6 +36,7 @@ class Prefill:
     checkpoints: list[int] = field(default_factory=list)
     placing: bool = False
     reads: bool = True
+    reads_peers: bool = False  # its hit is on other pods, of which a later request may not be told
     short_first: bool = True
     cold: bool = False
     tenant: str | None = None
@@ -48,6 +49,10 @@ class Prefill:
     @property
     def start_tokens(self) -> int:
         return self.hit_tokens if self.done_tokens is None else self.done_tokens
+
+    @property
+    def is_restoring(self) -> bool:
+        return self.reads_peers and self.start_tokens == self.hit_tokens
 
 
 class Order(Generic[Id]):
@@ -75,7 +80,10 @@ class Order(Generic[Id]):
             prefill.leader = leader
             prefill.hit_tokens = position
             prefill.awaited_tokens = min(position + dropped_tokens(self._layout), leader.tokens)
-            if not (resumes_anywhere(self._layout) or position in own_checkpoints(self._layout, leader.tokens)):
+            prefill.reads_peers = False
+            if leader.is_restoring and position <= leader.hit_tokens:
+                prefill.awaited_tokens = leader.hit_tokens + 1  # a restore counts as done before it has arrived
+            elif not (resumes_anywhere(self._layout) or position in own_checkpoints(self._layout, leader.tokens)):
                 leader.checkpoints[:] = sorted({*leader.checkpoints, position})
         self.prefills[name] = prefill
         self._latest_s = max(self._latest_s, prefill.arrived_s)
@@ -148,6 +156,10 @@ class Order(Generic[Id]):
         shared = shared_units(prefill.keys, leader.keys) * layout.scheme.unit_tokens + layout.scheme.lookahead_tokens
         own = own_checkpoints(layout, leader.tokens)
         position = min(checkpoint_for(layout, shared), own[1], own_checkpoints(layout, prefill.tokens)[1])
+        if leader.is_restoring and position < leader.hit_tokens + MIN_AWAITED_TOKENS:
+            can_resume = position >= leader.hit_tokens or resumes_anywhere(layout)
+            restored = min(position, leader.hit_tokens) * can_resume
+            return restored if restored >= MIN_AWAITED_TOKENS else 0
         if not (leader.placing or resumes_anywhere(layout)):
             position = max((each for each in own if each <= position), default=0)
         promised = position in leader.checkpoints or position in own

@@ -27,10 +27,12 @@ seeds = count()
 def cluster(request, tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("classes")
     flags = ["--max-num-seqs", str(SLOTS), "--num-gpu-blocks-override", "26"]
-    # With 16 bits, Mamba2's state drifts over a long answer, and a block that is computed again at once does not.
-    flags += ["--max-model-len", "4096", "--mamba-ssm-cache-dtype", "float32"]
+    flags += ["--max-model-len", "4096"]
+    # With 16 bits, the logprobs of a long answer of Mamba2's differ between any decode and a prefill of its tokens.
+    flags += ["--dtype", "float32"] if request.param == "mamba2" else []
     settings = {"pods": 2, "routers": 2, "tier": "host", "admin_key": "admin", "access_log": str(folder / "access.log")}
     with real_cluster(folder, tiny_model(request.param), flags, tenants=TENANTS, **settings) as client:
+        client.tolerance = 0.01 if request.param == "mamba2" else 0.15
         client.log = folder / "access.log"
         client.block_tokens = client.pods()[0]["block_tokens"]
         client.pod = client.pods()[0]["id"]
@@ -73,7 +75,7 @@ def test_a_preempted_answer_equals_its_undisturbed_run_and_computes_at_most_one_
     for expected, answer in zip(undisturbed, answers, strict=True):
         errors = [abs(a - b) for a, b in zip(chosen_logprobs(expected), chosen_logprobs(answer.result()), strict=True)]
         print(f"the largest difference of {len(errors)} logprobs is {max(errors):.3f}")
-        assert max(errors) < 0.15
+        assert max(errors) < cluster.tolerance
     assert not any(after["pool_faults"].values())
 
 

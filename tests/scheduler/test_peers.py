@@ -58,6 +58,22 @@ def hits_alone(engine, *prompts):
     return [engine.index.predict(prompt)[0] for prompt in prompts]
 
 
+@pytest.mark.parametrize("overlap", [False, True], ids=["plain", "async"])
+@pytest.mark.parametrize("layout", ["fine unit", "window and full", "speculation", "attention"])
+def test_requests_that_count_on_an_earlier_ones_restore_wait_for_it(pod, layout, overlap):
+    """The router names no peer to them, since it expects their prefix on this pod's device."""
+    source, engine = (pod(**LAYOUTS.get(layout, {"groups": HYBRID[:1]}), overlap=overlap) for _ in range(2))
+    shared = tokens(10 * B + 1, "shared")
+    source.run(Prompt(shared))
+    prompts = [Prompt(shared + tokens(40, number)) for number in range(4)]
+    hit_tokens, hints = Index(source, engine).route(prompts[0], 1)
+    hints.hit_tokens = hit_tokens
+    first = engine.add(prompts[0], 1, scheduler_hints=hints)
+    later = [engine.add(each, 1, scheduler_hints=SchedulerHints(hit_tokens=hit_tokens)) for each in prompts[1:]]
+    engine.finish()
+    assert hit_tokens >= 8 * B and [engine.hits[each] for each in (first, *later)] == [hit_tokens] * 4
+
+
 def run_routed(index, place, prompt, answer_tokens=1):
     """Returns the predicted hit and the real one, once the other pods have heard what is spare."""
     predicted, scheduler_hints = index.route(prompt, place)
