@@ -30,8 +30,9 @@ def pooled():
         yield start
 
 
-def add(engine, request_class, seed, prompt_tokens=100, answer_tokens=1, tenant=None, **options):
+def add(engine, request_class, seed, prompt_tokens=100, answer_tokens=1, tenant=None, reused_tokens=None, **options):
     hints = SchedulerHints(placing=True, short_first=True, request_class=request_class, tenant=tenant)
+    hints.reused_tokens = reused_tokens
     return engine.add(Prompt(tokens(prompt_tokens, seed)), answer_tokens, scheduler_hints=hints, **options)
 
 
@@ -90,14 +91,15 @@ def test_an_answer_that_lost_its_slot_computes_at_most_one_block_again(pooled, l
 
 @OVERLAPS
 @pytest.mark.parametrize("layout", ["attention", "hybrid", "fine unit", "window and full", "speculation"])
-def test_an_answer_that_lost_its_memory_goes_on_from_host_memory(pooled, layout, overlap):
+@pytest.mark.parametrize(("answered", "reused_tokens"), [(3 * B + 20, None), (3 * B + 20, 0), (10, 0)])
+def test_an_answer_that_lost_its_memory_goes_on_from_host_memory(pooled, layout, overlap, answered, reused_tokens):
     blocks = {"attention": 30, "window and full": 52, "speculation": 46}.get(layout, 40)
     engine = pooled(**EVERY_LAYOUT[layout], overlap=overlap, blocks=blocks)
-    answer = add(engine, "batch", 0, 900, answer_tokens=5 * B)
-    answer_until(engine, [answer], 3 * B + 20)
+    answer = add(engine, "batch", 0, 900, answer_tokens=5 * B, reused_tokens=reused_tokens)
+    answer_until(engine, [answer], answered)
     chat = add(engine, "interactive", "chat", 28 * B - 10)
     steps_until(engine, lambda: engine.answers[chat])
-    assert preempted(engine) == {answer} and len(engine.answers[answer]) < 3 * B + 30
+    assert preempted(engine) == {answer} and len(engine.answers[answer]) < answered + 10
     engine.finish()
     assert len(engine.answers[answer]) == 5 * B and not engine.faults
     assert 0 < engine.counts["recomputed_tokens"] <= (2 * B + 1 if layout == "speculation" else B)
@@ -213,14 +215,11 @@ def test_batch_work_evicts_its_own_entries_from_host_memory_before_a_chats(poole
 def test_what_a_batch_job_will_not_use_again_is_evicted_before_its_prefix(pooled, tier, groups, reused_tokens, hit):
     engine = Engine(groups, blocks=80) if tier == "device" else pooled(groups, host_bytes=60 * 8 * B)
 
-    def run(seed, prompt_tokens, reused_tokens):
-        hints = SchedulerHints(placing=True, request_class="batch", reused_tokens=reused_tokens)
-        engine.add(Prompt(tokens(prompt_tokens, seed)), 1, scheduler_hints=hints)
-        engine.finish()
-
-    run("prefix", 650, reused_tokens=640)
+    add(engine, "batch", "prefix", 650, reused_tokens=640)
     for seed in range(40):
-        run(seed, 500, reused_tokens)
+        engine.finish()
+        add(engine, "batch", seed, 500, reused_tokens=reused_tokens)
+    engine.finish()
     assert tier == "device" or engine.scheduler.reset_prefix_cache()
     assert engine.run(Prompt(tokens(650, "prefix"))) == hit
 

@@ -13,7 +13,7 @@ from cluster.pool.peers import PeerClient
 from cluster.pool.store.names import entry_name, with_owner
 from cluster.pool.table import TierTable
 from cluster.prefix.layout import Layout, floor_to
-from cluster.routing.placement import dropped_tokens, entries_of, resumes_after_answers
+from cluster.routing.placement import dropped_tokens, entries_of, own_checkpoints, resumes_after_answers
 
 
 @dataclass
@@ -24,6 +24,7 @@ class _Path:
     entries: dict[str, int] = field(default_factory=dict)  # with their positions
     superseded: dict[str, int] = field(default_factory=dict)
     shared: int = 0  # how many of the entries were last shared
+    is_preempted: bool = False  # or has been
 
 
 class _Shared(NamedTuple):
@@ -179,8 +180,12 @@ class Saver:
     def note_preempting(self, request: Any) -> None:
         """Saves the request's blocks that host memory lacks, since it will go on from them."""
         path = self._path(request)
+        path.is_preempted = True
         path.seen_blocks = [0] * len(self._layout.groups)
         self._note_blocks(request, path, request.num_computed_tokens)
+        is_answering = request.num_computed_tokens >= request.num_prompt_tokens
+        if is_answering and request.warmpod_scheduler_hints.reused_tokens is not None:
+            self._note_partial_pages(request, path)
 
     def note_preempted(self, request: Any) -> None:
         """Call it before any block is allocated again."""
@@ -271,6 +276,8 @@ class Saver:
                     self._note(request, path, index, position, blocks)
 
     def _note(self, request: Any, path: _Path, group: int, position: int, blocks: list[Any]) -> None:
+        if not path.is_preempted and self._can_stay_unsaved(request, group, position):
+            return
         entry = self._entry(request, group, position)
         goes_ahead = request.warmpod_scheduler_hints.for_decode_pod and entry not in path.entries
         if goes_ahead and self._layout.groups[group].kind == "full":  # of other kinds, only the last entries are needed
@@ -286,6 +293,15 @@ class Saver:
                 self._next.batch_entries.add(entry)
             ids = tuple(block.block_id for block in blocks)
             self._next.copies.append(Copy(entry, self._layout.groups[group].engine_groups, ids))
+
+    def _can_stay_unsaved(self, request: Any, group: int, position: int) -> bool:
+        """What a batch job will not use again is needed only after a preemption. By then its state would be gone."""
+        scheduler_hints = request.warmpod_scheduler_hints
+        reused_tokens = scheduler_hints.reused_tokens
+        if reused_tokens is None or position <= reused_tokens or scheduler_hints.for_decode_pod:
+            return False
+        _, tail = own_checkpoints(self._layout, request.num_prompt_tokens)
+        return position not in entries_of(self._layout.groups[group], tail)
 
     def _share(self, request: Any, path: _Path) -> None:
         reused_tokens = request.warmpod_scheduler_hints.reused_tokens
