@@ -10,7 +10,7 @@ from cluster.index.counters import USAGE_FIELDS
 
 
 def read_log(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def sums(rows, *keys):
