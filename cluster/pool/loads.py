@@ -26,6 +26,7 @@ class _RunningLoad:
     counter: str = ""  # of `Counters`, for the bytes of an offer
     answers: list[Loaded] = field(default_factory=list)  # from each rank
     releases: int = 0
+    is_batch: bool = False
 
     @property
     def succeeded(self) -> bool:
@@ -57,7 +58,9 @@ class Loads:
         self._unsent = []
         return loads
 
-    def restore(self, request_id: str, tokens: int, copies: list[Copy] | None, peers: list[Found]) -> None:
+    def restore(
+        self, request_id: str, tokens: int, copies: list[Copy] | None, peers: list[Found], is_batch: bool
+    ) -> None:
         """An entry comes from the first that has it: host memory, the disk, a peer's memory or disk, the store."""
         load = Load(next(self._numbers), request_id, tokens, possible=copies is not None)
         elsewhere = []
@@ -85,7 +88,7 @@ class Loads:
         load.from_store = elsewhere
         if elsewhere and not self._has_store:  # evicted from this pod since the look-up
             load.possible = False
-        self._send(_RunningLoad(load))
+        self._send(_RunningLoad(load, is_batch=is_batch))
 
     def take_over(self, offer: Offer) -> Future[int]:
         """Gives how many of the offer's entries, from the first, this pod then holds."""
@@ -155,7 +158,7 @@ class Loads:
         succeeded = flight.succeeded
         for copy in reversed(load.kept):  # a prompt's end leaves before its start
             if succeeded:
-                self._host.add(copy.entry, copy.slots)
+                self._host.add(copy.entry, copy.slots, flight.is_batch)
             else:
                 self._host.abandon(copy.entry)
         for copy in reversed(load.from_host):

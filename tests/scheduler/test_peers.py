@@ -74,6 +74,19 @@ def test_requests_that_count_on_an_earlier_ones_restore_wait_for_it(pod, layout,
     assert hit_tokens >= 8 * B and [engine.hits[each] for each in (first, *later)] == [hit_tokens] * 4
 
 
+def test_what_batch_work_restores_from_a_peer_is_evicted_before_a_chats_entries(pod):
+    source, engine = pod(), pod(slots=60)
+    chat = Prompt(tokens(5 * B + 1, "chat"))
+    engine.run(chat)
+    for seed in range(12):
+        prompt = Prompt(tokens(8 * B + 1, seed))
+        source.run(prompt)
+        hints = from_pods(source)
+        hints.request_class = "batch"
+        assert engine.run(prompt, scheduler_hints=hints) == 8 * B
+    assert hits_alone(engine, chat) == [5 * B]
+
+
 def run_routed(index, place, prompt, answer_tokens=1):
     """Returns the predicted hit and the real one, once the other pods have heard what is spare."""
     predicted, scheduler_hints = index.route(prompt, place)

@@ -87,7 +87,7 @@ class Restorer:
             assert future
             plan = future.result()
             copies = self._copies(plan, tables, external_tokens)
-            self._loads.restore(request.request_id, external_tokens, copies, plan.peers)
+            self._loads.restore(request.request_id, external_tokens, copies, plan.peers, request.warmpod_is_batch)
 
     def _copies(self, plan: RestorePlan, tables: list[list[Any]], external_tokens: int) -> list[Copy] | None:
         """A copy for each block that vLLM allocated for the hit. It gives a null block where none is needed."""
