@@ -25,7 +25,7 @@ SESSIONS = 3
 FIRST, NEXT, EDITED = "first turn", "next turn", "edited turn"
 TURNS = (FIRST, NEXT, EDITED, *[NEXT] * 6)  # of each session
 DOCUMENT_TOKENS = 100
-PUBLISHING_S = 0.03  # for the router to learn of a pod's new keys
+PUBLISHING_S = 0.08  # for the router to learn of a pod's new keys
 ADAPTERS = {"adapter": LoadedAdapter("/adapter", "digest")}
 
 
@@ -113,7 +113,7 @@ async def play(pod, case, path, tokens, seed):
             body = session.body(path) | {"model": case.model, "stream": path not in COUNTING_ROUTES}
             ours_s, stock_s, predicted_tokens = await pod.time(path, body)
             times[turn].append((ours_s, stock_s))
-            assert turn != NEXT or predicted_tokens >= held_tokens / 2, f"{case.feature} at {path} got no hit"
+            assert turn != NEXT or predicted_tokens >= held_tokens / 2, (case, path, held_tokens, predicted_tokens)
             if path not in COUNTING_ROUTES:
                 held_tokens = await pod.hold(path, body)
     return [_row(f"{case.feature}, {turn}", path, tokens, times[turn]) for turn in case.shown]
