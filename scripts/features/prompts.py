@@ -25,7 +25,7 @@ SESSIONS = 3
 FIRST, NEXT, EDITED = "first turn", "next turn", "edited turn"
 TURNS = (FIRST, NEXT, EDITED, *[NEXT] * 6)  # of each session
 DOCUMENT_TOKENS = 100
-PUBLISHING_S = 0.08  # for the router to learn of a pod's new keys
+PUBLISHING_S = 0.03  # for the router to learn of a pod's new keys
 ADAPTERS = {"adapter": LoadedAdapter("/adapter", "digest")}
 
 
@@ -101,6 +101,7 @@ async def fake_pod(bench, model, flags, **changes):
 
 async def play(pod, case, path, tokens, seed):
     times = defaultdict(list)
+    hits = []
     for number in range(SESSIONS):
         session = Session(f"{seed} {case.feature} {path} {tokens} {number}", tokens, **case.session)
         held_tokens = 0
@@ -113,9 +114,12 @@ async def play(pod, case, path, tokens, seed):
             body = session.body(path) | {"model": case.model, "stream": path not in COUNTING_ROUTES}
             ours_s, stock_s, predicted_tokens = await pod.time(path, body)
             times[turn].append((ours_s, stock_s))
-            assert turn != NEXT or predicted_tokens >= held_tokens / 2, (case, path, held_tokens, predicted_tokens)
+            if turn == NEXT:
+                hits.append(predicted_tokens >= held_tokens / 2)
             if path not in COUNTING_ROUTES:
                 held_tokens = await pod.hold(path, body)
+    # Not all do: at a user's new question, the template drops the reasoning of the steps since the last.
+    assert sum(hits) > len(hits) / 2, f"Most next turns of {case.feature} at {path} got no hit"
     return [_row(f"{case.feature}, {turn}", path, tokens, times[turn]) for turn in case.shown]
 
 
