@@ -54,6 +54,13 @@ SHARED_FLAGS = (
 # These change a request's tokens too, so a router that cannot read one of them cannot render.
 TOKEN_FLAGS = (*SHARED_FLAGS, "--anthropic-disabled-thinking-effort", "--reasoning-effort-map", "--trust-request")
 FILE_FLAGS = {"--chat-template", "--tokenizer", "--lora-modules", "--tool-parser-plugin", "--reasoning-parser-plugin"}
+_RENDER_OPTIONS = """
+    --code-revision --config-format --enable-lora --enable-mm-embeds --generation-config --hf-config-path --hf-overrides
+    --interleave-mm-strings --language-model-only --limit-mm-per-prompt --max-logprobs --media-io-kwargs
+    --mm-processor-kwargs --pooler-config --trust-remote-code
+"""
+# What routers are told of an external pod, by how the names begin. Its other flags may hold secrets.
+RENDER_FLAGS = (*TOKEN_FLAGS, *_RENDER_OPTIONS.split())
 _OTHER_FLAGS = """
     --block-size --compilation-config --data-parallel-size --decode-context-parallel-size --distributed-executor-backend
     --dtype --enable-expert-parallel --enable-prefix-caching --enable-sleep-mode --enforce-eager
@@ -69,7 +76,7 @@ SECOND_NAMES = {  # from vLLM 0.35 (utils/argparse_utils.py)
     "--disable-prefix-caching": "--no-enable-prefix-caching",
 }
 # Every flag that warmpod looks for must be here, so that its abbreviations are found too.
-LOOKED_UP = {*_OTHER_FLAGS.split(), *REFUSED_FLAGS, *TOKEN_FLAGS, *FILE_FLAGS, *SECOND_NAMES, HASH_FLAG}
+LOOKED_UP = {*_OTHER_FLAGS.split(), *REFUSED_FLAGS, *RENDER_FLAGS, *FILE_FLAGS, *SECOND_NAMES, HASH_FLAG}
 
 
 class Adapter(msgspec.Struct, frozen=True):

@@ -66,14 +66,15 @@ def deploy_and_wait(config: Config, deploy: Callable[[], object], say: Say, shor
                 status = call(f"{base_url(config)}/warmpod/status", config.admin_key)
                 silence.end()
                 progress = " ".join(status["problems"]) or "Replacing what has changed."
-                if status["state"] == "ready" or status["awaits_external"]:
+                is_ready = status["state"] == "ready" or status.get("awaits_external")
+                if is_ready:
                     applications = _applications_unless_failed(config)
                 running = all(each.status == "RUNNING" for each in applications)
                 serving = {pod["state"] for pod in status["pods"]} == {"ready"}
                 count = sum(not pod["rank"] for pod in status["pods"])  # a pod has a row for each rank
                 lasting_fault = progress.startswith((REDIS_AWAY, MIXED_WEIGHTS))
                 all_started = running and lasting_fault and count >= config.wanted_pods
-                if (running and (status["state"] == "ready" or status["awaits_external"])) or (
+                if (running and is_ready) or (
                     (short_of_devices or all_started) and serving and call(f"{base_url(config)}/health", None)
                 ):
                     for message in status["notes"] + status["problems"]:

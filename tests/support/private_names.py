@@ -225,7 +225,7 @@ _TABLE: dict[str, list[Row]] = {
         (SCHEDULER, "policy requests waiting max_num_scheduled_tokens scheduler_config"),
         ("vllm.v1.core.sched.request_queue:RequestQueue", "add_request remove_requests"),
         (COORDINATOR, "cache_blocks"),
-        (GROUP_MANAGER, "cache_blocks"),
+        (GROUP_MANAGER, "cache_blocks req_to_blocks"),
         (BLOCK_POOL, "free_block_queue get_cached_block"),
         (f"{CACHE_UTILS}:FreeKVCacheBlockQueue", "remove prepend_n append_n"),
         (BLOCK, "ref_cnt"),

@@ -6,22 +6,9 @@ from argparse import Namespace
 from vllm import envs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from cluster.config.flags import BALANCING_FLAGS, TOKEN_FLAGS, flag_names, flag_of_each_word, flag_value, usual_name
+from cluster.config.flags import BALANCING_FLAGS, RENDER_FLAGS, flag_names, flag_of_each_word, flag_value, usual_name
 from cluster.config.vllm_args import load_chat_template
 
-# By how their names begin. The others may hold secrets, and differ from server to server.
-RENDER_FLAGS = (
-    *TOKEN_FLAGS,
-    *("--code-revision", "--config-format", "--enable-lora", "--enable-mm-embeds", "--generation-config"),
-    *(
-        "--hf-config-path",
-        "--hf-overrides",
-        "--interleave-mm-strings",
-        "--language-model-only",
-        "--limit-mm-per-prompt",
-    ),
-    *("--max-logprobs", "--media-io-kwargs", "--mm-processor-kwargs", "--pooler-config", "--trust-remote-code"),
-)
 WRITTEN_ANEW = ("--chat-template", "--served-model-name")
 
 

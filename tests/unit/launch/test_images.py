@@ -65,9 +65,9 @@ def test_no_pin_names_a_host_or_a_path():
 
 
 @pytest.mark.parametrize("name", ["cpu", "cpu-vllm-0.30", "gpu"])
-def test_ray_up_finds_the_aws_sdk_wherever_warmpod_is_installed(name):
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert "boto3" in {Requirement(need).name for need in needs}
+def test_ray_up_finds_the_aws_sdk_wherever_ray_is_installed(name):
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["cluster"]
+    assert {"ray", "boto3"} <= {Requirement(need).name for need in needs}
     assert "boto3" in versions((PINS / f"{name}.txt").read_text())
 
 
