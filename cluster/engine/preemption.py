@@ -120,7 +120,8 @@ class Preemption:
         by_tenant = Counter(request.warmpod_tenant for request in lowest)
 
         def fitness(request: Any) -> tuple[bool, int]:
-            resumes = not (request.is_prefill_chunk or request.skip_reading_prefix_cache)
+            params = request.sampling_params or request.pooling_params
+            resumes = not (request.is_prefill_chunk or params.skip_reading_prefix_cache)
             return resumes, by_tenant[request.warmpod_tenant]
 
         return max(reversed(lowest), key=fitness)

@@ -11,7 +11,7 @@ from tests.support.releases import FOLDERS
 
 NEWEST = max(FOLDERS)
 BETWEEN = sorted(FOLDERS.keys() - {NEWEST, "0.30.0"})
-QUICK = "answer_replay flag_lookups render next_turns profiles private_names self_test restore_steps"
+QUICK = "answer_replay classes flag_lookups render next_turns profiles private_names self_test restore_steps"
 SLOW = "exports full_device identity kv_role pool peers disk answers hand_over pins ranks split steering tokenizing"
 
 
@@ -22,7 +22,7 @@ SLOW = "exports full_device identity kv_role pool peers disk answers hand_over p
         ("0.30.0", "answer_replay next_turns profiles private_names"),
         *(pytest.param(release, QUICK, marks=pytest.mark.long) for release in BETWEEN),
         *(pytest.param(release, SLOW, marks=pytest.mark.long) for release in (NEWEST, *BETWEEN)),
-        pytest.param("0.30.0", f"{SLOW} render self_test", marks=pytest.mark.long),
+        pytest.param("0.30.0", f"{SLOW} classes render self_test", marks=pytest.mark.long),
         *(pytest.param(release, "scheduler", marks=pytest.mark.long) for release in FOLDERS),
         *(pytest.param(release, "image_hits image_prompts", marks=pytest.mark.long) for release in FOLDERS),
     ],
