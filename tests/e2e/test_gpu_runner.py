@@ -1,5 +1,6 @@
 """Two pods of vLLM 0.36, which runs the GPU's own model runner on a CPU too."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
@@ -8,7 +9,7 @@ from tests.support.checks import decisive_prompts
 from tests.support.client import same_output
 from tests.support.delta_rule import CHECKPOINT_LINE
 from tests.support.pooled import external_tokens, pod_ids
-from tests.support.prompts import mixed_prompts
+from tests.support.prompts import mixed_prompts, tokens
 from tests.support.real import real_cluster
 from tests.support.releases import interpreted_036
 
@@ -49,6 +50,24 @@ def test_840_tokens_computed_on_one_pod_restore_832_on_the_other_with_the_same_o
             assert (answer.predicted, answer.cached) == (832, 832)
             assert same_output(cold, answer)
         assert external_tokens(cluster) - before == 832
+
+
+def test_preempted_answers_have_the_logprobs_of_their_undisturbed_runs(cluster):
+    pod = pod_ids(cluster)[0]
+    prompts = [tokens(40, f"preempted {number}") for number in range(8)]
+
+    def answer(prompt, salt):
+        options = {"settle": False, "pod": pod, "max_tokens": 24, "allowed_token_ids": [65], "service_tier": "flex"}
+        return cluster.greedy(prompt, cache_salt=salt, **options).body["choices"][0]["logprobs"]["token_logprobs"]
+
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        undisturbed = list(threads.map(answer, prompts, ["apart"] * len(prompts)))
+        answers = [threads.submit(answer, prompt, "beside chats") for prompt in prompts]
+        while not any(each.done() for each in answers):
+            cluster.complete(tokens(8, "chat"), settle=False, pod=pod, service_tier="priority")
+    assert cluster.settle()["totals"]["preemptions"] > 0
+    for expected, each in zip(undisturbed, answers, strict=True):
+        assert each.result() == pytest.approx(expected, abs=MAX_LOGPROB_GAP)
 
 
 def test_mixed_requests_are_predicted_exactly_and_each_hit_gives_a_cold_runs_output(cluster):
