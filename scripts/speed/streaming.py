@@ -34,10 +34,13 @@ async def stream_for_a_while(url, count, *process_sets):
     """Once all have begun, it returns the chunks a second that arrive, and each set's CPU for one, in microseconds."""
     address = httpx.URL(url)
     loop = asyncio.get_running_loop()
-    streams = dict([await loop.create_connection(CountingStream, address.host, address.port) for _ in range(count)])
-    for number, transport in enumerate(streams):
+    streams = {}
+    for _ in range(count):  # each asks at once, since our proxy closes a connection that stays silent
+        transport, stream = await loop.create_connection(CountingStream, address.host, address.port)
+        streams[transport] = stream
         body = json.dumps({"model": "fake", "messages": [message("user", 5)], "max_tokens": 4000, "stream": True})
-        loop.call_later(number / STARTS_PER_S, transport.write, f"{HEAD}{len(body)}\r\n\r\n{body}".encode())
+        transport.write(f"{HEAD}{len(body)}\r\n\r\n{body}".encode())
+        await asyncio.sleep(1 / STARTS_PER_S)
 
     def have_begun():
         refusals = [stream.status for stream in streams.values() if stream.status not in (None, b"200")]
