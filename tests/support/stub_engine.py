@@ -129,7 +129,7 @@ class StubPod:
             if self.publisher.info.control_number != control.current.number:
                 self.publisher.info = replace(self.publisher.info, control_number=control.current.number)
                 self.publisher.wake()
-            await asyncio.sleep(0.05)
+            await control.wait_for_news()
 
     async def answer(self, request):
         return JSONResponse({"pod": self.id})
@@ -165,9 +165,10 @@ class StubPod:
         """Like vLLM's, it stops when its client leaves."""
         request = Request({**scope, "state": {"pod": self, "tracked": current_request.get()}}, receive)
         self.received.append((request.headers, await request.body()))
+        answer = self.answer  # a test may set the next one as soon as it sees this request open
 
         async def respond():
-            await (await self.answer(request))(scope, asyncio.Event().wait, send)
+            await (await answer(request))(scope, asyncio.Event().wait, send)
 
         self.open_requests += 1
         responding, leaving = asyncio.create_task(respond()), asyncio.create_task(receive())
