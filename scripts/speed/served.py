@@ -126,7 +126,6 @@ async def path(bench):
     async with beside_rivals(bench) as (urls, _):
         times = {name: [] for name in urls}
         routing = []
-        serving = []
         for _ in range(12):
             messages = chat(6400)
             for number in range(14):
@@ -137,15 +136,11 @@ async def path(bench):
                     times[name] += [1000 * await bench.first_s(url, messages, chunks=chunks)][: number >= 4]
                     await asyncio.sleep(0.01)
                 routing += [1000 * bench.routing_s][: number >= 4]
-                serving.append(1000 * (await bench.ask(urls["warmpod"] + "/nowhere", messages))[1])
-                await asyncio.sleep(0.01)
     added = {name: median(times[name]) - median(times["direct"]) for name in urls}
     for name in RIVALS:
         show(f"Delay added to a 40 KB chat's first chunk, against {name}", added["warmpod"], added[name], "ms")
     print(f"  Of our delay, parsing, rendering and choosing is {median(routing):.1f} ms.")
-    print(
-        f"  A 404 from a router takes {median(serving):.1f} ms, and the engine alone {median(times['direct']):.1f} ms."
-    )
+    print(f"  The engine alone takes {median(times['direct']):.1f} ms.")
 
 
 async def streams(bench):

@@ -120,6 +120,7 @@ local function watch_router(router, watch)
     if pod and length and length > 0 then
         pod:close()
     end
+    router:close()
 end
 
 local function pass_rest(router, client, host, port, path)
@@ -140,16 +141,18 @@ local function end_broken_stream(client, named)
     client:send(LAST_CHUNK)
 end
 
+-- Returns whether the stream was whole. The router's own answer ends a moment later, so its socket is left to
+-- `watch_router`. Closed any sooner, it would cost HAProxy its connection to the router.
 local function pass_carried_stream(router, client, named, directions, passed_bytes)
     local first_bytes, host, port, path = directions:match("^(%d+) (%S+) (%d+) (%S+)$")
     if not pass_chunks(router, client, tonumber(first_bytes) - passed_bytes) then
         return
     end
-    if pass_rest(router, client, host, port, path) then
-        client:send(LAST_CHUNK)
-    else
-        end_broken_stream(client, named)
+    if not pass_rest(router, client, host, port, path) then
+        return end_broken_stream(client, named)
     end
+    client:send(LAST_CHUNK)
+    return true
 end
 
 -- Returns the first other event, and what has been read after it. Or nothing, if the body ends first. HAProxy joins and
@@ -196,9 +199,9 @@ local function pass_answer(router, client, first, headers, named)
     end
     client:send(first .. "\r\n" .. headers .. "\r\n")
     if named[REST] == "later" then
-        pass_waiting_stream(router, client, named)
+        return pass_waiting_stream(router, client, named)
     elseif named[REST] then
-        pass_carried_stream(router, client, named, named[REST], 0)
+        return pass_carried_stream(router, client, named, named[REST], 0)
     elseif named["content-length"] then
         pass_bytes(router, client, tonumber(named["content-length"]))
     elseif pass_chunks(router, client, math.huge) then
@@ -223,7 +226,7 @@ local function carry(client, router)
         client:send("HTTP/1.1 100 Continue\r\n\r\n")
     end
     if upload(client, router, tonumber(named["content-length"])) then
-        pass_answer(router, client, read_answers_head(router))
+        return pass_answer(router, client, read_answers_head(router))
     end
 end
 
@@ -232,6 +235,8 @@ core.register_service("warmpod_carry", "tcp", function(client)
     if not router then
         return
     end
-    carry(client, router)
-    router:close()
+    local is_watched = carry(client, router)
+    if not is_watched then
+        router:close()
+    end
 end)

@@ -13,6 +13,8 @@ from cluster.protocol.pod_api import FAILED_HEADER, TOKEN_HEADER
 from cluster.protocol.stream_handoff import PROXY_HEADER
 from cluster.protocol.summary import Summary, as_event
 from cluster.router import pod_watch
+from cluster.router.gate import Gate
+from cluster.router.streams.relay import Relay
 from tests.support.carrying import add_holding_pod, proxy_before
 from tests.support.fake import eventually, settled
 from tests.support.stub_engine import cut_connections, stream_of
@@ -109,6 +111,29 @@ async def test_the_router_counts_a_carried_stream_as_load_until_its_end_and_reco
     [record] = await records(proxy, tmp_path)
     assert (record["status"], record.get("error"), record["cached_tokens"]) == (200, None, 4)
     assert fleet.routers[0].fleet.load("a").weight == 0
+
+
+async def test_streams_share_the_proxys_connection_to_a_router_whose_answers_end_late(fleet, proxy, pod, monkeypatch):
+    clients = set()
+    answer, end = Gate.__call__, Relay.end
+
+    async def note_client(gate, scope, receive, send):
+        clients.add(scope["client"])
+        await answer(gate, scope, receive, send)
+
+    async def end_late(relay, body):
+        await client_has_all.wait()
+        await end(relay, body)
+
+    monkeypatch.setattr(Gate, "__call__", note_client)
+    monkeypatch.setattr(Relay, "end", end_late)
+    for _ in range(6):
+        client_has_all = asyncio.Event()
+        async with Begun(proxy, pod) as stream:
+            assert await stream.rest(DONE, None) == DONE
+        client_has_all.set()
+        await eventually(lambda: not fleet.routers[0].fleet.load("a").weight)
+    assert len(clients) <= 3  # HAProxy closes idle connections now and then
 
 
 async def test_a_begun_stream_outlives_its_router_and_a_reload_of_the_proxy(fleet, proxy, pod):
