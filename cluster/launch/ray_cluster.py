@@ -34,9 +34,21 @@ HAPROXY = {
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",  # likewise, for a proxy that has started
     "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",  # a dead proxy actor is replaced after three, of 10 s by default
 }
+# Serve does each of these ten times a second, which is a fifth of what an idle cluster uses.
+SERVES_POLLS = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25", "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000"}
+# A private Ray has no other node and no dashboard to keep up to date.
+ONE_NODES_POLLS = {
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
+}
 # Workers go on serving for this long without the head.
 WITHOUT_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": "660"}
-FLEET_ENVIRONMENT = NO_REPORTS | HAPROXY | WITHOUT_HEAD | {"RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor"}
+ANY_PATCH_LEVEL = {"RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor"}
+FLEET_ENVIRONMENT = NO_REPORTS | HAPROXY | SERVES_POLLS | WITHOUT_HEAD | ANY_PATCH_LEVEL
 
 
 def _as_driver() -> dict[str, str]:
@@ -49,7 +61,7 @@ def _as_driver() -> dict[str, str]:
 def prepare_private_ray(folder: Path) -> None:
     """Ray reads these when it is imported. With its own ports and files, it can run beside any other cluster."""
     ingress_port = 20000 + secrets.randbelow(100) * 100
-    os.environ |= NO_REPORTS | LOOPBACK_ONLY | HAPROXY | launcher_variables(folder)
+    os.environ |= NO_REPORTS | LOOPBACK_ONLY | HAPROXY | SERVES_POLLS | ONE_NODES_POLLS | launcher_variables(folder)
     os.environ |= _as_driver() | {
         "VLLM_RPC_BASE_PATH": str(folder),
         # Ray would start a worker for each core, which lacks our runtime environment and so is never used.
@@ -134,6 +146,8 @@ def start_ray(folder: Path) -> None:
             _node_ip_address="127.0.0.1",
             _temp_dir=str(folder / "ray"),
         )
+    # It would poll every log file for drivers that want none, and `ray.init` has no way to leave it out.
+    ray._private.worker._global_node.kill_log_monitor()
 
 
 def join_ray(address: str) -> None:

@@ -180,6 +180,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -285,6 +289,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -407,6 +415,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -534,6 +546,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME

@@ -266,6 +266,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -369,6 +373,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -489,6 +497,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -610,6 +622,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -761,6 +777,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
@@ -913,6 +933,10 @@ spec:
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '2'
+            - name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S
+              value: '0.25'
+            - name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS
+              value: '2000'
             - name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL
               value: minor
             - name: HOME
