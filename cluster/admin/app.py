@@ -31,6 +31,7 @@ from cluster.index.control_state import ControlCopy
 from cluster.index.mirror import Mirror
 from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import REDIS_AWAY, Names
+from cluster.index.waking import wait_at_most
 from cluster.protocol.pod_client import pod_client
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import whole_id
@@ -58,7 +59,7 @@ from cluster.router.refusal import Refusal
 from cluster.router.response_ids import ResponseIds
 from cluster.router.retries import Retries
 from cluster.router.router_count import RouterCount
-from cluster.router.router_lease import TICK_S, RouterLease
+from cluster.router.router_lease import RouterLease
 from cluster.router.runtime import Runtime
 from cluster.router.sender import Sender
 from cluster.router.streams.handoff import StreamPaths
@@ -68,6 +69,7 @@ from cluster.router.tokenize.tokenizer_loader import TokenizerLoader
 from cluster.routing.plan import Planner
 
 FIRST_LOAD_S = 300.0
+TIDY_EVERY_S = 0.25
 
 
 class RouterApp:
@@ -179,8 +181,11 @@ class RouterApp:
         handler = self.handler
         runtime = self._runtime
         self._counts = PodCounts(config.groups, self._control, runtime)
+        woken = self._mirror.watch_infos()
+        self._mirror.on_update = woken.set
+        self._store_mirror.on_update = woken.set
         self._control_sync = ControlSync(
-            self._control, access, self.fleet, handler.queues, self._counts, runtime, config.key_grace_s
+            self._control, access, self.fleet, handler.queues, self._counts, runtime, config.key_grace_s, woken.set
         )
         self._redis_watch = RedisWatch([config.redis or "", *config.store_urls])
         self.lease = RouterLease(
@@ -196,6 +201,7 @@ class RouterApp:
             self._journal,
             self._control_sync,
             handler.streams,
+            woken,
         )
         self._gate = Gate(access, handler, self._journal, self.lease, self._http)
         self._changes = Changes(self.redis, self.names, self._control, self._mirror)
@@ -247,8 +253,10 @@ class RouterApp:
             await self._changes.note(message, "lost", whole_id(info), info.group)
 
     async def _tidy(self) -> None:
+        new_infos = self._mirror.watch_infos()
         while True:
-            await asyncio.sleep(TICK_S)
+            await wait_at_most(new_infos, TIDY_EVERY_S)
+            new_infos.clear()
             self._inflight.expire()
             self.handler.queues.admit_waiting()  # pods may have come
 

@@ -11,7 +11,6 @@ from starlette.requests import Request
 from cluster.admin.changes import Changes
 from cluster.admin.warming import Warmer
 from cluster.index.control_state import ControlState, Pin
-from cluster.index.mirror import POLL_S
 from cluster.protocol.pod_info import PodInfo
 from cluster.protocol.ranks import whole_id
 from cluster.protocol.tenancy import tenant_name
@@ -25,6 +24,7 @@ from cluster.router.runtime import Runtime
 from cluster.router.tokenize.chat import SYSTEM_ROLES
 from cluster.routing.request import RoutedRequest
 
+POLL_S = 0.02
 REPORT_S = 10  # from a pod's answer until the index has its pins
 ABOUT_THE_ANSWER = (*ANSWER_LIMITS, "min_tokens", "n", "stream", "stream_options", "background", "store")
 
@@ -124,7 +124,7 @@ class CacheCommands:
         while not (state := self.warmer.state_on(pod.id, name, request.model)):
             if time.monotonic() > deadline:
                 raise Refusal(502, f"Pod {pod.id} computed the prompt, but does not hold it. Its cache may be full.")
-            await asyncio.sleep(POLL_S / 5)
+            await asyncio.sleep(POLL_S)
         if not state.held:
             raise Refusal(
                 409,

@@ -13,11 +13,14 @@ from cluster.index.control_state import ControlCopy, ControlState
 from cluster.index.event_log import EventKind, add_event
 from cluster.index.history import decode_all
 from cluster.index.mirror import Mirror
+from cluster.index.publisher import add_store_news
 from cluster.index.schema import EvictorState, Names, RouterState
+from cluster.protocol.reports import StoreNews
 from cluster.router.refusal import Refusal
 
 CONFIRM_S = 300.0  # a pod may have an adapter to download, and the evictor a store to scan
-POLL_S = 0.05
+MIN_POLL_S = 0.005
+MAX_POLL_S = 0.1
 
 
 @dataclass
@@ -40,6 +43,9 @@ class Changes:
             evictors = decode_all(await leases.read(self.redis, self.names, "evictors"), EvictorState).values()
             return [] if any(each.purged_ms >= purged_ms for each in evictors) else ["the shared store"]
 
+        pipe = self.redis.pipeline()
+        add_store_news(pipe, self.names, [StoreNews()])  # it wakes the evictor
+        await pipe.execute()
         await self._wait_for(late)
 
     async def note(
@@ -56,9 +62,10 @@ class Changes:
         return applied
 
     async def _wait_for(self, find_late: Callable[[], Awaitable[list[str]]]) -> None:
-        deadline = time.monotonic() + CONFIRM_S
+        began_at = time.monotonic()
         while late := await find_late():
-            if time.monotonic() > deadline:
+            waited_s = time.monotonic() - began_at
+            if waited_s > CONFIRM_S:
                 message = f"The change is made, but has not yet reached {', '.join(late)}. It will when they answer."
                 raise Refusal(504, message)
-            await asyncio.sleep(POLL_S)
+            await asyncio.sleep(min(MIN_POLL_S + waited_s / 10, MAX_POLL_S))

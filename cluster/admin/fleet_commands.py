@@ -13,6 +13,7 @@ from cluster.config.flags import Adapter, adapters_in
 from cluster.config.settings import Config
 from cluster.index.control_state import ControlState, Keyring
 from cluster.index.mirror import POLL_S
+from cluster.protocol.pod_info import LoadedAdapter
 from cluster.protocol.ranks import whole_id
 from cluster.router.checks.access import Access, succeed
 from cluster.router.live_fleet import LiveFleet
@@ -78,8 +79,10 @@ class FleetCommands:
             control.reloads += 1
             control.adapters = adapters
 
+        adapters_before = self._loaded_adapters()
         await self.changes.make(renew)
-        await asyncio.sleep(2 * POLL_S)  # until every router has seen which adapters the pods now have
+        if self._loaded_adapters() != adapters_before:
+            await asyncio.sleep(2 * POLL_S)  # until every router has seen them
         await self.changes.note("The keys, tenants and adapters were read again.")
         infos = [pod.info for pod in self.fleet.mirror.pods.values()]
         if problems := {f"Pod {whole_id(info)} {problem}." for info in infos for problem in info.reload_problems}:
@@ -91,6 +94,9 @@ class FleetCommands:
             "adapters": {name: adapter.digest for info in infos for name, adapter in info.adapters.items()},
             "ignored": reread.ignored,
         }
+
+    def _loaded_adapters(self) -> dict[str, dict[str, LoadedAdapter]]:
+        return {pod_id: pod.info.adapters for pod_id, pod in self.fleet.mirror.pods.items()}
 
     def _new_keyring(self, config: Config) -> Keyring:
         """A reload neither opens the cluster nor locks its operator out."""

@@ -14,6 +14,7 @@ from redis import RedisError
 from cluster.index import leases
 from cluster.index.history import decode_all
 from cluster.index.schema import RECORDS_KEPT_S, RENEW_S, Names
+from cluster.index.waking import wait_at_most
 
 SILENT_S = 5 * RENEW_S  # after this, a router's running requests no longer count
 MAX_EXCHANGE_S = 0.25  # that a request waits for Redis, before it goes by the accounts that were last read
@@ -60,15 +61,11 @@ class Accounts:
     async def exchange(self, tenant: str) -> None:
         """Returns once our account has been written, and the others have been read after that."""
         self.publish(tenant)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(MAX_EXCHANGE_S):
-                await self._exchanged.wait()
+        await wait_at_most(self._exchanged, MAX_EXCHANGE_S)
 
     async def run(self) -> None:
         while leases.not_cancelled():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(RENEW_S):
-                    await self._has_due.wait()
+            await wait_at_most(self._has_due, RENEW_S)
             self._has_due.clear()
             renew_before = time.time() - RENEW_S
             tenants = self._due | {name for name, own in self.own.items() if own.requests and own.at < renew_before}

@@ -3,20 +3,21 @@
 Each of those says in its lease which number it has applied, so a command can wait until it holds everywhere.
 """
 
+import asyncio
 import hmac
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct, field, msgpack
-from redis import WatchError
+from redis import RedisError, WatchError
 
 from cluster.config.classes import RequestClass
 from cluster.config.flags import Adapter
 from cluster.index import leases
-from cluster.index.schema import RECORDS_KEPT_S, Names
+from cluster.index.schema import LEASE_S, RECORDS_KEPT_S, RENEW_S, Names
 
-CONTROL_POLL_S = 0.25
+RETRY_S = 0.25
 SIGNATURE_BYTES = 32
 
 
@@ -75,9 +76,20 @@ class ControlCopy:
 
     def __init__(self, redis: leases.Client, names: Names, secret: str) -> None:
         self.current = ControlState()
+        self.moved_on = asyncio.Event()  # set when `current` changes
         self._redis = redis
         self._secret = secret.encode()
         self.key = names.key("directives", self._sign(b"key").hex()[:16])  # another launch has another secret
+        self._news = names.control_news
+        self._heard = b"0"
+
+    async def wait_for_news(self) -> None:
+        """Returns when the record has changed, or after a while, since an emptied Redis tells no one."""
+        try:
+            for _, entries in await self._redis.xread({self._news: self._heard}, block=int(RENEW_S * 1000)):
+                self._heard, _ = entries[-1]
+        except (RedisError, OSError):
+            await asyncio.sleep(RETRY_S)
 
     async def read(self) -> bool:
         """Returns whether Redis has what this copy has."""
@@ -106,9 +118,10 @@ class ControlCopy:
                     pipe.multi()
                     pipe.hset(self.key, mapping={"number": changed.number, "record": self.record_of(changed)})
                     pipe.expire(self.key, RECORDS_KEPT_S)
+                    pipe.xadd(self._news, {"number": changed.number}, maxlen=1, approximate=False)
+                    pipe.expire(self._news, LEASE_S)
                     await pipe.execute()
-                if changed.number > self.current.number:
-                    self.current = changed
+                self._move_on(changed)
                 return changed.number
 
     def record_of(self, control: ControlState) -> bytes:
@@ -122,9 +135,13 @@ class ControlCopy:
         if not hmac.compare_digest(signature, self._sign(content)):
             return self.current.number == 0
         stored = msgpack.decode(content, type=ControlState)
-        if stored.number > self.current.number:
-            self.current = stored
+        self._move_on(stored)
         return stored.number == self.current.number
+
+    def _move_on(self, control: ControlState) -> None:
+        if control.number > self.current.number:
+            self.current = control
+            self.moved_on.set()
 
     def _sign(self, content: bytes) -> bytes:
         return hmac.digest(self._secret, b"directives " + content, "sha256")

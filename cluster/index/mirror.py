@@ -52,12 +52,14 @@ class Mirror:
         self.unreadable_updates = 0
         self.on_images: Callable[[dict[str, HeldImage]], None] = lambda images: None
         self.on_lost: Callable[[PodInfo], None] = lambda info: None  # its lease ran out
+        self.on_update: Callable[[], None] = lambda: None
         self.lag_s = 0.0
         self.version = 0  # grows with each change of a pod's info, and when a pod was hidden for a long change
         self._redis = redis
         self._names = names
         self._on_announced = on_announced
-        self._polled_at = 0.0
+        self._polled_at = -inf
+        self._watchers: list[asyncio.Event] = []
         self._chores: asyncio.Queue[Steps[None]] = asyncio.Queue()  # work that changes no pod's hits
 
     @property
@@ -72,6 +74,11 @@ class Mirror:
         since = time.monotonic() - GRACE_S
         pods = self.pods.values()
         return [pod.info.id for pod in pods if pod.missing_since and pod.missing_since < since < pod.answered_at]
+
+    def watch_infos(self) -> asyncio.Event:
+        """An event of the caller's own, which is set when a pod comes, goes or changes its info."""
+        self._watchers.append(asyncio.Event())
+        return self._watchers[-1]
 
     def note_refused_write(self, error: Exception) -> None:
         self._write_error = leases.describe(error)
@@ -129,7 +136,12 @@ class Mirror:
             self.drop(info.id)
         elif info.id not in self.pods or self.pods[info.id].info != info:
             self.pods.setdefault(info.id, MirroredPod(info)).info = info
-            self.version += 1
+            self._note_new_infos()
+
+    def _note_new_infos(self) -> None:
+        self.version += 1
+        for watcher in self._watchers:
+            watcher.set()
 
     async def _read_infos(self) -> None:
         records = await leases.read(self._redis, self._names, "pods")
@@ -246,10 +258,13 @@ class Mirror:
             self.on_images(update.images)
         pod.latest = Update(update.number, engine=update.engine, shares=update.shares)
         pod.heard_at = time.monotonic()
+        if update.has_new_info:
+            self._polled_at = -inf
+        self.on_update()
 
     def drop(self, pod_id: str) -> None:
         if self.pods.pop(pod_id, None):
-            self.version += 1
+            self._note_new_infos()
             self._forget_keys(pod_id)
 
     def _forget_keys(self, pod_id: str, but_in: Layout | None = None) -> None:

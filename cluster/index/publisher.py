@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 
 from cachetools import FIFOCache
 from msgspec import msgpack
@@ -23,6 +22,7 @@ from cluster.index.schema import (
     Update,
     encode_update,
 )
+from cluster.index.waking import wait_at_most
 from cluster.prefix.holdings import TIERS, Holdings
 from cluster.protocol.images import HeldImage
 from cluster.protocol.pod_info import EngineLoad, PodInfo, RouterLoad
@@ -98,9 +98,7 @@ class Publisher:
                 self._drop_unsent()
                 await asyncio.sleep(RENEW_S / 4)
             if self._until_snapshot > 0:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(RENEW_S):  # `wait_for` can swallow a cancellation
-                        await self._changed.wait()
+                await wait_at_most(self._changed, RENEW_S)
 
     async def _start_over(self) -> None:
         """Deletes the stream, which may be what Redis objects to.
@@ -160,10 +158,7 @@ class Publisher:
     def _queue_news(self, pipe: Pipeline) -> None:
         self._unsent_news += self.store_news
         self.store_news.clear()
-        for news in self._unsent_news:
-            pipe.xadd(self._names.store_inbox, {"news": msgpack.encode(news)}, maxlen=INBOX_ITEMS)
-        if self._unsent_news:
-            pipe.expire(self._names.store_inbox, INBOX_KEPT_S)
+        add_store_news(pipe, self._names, self._unsent_news)
 
     def _queue_lease(self, pipe: Pipeline) -> None:
         names = self._names
@@ -183,9 +178,18 @@ class Publisher:
         self.announced = []
         changes = [change for tier in self.holdings for change in tier.take_changes()]
         update = Update(self.number, changes, announced, self.engine, self.shares, time.time())
+        update.has_new_info = self.info != self._renewed_info
         update.images = self._unsent_images
         self._unsent_images = {}
         return update
+
+
+def add_store_news(pipe: Pipeline, names: Names, items: list[StoreNews]) -> None:
+    """To the evictor's inbox."""
+    for news in items:
+        pipe.xadd(names.store_inbox, {"news": msgpack.encode(news)}, maxlen=INBOX_ITEMS)
+    if items:
+        pipe.expire(names.store_inbox, INBOX_KEPT_S)
 
 
 def _without_writes(news: StoreNews) -> StoreNews:

@@ -70,6 +70,11 @@ class Names:
         """A list of `RequestRecord`, from the newest."""
         return self.key("requests")
 
+    @property
+    def control_news(self) -> str:
+        """A stream whose one entry each change of the control state replaces. It wakes those who follow that."""
+        return self.key("news")
+
     def running(self, router: str) -> str:
         """A router's `RunningRequest`s, as one value."""
         return self.key("running", router)
@@ -148,6 +153,7 @@ class Update(Struct):
     shares: dict[str, RouterLoad] = field(default_factory=dict)
     at: float = 0  # by the pod's clock
     images: dict[str, HeldImage] = field(default_factory=dict)  # by source; a snapshot has the latest
+    has_new_info: bool = False  # the pod's lease has changed, so routers read it at once
 
 
 class _PackedUpdate(Update):

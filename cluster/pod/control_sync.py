@@ -1,6 +1,5 @@
 """Applies the control state to a pod, and reports in the pod's leases which version is applied."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from cluster.index import leases
-from cluster.index.control_state import CONTROL_POLL_S, ControlCopy, ControlState
+from cluster.index.control_state import ControlCopy, ControlState
 from cluster.pod.adapters import LiveAdapters
 from cluster.pod.rank import Rank
 
@@ -30,7 +29,7 @@ class ControlSync:
 
     async def run(self) -> None:
         while leases.not_cancelled():
-            await asyncio.sleep(CONTROL_POLL_S)
+            await self._control.wait_for_news()
             await self.catch_up()
 
     async def catch_up(self) -> None:

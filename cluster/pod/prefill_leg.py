@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -11,6 +10,7 @@ from msgspec import msgpack
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cluster.index.waking import wait_at_most
 from cluster.pod.records import Records
 from cluster.pod.tracker import TrackedRequest
 from cluster.pool.peers import Offer
@@ -55,8 +55,7 @@ class PrefillLeg:
     async def _await_save(self) -> bool:
         if self._engine.errored or not self._tracked.prompts:  # with none, vLLM has refused the request
             return False
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._saved.wait(), SAVE_S)
+        await wait_at_most(self._saved, SAVE_S)
         self._sends_ahead = False
         if self._sending:
             await self._sending  # or else the decode pod would read those pages twice

@@ -4,11 +4,11 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cluster.index.waking import wait_at_most
 from cluster.protocol.stream_handoff import (
     CLIENT_LEFT_EVENT,
     HELD_HEADER,
@@ -152,8 +152,7 @@ class _HeldStream:
         await until_disconnected(self._from_router)
         self._router_left_at = time.monotonic()
         if self._is_held:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._decided.wait(), OVERTAKING_S)
+            await wait_at_most(self._decided, OVERTAKING_S)
         if not self._to_proxy:
             self._decided.set()
             self._abandoned.set()

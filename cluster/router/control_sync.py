@@ -1,6 +1,6 @@
 """Applies the control state to a router. Keys, purges and cordons are read straight from its copy."""
 
-import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,14 +9,14 @@ from redis import RedisError
 
 from cluster.errors import WarmpodError
 from cluster.index import leases
-from cluster.index.control_state import CONTROL_POLL_S, ControlCopy, ControlState
+from cluster.index.control_state import ControlCopy, ControlState
+from cluster.index.schema import RENEW_S
+from cluster.index.waking import wait_at_most
 from cluster.router.admission import AdmissionQueues
 from cluster.router.checks.access import Access, succeed
 from cluster.router.live_fleet import LiveFleet
 from cluster.router.pod_counts import PodCounts
 from cluster.router.runtime import Runtime
-
-COPY_POLL_S = 0.1
 
 
 @dataclass
@@ -28,6 +28,7 @@ class ControlSync:
     counts: PodCounts
     runtime: Runtime
     key_grace_s: float
+    on_applied: Callable[[], None]
     applied: int = 0
 
     async def start(self) -> None:
@@ -39,16 +40,17 @@ class ControlSync:
         """Every router gives Ray each new record, so the last to arrive there is the latest."""
         kept_number = 0
         while True:
+            self.control.moved_on.clear()
             current = self.control.current
             if current.number != kept_number:
                 with suppress(WarmpodError):  # without the head, no router starts either
                     await self.runtime.keep(self.control.key, self.control.record_of(current))
                     kept_number = current.number
-            await asyncio.sleep(COPY_POLL_S)
+            await wait_at_most(self.control.moved_on, RENEW_S)
 
     async def run(self) -> None:
         while leases.not_cancelled():
-            await asyncio.sleep(CONTROL_POLL_S)
+            await self.control.wait_for_news()
             await self.catch_up()
 
     async def catch_up(self) -> None:
@@ -62,6 +64,7 @@ class ControlSync:
             self.queues.share_among_tenants(bool(self.access.keyring.tenants))
             await self.counts.refresh()
             self.applied = current.number
+            self.on_applied()
 
     def _bring_launched_keys(self, control: ControlState) -> None:
         """A launch with other keys rotates them as a reload does. Its pods' flags name their adapters."""

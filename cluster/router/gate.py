@@ -69,6 +69,7 @@ class Gate:
             is_allowed_preflight = client.method == "OPTIONS" and entry.status == 200
             if not is_allowed_preflight:
                 self.journal.end(entry)
+            self.lease.woken.set()
 
     async def _answer(self, client: Request, entry: JournalEntry, keep_alive: KeepAlive, send: Send) -> None:
         if client.method == "OPTIONS":

@@ -12,6 +12,7 @@ from cluster.index.mirror import Mirror
 from cluster.index.redis_client import ReplicaError
 from cluster.index.redis_support import RedisWatch
 from cluster.index.schema import RENEW_S, Names, RouterState
+from cluster.index.waking import wait_at_most
 from cluster.router.admission import AdmissionQueues
 from cluster.router.control_sync import ControlSync
 from cluster.router.cpu_share import CpuShare
@@ -45,6 +46,7 @@ class RouterLease:
     journal: Journal
     control_sync: ControlSync
     streams: StreamPaths
+    woken: asyncio.Event  # whatever may change the state of an idle router sets it
     refused: Counter[int] = field(default_factory=Counter)  # requests, by status
     cpu: CpuShare = field(default_factory=CpuShare)
 
@@ -87,10 +89,9 @@ class RouterLease:
             if self.tokenizers.phase or time.monotonic() - sampled_at > RENEW_S:
                 self.cpu.sample(is_loading=bool(self.tokenizers.phase))
                 sampled_at = time.monotonic()
+            self.woken.clear()
             state = self.state()
-            # While we are busy the cluster is not settled, whatever we have applied.
-            still_busy = written is not None and written.busy and state.busy
-            if (state != written and not still_busy) or time.monotonic() - written_at > RENEW_S:
+            if _is_news(state, written) or time.monotonic() - written_at > RENEW_S:
                 try:
                     await leases.renew(redis.pipeline(), names, "routers", self.router_id, state).execute()
                     written = state
@@ -101,3 +102,12 @@ class RouterLease:
                 except (RedisError, OSError):
                     pass  # the mirror reports it
             await asyncio.sleep(TICK_S)
+            if state == written and state.ready and not (state.busy or state.phase):
+                await wait_at_most(self.woken, written_at + RENEW_S - time.monotonic())
+
+
+def _is_news(state: RouterState, written: RouterState | None) -> bool:
+    """While a router is busy the cluster is not settled, whatever it has mirrored. But a command may be waiting."""
+    if written and written.busy and state.busy:
+        return state.control_number != written.control_number
+    return state != written

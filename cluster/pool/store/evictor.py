@@ -31,7 +31,7 @@ SCAN_EVERY_S = 60  # finds what other clusters wrote, what was deleted by hand, 
 CHECK_TIMEOUT_S = 3
 SCAN_TIMEOUT_S = 300
 UNLIST_AFTER_S = 5  # of failures; every router would drop the entries, and load them again after a scan
-INBOX_WAIT_MS = 250
+INBOX_WAIT_MS = 500
 INBOX_BATCH = 256
 FULL_FOR_S = 3  # a server that has no room for this long, though all its known entries are gone, is scanned and named
 NAME_PRIMARY = "In `tier`, give the address that follows the primary server, not that of a replica."
@@ -198,7 +198,7 @@ class StoreEvictor:
             if self._scanned:
                 with suppress(RedisError, OSError):
                     await self._renew(self._redis.pipeline())
-            await asyncio.sleep(RENEW_S / 4)
+            await asyncio.sleep(RENEW_S / 2)
 
     async def _renew(self, pipe: Any) -> None:
         budget_bytes = sum(self._allowed_bytes.values()) if self._allowed_bytes else self._budget_bytes or 0

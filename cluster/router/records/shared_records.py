@@ -20,6 +20,7 @@ from cluster.index.schema import (
     RequestRecord,
     RunningRequest,
 )
+from cluster.index.waking import wait_at_most
 
 WRITE_EVERY_S = 0.05
 
@@ -45,9 +46,7 @@ class SharedRecords:
     async def run(self) -> None:
         """An idle router writes its sums too, since Redis may have refused or lost them."""
         while leases.not_cancelled():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(RENEW_S):
-                    await self._added.wait()
+            await wait_at_most(self._added, RENEW_S)
             await self.write()
             await asyncio.sleep(WRITE_EVERY_S)
 

@@ -10,8 +10,6 @@ from cluster.index.mirror import Mirror
 from cluster.index.schema import RequestRecord
 from cluster.protocol.pod_info import TraceExport
 
-POLL_S = 0.05
-
 
 class Spans:
     def __init__(self, mirror: Mirror) -> None:
@@ -25,10 +23,12 @@ class Spans:
         return self._wanted() in (None, self._export)
 
     async def run(self) -> None:
+        new_infos = self._mirror.watch_infos()
         while True:
+            new_infos.clear()
             if (export := self._wanted()) and export != self._export:
                 await self._connect(export)
-            await asyncio.sleep(POLL_S)
+            await new_infos.wait()
 
     def close(self) -> None:
         if self._provider:

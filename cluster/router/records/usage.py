@@ -3,13 +3,13 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from cluster.errors import WarmpodError
 from cluster.index.counters import USAGE_FIELDS, Counters
+from cluster.index.waking import wait_at_most
 from cluster.router.records.ledger import NOTHING, Counts, Days, Ledger, RunningSum, add_counts
 
 # It takes the name of a method of `Ledger` and its arguments, and raises `WarmpodError` if the ledger is away.
@@ -73,9 +73,7 @@ class Usage:
         while True:
             await self.save()
             await asyncio.sleep(CHECK_EVERY_S if self._absence else SAVE_EVERY_S)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CHECK_EVERY_S):
-                    await self._added.wait()
+            await wait_at_most(self._added, CHECK_EVERY_S)
 
     async def save(self) -> None:
         self._added.clear()

@@ -1,6 +1,5 @@
 """Keeps a tokenizer and a template loaded for each model that has a ready pod."""
 
-import asyncio
 import logging
 import time
 from contextlib import suppress
@@ -8,11 +7,12 @@ from dataclasses import dataclass
 
 from cluster.errors import WarmpodError
 from cluster.index.mirror import Mirror
+from cluster.index.schema import RENEW_S
+from cluster.index.waking import wait_at_most
 from cluster.prefix.layout import Scheme
 from cluster.protocol.pod_info import LoadedAdapter, PodInfo, RenderSettings
 from cluster.router.tokenize.renderer import Renderer
 
-POLL_S = 0.05
 RELOAD_AFTER_S = 30  # after a failure
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,9 @@ class TokenizerLoader:
         """Each model needs a rendering of its own, and so does each version of one while it is being rolled out."""
         with suppress(Exception):  # the first load will meet the same fault, and report it
             await self._renderer.preload()
+        new_infos = self._mirror.watch_infos()
         while True:
+            new_infos.clear()
             by_context = sorted(self._mirror.ready_infos(), key=lambda info: info.context_tokens)
             widest = {info.render_settings: info for info in by_context}
             if widest:
@@ -75,7 +77,7 @@ class TokenizerLoader:
                     await self._load(info)
             self.phase = ""
             self._follow_adapters()
-            await asyncio.sleep(POLL_S)
+            await wait_at_most(new_infos, RENEW_S)  # a load that failed is tried again
 
     def _follow_adapters(self) -> None:
         """While pods differ, the one that is furthest on decides. Each pod salts by what it has itself."""

@@ -5,9 +5,10 @@ import pytest
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from cluster.index import leases, mirror, publisher
+from cluster.index import control_state, leases, mirror, publisher
 from cluster.index.mirror import Mirror
 from cluster.index.publisher import Publisher
+from cluster.index.redis_client import async_client
 from cluster.index.schema import Names, Update
 from cluster.prefix.holdings import Change
 from cluster.protocol.images import HeldImage
@@ -59,6 +60,31 @@ async def test_a_router_follows_stores_and_removals(index):
     pod.holdings[0].remove(0, keys_of(PROMPTS[0])[3:4])
     pod.wake()
     await eventually(lambda: hit(router, PROMPTS[0]) == 12)
+
+
+async def test_a_pods_new_info_and_a_command_are_heard_of_without_a_poll(index, redis_server, monkeypatch):
+    monkeypatch.setattr(mirror, "POLL_S", 60)
+    monkeypatch.setattr(control_state, "RENEW_S", 60)
+    index.redis = async_client(redis_server.url, 120)
+    pod = await index.pod("a")
+    await pod.flush()
+    router = await index.router()
+    await eventually(lambda: "a" in router.pods and router.pods["a"].synced)
+    new_infos = router.watch_infos()
+    pod.info = replace(pod.info, state="draining")
+    pod.wake()
+    await eventually(new_infos.is_set)
+    assert router.pods["a"].info.state == "draining"
+
+    leader, follower = (control_state.ControlCopy(index.redis, NAMES, "secret") for _ in range(2))
+    for number in (1, 2):
+        waiting = asyncio.create_task(follower.wait_for_news())
+        await asyncio.sleep(0.1)
+        assert not waiting.done()
+        await leader.change(lambda control: None)
+        await eventually(waiting.done)
+        await follower.read()
+        assert follower.current.number == number
 
 
 async def test_a_late_router_catches_up_although_the_stream_is_capped(index, monkeypatch):
