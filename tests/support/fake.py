@@ -77,7 +77,7 @@ class ByteRenderer(Renderer):
         return ""
 
     async def calls(self, path, raw, tenant=None, strict=False, fields=None):
-        body = json.loads(raw)
+        body = fields or json.loads(raw)
         return [Call(Prompt(list((body.get("prompt") or json.dumps(body["messages"])).encode())), True)]
 
 

@@ -95,7 +95,7 @@ def test_requests(path, raw):
             assert 1 <= weigh(path, body, slots=64) <= 64
             check_logprobs(path, body, 10, 1000, Limits())
             fit.check_fit(path, body, 1000, Limits(), len)
-            shape = shape_of(without_media(body, "A")[0], len(raw), None)
+            shape = shape_of(without_media(body, "A").body, len(raw), None)
             assert shape is None or 0 <= shape.asked < len(shape.chain)
 
 

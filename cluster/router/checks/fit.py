@@ -24,6 +24,11 @@ def check_lists(path: str, body: Body, limits: Limits) -> None:
         raise Refusal(400, f"The request is over the limit of {limits.tools} tools.")
 
 
+def may_not_fit(body: Body, body_bytes: int, context_tokens: int, limits: Limits) -> bool:
+    """Whether `check_fit` could refuse it. A text has no more characters than bytes, but a prompt may be token ids."""
+    return "prompt" in body or body_bytes > min(DENSE_CHARACTERS * context_tokens, limits.tokens)
+
+
 def check_fit(path: str, body: Body, context_tokens: int, limits: Limits, count_tokens: CountTokens) -> None:
     """It blocks, so call it on a thread."""
     fields = [body.get(name) for name in TEXT_FIELDS]

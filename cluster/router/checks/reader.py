@@ -11,7 +11,7 @@ from starlette.requests import Request
 from cluster.config.settings import Limits
 from cluster.router.checks.access import Access
 from cluster.router.checks.body import model_of, parse_body, why_no_object
-from cluster.router.checks.fit import check_fit
+from cluster.router.checks.fit import check_fit, may_not_fit
 from cluster.router.checks.forks import add_fork_anchors, shared_bytes_of
 from cluster.router.checks.routes import RENDERED_ROUTES, generates, implied_route
 from cluster.router.checks.service import class_of, priority_of, user_of
@@ -70,7 +70,7 @@ class RequestReader:
         ready = self.ready_for(request.model)
         if request.body and ready.infos:
             request.weight = weigh(path, request.body, ready.pod_slots)
-            if is_large:
+            if is_large and may_not_fit(request.body, len(raw), ready.context_tokens, self.limits):
                 count_tokens = self.renderer.token_counter(ready.infos[0].render_settings)
                 await asyncio.to_thread(check_fit, path, request.body, ready.context_tokens, self.limits, count_tokens)
         return request

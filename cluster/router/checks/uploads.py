@@ -16,6 +16,7 @@ from cluster.router.refusal import Refusal
 from cluster.router.tokenize.renderer import LARGE_BODY_BYTES
 
 READING_BYTES = 512 << 20
+INLINE_JOIN_BYTES = 2 << 20  # up to here, a copy takes less time than a change of thread
 UNPACKED_AT_ONCE = 2  # a small upload can grow to the limit before it is counted
 TRIM_AFTER_BYTES = 4 << 20
 TRIM_AFTER_S = 3.0
@@ -42,7 +43,7 @@ class Uploads:
                 self._reading_bytes += len(chunk)
                 self._check_size(size_bytes)
                 self._check_room(size_bytes)
-            raw = await asyncio.to_thread(b"".join, chunks) if size_bytes > LARGE_BODY_BYTES else b"".join(chunks)
+            raw = await asyncio.to_thread(b"".join, chunks) if size_bytes > INLINE_JOIN_BYTES else b"".join(chunks)
             chunks.clear()
             if _is_gzipped(request):
                 async with self._unpacking:

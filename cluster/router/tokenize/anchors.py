@@ -4,8 +4,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec import json
-
 from cluster.prefix.keys import Call
 from cluster.prefix.recent import Recent
 from cluster.router.tokenize.breakpoints import STAND_IN, Breakpoint, find_breakpoints, leaving_at
@@ -50,7 +48,7 @@ class Anchors:
         self, path: str, body: dict[str, Any], shape: Shape, tokens: Sequence[int], tenant: str | None
     ) -> list[Anchor]:
         async def shared_with_body(other: dict[str, Any]) -> int:
-            calls = await self._calls(path, json.encode(other), tenant, fields=other)
+            calls = await self._calls(path, b"", tenant, fields=other)
             return shared_start(tokens, calls[0].prompt.tokens) if calls else 0
 
         async def shared_with(kept: int, *roles: str) -> int:

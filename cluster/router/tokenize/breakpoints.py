@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from cluster.router.tokenize.chat import Shape
 
-MARKS = ("cache_control", "prompt_cache_breakpoint")
 STAND_IN = "\N{SNOWMAN}"
 
 
@@ -54,4 +53,4 @@ def _marked_parts(content: Any) -> list[int]:
 
 
 def _is_marked(item: dict[str, Any]) -> bool:
-    return any(map(item.get, MARKS))
+    return bool(item.get("cache_control") or item.get("prompt_cache_breakpoint"))

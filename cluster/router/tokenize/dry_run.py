@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.types import Message
@@ -141,7 +142,7 @@ class DryRun:
         """Returns none if the app refuses the request, or answers it without the engine.
 
         When `strict`, a prompt that is refused for its length raises `TooLong` instead. With the body's `fields`,
-        only what is new in it goes through vLLM's code.
+        only what is new in it goes through vLLM's code, and `body` may be empty.
         """
         if fields and (call := await self._next_turns.call(path, fields, tenant)):
             if len(call.prompt.tokens) <= self.context_tokens:
@@ -149,7 +150,7 @@ class DryRun:
             # For vLLM's own refusal, the ids spare it parsing and tokenizing the chat again.
             path = "/v1/completions"
             body = json.dumps({"prompt": list(call.prompt.tokens), "max_tokens": answer_limit(fields) or 1}).encode()
-        run = await self._try(path, body, Capture(tenant))
+        run = await self._try(path, body or msgspec.json.encode(fields), Capture(tenant))
         if strict and not run.calls and (sentence := TOO_LONG.match(run.refusal)):
             raise TooLong(sentence[1])
         return run.calls

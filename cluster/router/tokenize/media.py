@@ -4,54 +4,51 @@ import hashlib
 import re
 from collections.abc import Callable
 from operator import is_not
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import json
 
 TEXT_TYPES = {"text", "input_text", "output_text", "refusal", "thinking", "redacted_thinking", "reasoning_text"}
 # It fits a part's type or one of its fields, as in `input_audio` or `video_url`. Any other part is left to vLLM.
-MEDIA_NAME = re.compile(r"image|audio|video|_embeds$|_url$")
+MEDIA_NAME = re.compile(r"image|audio|video|_embeds$|_url$", re.MULTILINE)
 MESSAGE_LISTS = ("messages", "input")
 Body = dict[str, Any]
 Part = dict[str, Any]
 
 
-def set_images_aside(body: Body) -> tuple[Body, dict[str, str]]:
-    """Puts a hash in place of each image's URL, which can be megabytes. Also returns the URLs, by their hashes."""
-    urls: dict[str, str] = {}
+class WithoutMedia(NamedTuple):
+    body: Body  # the same object, if it had none
+    urls: dict[str, str]  # of the images that are kept, by their hashes
+    media_hash: int | None  # of the messages up to the first with a stand-in, which later turns of the chat share
 
-    def shorten(part: Part) -> Part:
+
+def without_media(body: Body, stand_in: str, keep_images: bool = False) -> WithoutMedia:
+    """Puts the text `stand_in` in place of each media part. A kept image gets a hash for its URL, which can be long."""
+    name, messages = _messages(body)
+    text = {"type": "input_text" if name == "input" else "text", "text": stand_in}
+    urls: dict[str, str] = {}
+    needs_stand_in = False
+
+    def change(part: Part) -> Part:
+        nonlocal needs_stand_in
+        if not _is_media(part):
+            return part
+        if not (keep_images and _is_image(part)):
+            needs_stand_in = True
+            return text
         if not (url := url_of(part)):
             return part
         urls[short := hash_url(url)] = url
-        if part.get("type") == "image":
-            return part | {"source": {"type": "url", "url": short}}
-        if isinstance(part["image_url"], dict):
-            return part | {"image_url": part["image_url"] | {"url": short}}
-        return part | {"image_url": short}
+        return _with_url(part, short)
 
-    name, messages = _messages(body)
-    shortened = [_change_parts(message, shorten) for message in messages]
-    return body | {name: shortened} if urls else body, urls
-
-
-def without_media(body: Body, stand_in: str, keep_images: bool = False) -> tuple[Body, int | None]:
-    """Puts the text `stand_in` in place of each media part.
-
-    Also returns a hash of the messages up to the first one with media, which later turns of the chat share, or None.
-    """
-    name, messages = _messages(body)
-    text = {"type": "input_text" if name == "input" else "text", "text": stand_in}
-
-    def to_text(part: Part) -> Part:
-        return text if _is_media(part) and not (keep_images and _is_image(part)) else part
-
-    cleaned = [_change_parts(message, to_text) for message in messages]
-    for index, message in enumerate(messages):
-        if cleaned[index] is not message:
-            digest = hashlib.sha256(json.encode(messages[: index + 1])).digest()
-            return body | {name: cleaned}, int.from_bytes(digest[:8])
-    return body, None
+    changed = []
+    media_hash = None
+    for message in messages:
+        changed.append(_change_parts(message, change))
+        if needs_stand_in and media_hash is None:
+            digest = hashlib.sha256(json.encode(messages[: len(changed)])).digest()
+            media_hash = int.from_bytes(digest[:8])
+    return WithoutMedia(body | {name: changed} if urls or needs_stand_in else body, urls, media_hash)
 
 
 def url_of(part: Part) -> str | None:
@@ -70,9 +67,17 @@ def hash_url(url: str) -> str:
     return hashlib.sha256(url.encode(errors="surrogatepass")).hexdigest()
 
 
+def _with_url(image: Part, url: str) -> Part:
+    if image.get("type") == "image":
+        return image | {"source": {"type": "url", "url": url}}
+    if isinstance(image["image_url"], dict):
+        return image | {"image_url": image["image_url"] | {"url": url}}
+    return image | {"image_url": url}
+
+
 def _is_media(part: Part) -> bool:
     kind = str(part.get("type"))
-    return kind not in TEXT_TYPES and any(map(MEDIA_NAME.search, [kind, *part]))
+    return kind not in TEXT_TYPES and bool(MEDIA_NAME.search("\n".join([kind, *part])))
 
 
 def _is_image(part: Part) -> bool:

@@ -22,7 +22,7 @@ from cluster.protocol.pod_info import RenderSettings
 from cluster.router.tokenize.chat import probe_body, shape_of, shared_start
 from cluster.router.tokenize.hashes import Hashes
 from cluster.router.tokenize.image_prompt import ExpandedPrompt, RequestImages, unexpanded
-from cluster.router.tokenize.media import set_images_aside, without_media
+from cluster.router.tokenize.media import without_media
 from cluster.router.tokenize.shared_cache import SharedCache
 from cluster.routing.placement import Anchor
 from cluster.routing.request import HashedPrompt, Rendering, TokenIds
@@ -123,7 +123,7 @@ class Renderer:
             return ""
         dry_run = self.dry_runs[render_settings]
         thread = min(self._large_threads, key=lambda each: each.running)
-        return await thread.run(dry_run.refusal, path, json.encode(without_media(body, "A")[0]))
+        return await thread.run(dry_run.refusal, path, json.encode(without_media(body, "A").body))
 
     def token_counter(self, render_settings: RenderSettings) -> Callable[[str], int]:
         """Any thread may call it. Without a tokenizer, it counts nothing."""
@@ -161,15 +161,14 @@ class Renderer:
     ) -> Rendering:
         dry_run = self.dry_runs[render_settings]
         follows_images = dry_run.sizer is not None
-        shortened, urls = set_images_aside(body) if follows_images else (body, {})
-        plain, media_hash = without_media(shortened, "A", follows_images)
-        plain_raw = raw if plain is body else json.encode(plain)
+        plain, urls, media_hash = without_media(body, "A", follows_images)
+        plain_raw = raw if plain is body else b""
         calls = await dry_run.calls(path, plain_raw, tenant, len(raw) > LARGE_BODY_BYTES, plain)
         expanded = await self._expand(render_settings, calls, urls, tenant)
         if media_hash is not None:
             # Two renderings with different stand-ins part where the first media would be.
-            other_body = without_media(shortened, "z", follows_images)[0]
-            others = await dry_run.calls(path, json.encode(other_body), tenant, fields=other_body)
+            other_body = without_media(body, "z", follows_images).body
+            others = await dry_run.calls(path, b"", tenant, fields=other_body)
             for each, call, other in zip(expanded, calls, others, strict=False):
                 shared_tokens = each.position_of(shared_start(call.prompt.tokens, other.prompt.tokens))
                 each.known_tokens = min(each.known_tokens, shared_tokens)
@@ -189,7 +188,8 @@ class Renderer:
             ids = array("I", call.prompt.tokens).tobytes()
             rendering.token_ids = TokenIds(dry_run.tokenizer, call.text_digest, ids)
         salt = tenants_salt(tenant, call.prompt.salt)
-        if not (shape := shape_of(plain, len(plain_raw), salt)):
+        text_bytes = len(raw) - sum(map(len, urls.values())) if media_hash is None else len(json.encode(plain))
+        if not (shape := shape_of(plain, max(text_bytes, 1), salt)):
             return rendering
         rendering.system = self._phrases_of(shape.system, salt)
         rendering.last_share = shape.last_share

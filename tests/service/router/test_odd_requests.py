@@ -69,7 +69,7 @@ async def test_a_whole_emoji_and_an_escaped_backslash_leave_the_bytes_alone(http
     ],
 )
 def test_only_media_is_taken_for_media(part, is_media):
-    _, media_hash = without_media({"messages": [{"role": "system", "content": [part]}]}, "A")
+    media_hash = without_media({"messages": [{"role": "system", "content": [part]}]}, "A").media_hash
     assert (media_hash is not None) == is_media
 
 
