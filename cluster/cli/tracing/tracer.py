@@ -12,7 +12,7 @@ from cluster.errors import WarmpodError
 from cluster.prefix.layout import Scheme
 from cluster.protocol.pod_info import RenderSettings
 from cluster.router.tokenize.renderer import Renderer, TooLong
-from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
+from cluster.routing.reasons import find_habit
 from cluster.routing.request import Rendering
 from cluster.routing.seen import SeenPrompts
 from cluster.sim.request_logs import BadLine, LoggedRequest
@@ -86,12 +86,9 @@ class Tracer:
         return rendering
 
     def _habit(self, rendering: Rendering) -> dict[str, Any]:
-        changed_its_start = self._seen.changed_its_start(rendering.system)
+        habit, habit_end = find_habit(rendering, self._seen)
         self._seen.add((), rendering.system)
-        if not (changed_its_start or rendering.merges_reminders):
-            return {}
-        habit_end = round(rendering.prompts[0].tokens * (1 - rendering.last_share))
-        return {"habit": CHANGING_SYSTEM if changed_its_start else MERGED_REMINDERS, "habit_end": habit_end}
+        return {"habit": habit, "habit_end": habit_end} if habit else {}
 
 
 def _check_flags(flags: list[str]) -> None:

@@ -20,11 +20,13 @@ class Recorder:
         if rendering is None or not rendering.whole or not request.billed:
             return
         arrived_ms = round(1000 * (time.time() - (time.monotonic() - request.arrived_at)))
+        bounds = next(iter((plan.prefill or plan).hints.miss_bounds), None)  # a chat has one prompt
+        habit = {"habit": bounds.habit, "habit_end": bounds.habit_end} if bounds and bounds.habit else {}
         for prompt in (prompt for prompt in rendering.prompts if prompt.keys):
             scheme = min(prompt.keys, key=lambda scheme: (scheme.unit_tokens, scheme.root, scheme.tagged))
             line = {"timestamp": arrived_ms, "input_length": prompt.tokens, "block_size": scheme.unit_tokens}
             request.trace_lines.append(
-                line | {"hash_ids": array("Q", prompt.keys[scheme]), "anchors": rendering.anchors}
+                line | habit | {"hash_ids": array("Q", prompt.keys[scheme]), "anchors": rendering.anchors}
             )
 
     def add(self, lines: list[dict[str, Any]], record: RequestRecord) -> None:

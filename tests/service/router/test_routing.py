@@ -166,3 +166,21 @@ async def test_a_recorded_trace_replays_and_a_file_that_cannot_be_written_is_rep
     assert (request.tokens, request.answer_tokens, len(request.keys)) == (len(WARM), 700, len(WARM) // 4)
     [line] = read_log(tmp_path / "missing" / "trace.jsonl")
     assert (line["tenant"], line["model"]) == ("(default)", "fake")
+
+
+async def test_a_recorded_trace_has_the_habit_that_a_chat_showed(fleet, pods, tmp_path):
+    async def answer(request):
+        async with request.state.pod.generating(100) as output:
+            output += [0]
+        return Response()
+
+    pods[0].answer = pods[1].answer = answer
+    http = await fleet.add_router(pods=2, record=str(tmp_path / "trace.jsonl"))
+    await settled(http)
+    for minute in (1, 2):
+        system = {"role": "system", "content": f"It is 12:0{minute}. You help with billing."}
+        await http.post("/v1/chat/completions", json={"messages": [system, {"role": "user", "content": "Hello"}]})
+    await settled(http)
+    first, second = read_log(tmp_path / "trace.jsonl")
+    assert (first.get("habit"), second["habit"]) == (None, "changing_system_prompt")
+    assert 0 < second["habit_end"] < second["input_length"]
