@@ -23,7 +23,7 @@ from cluster.protocol.pod_info import RenderSettings
 from scripts.fake_engine import GAP_S
 from scripts.peers import SECRET, peer, pod_infos
 from scripts.speed.common import chat, message, next_turn, show
-from scripts.speed.streaming import stream_for_a_while
+from scripts.speed.streaming import cpu_s, stream_for_a_while
 from tests.support.fake import NAMES, eventually, running
 from tests.support.passing import cmdline_of, name_of
 from tests.support.real import real_cluster
@@ -161,6 +161,13 @@ async def streams(bench):
             print(f"  Of our CPU, {path_us:.1f} us is the proxy's and the routers'. The rest is Ray's own.")
 
 
+async def idle(bench, seconds=20):
+    await asyncio.sleep(seconds / 2)  # for the start's last work
+    before_s = cpu_s(bench.all)
+    await asyncio.sleep(seconds)
+    print(f"An idle cluster uses {(cpu_s(bench.all) - before_s) / seconds:.1%} of a core, without its pod.")
+
+
 async def overload(bench, slots=16, chunks=26, seconds=20):
     """Requests come at a steady rate, however many are answered. Each takes a slot for half a second."""
 
@@ -223,7 +230,7 @@ async def abandoned(bench, count=1000, at_once=20):
         show(title, memory_mb(bench.routers), before_mb, "MB")
 
 
-MEASURES = {each.__name__: each for each in (turn, path, streams, overload, memory, abandoned)}
+MEASURES = {each.__name__: each for each in (idle, turn, path, streams, overload, memory, abandoned)}
 
 
 @asynccontextmanager

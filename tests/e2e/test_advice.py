@@ -1,11 +1,12 @@
 """A workload for each reason and habit: first on a cluster where it misses, then with the dashboard's advice taken."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from cluster.routing.reasons import LABELS
-from tests.support.browser import reasons_and_advice
+from tests.support.browser import dashboard, reasons_and_advice, rows
 from tests.support.client import wait_for
 from tests.support.pooled import pod_ids
 from tests.support.prompts import tokens
@@ -124,6 +125,12 @@ def before(start):
 def advised(start, before):
     with start("--prefix-match-unit", "16", "--keep-system-messages", tier="host") as cluster:
         yield cluster
+        if path := os.environ.get("SCREENSHOT"):  # the README's comes from here
+            changing_system_prompt(cluster, advised=False)
+            cluster.settle()
+            with dashboard(cluster.url) as page:
+                rows(page, "reasons")
+                page.screenshot(path=path, full_page=True)
 
 
 def test_the_dashboard_names_a_failed_restore(start, tmp_path):

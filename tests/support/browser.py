@@ -1,7 +1,5 @@
 """The dashboard in real Chromium or Firefox. Neither can reach anything but loopback."""
 
-import os
-import time
 from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
@@ -71,6 +69,4 @@ def rows(page, part, section="tbody"):
 def reasons_and_advice(url):
     with dashboard(url) as page:
         reasons = {row["Reason"]: int(row["Tokens"].replace(",", "")) for row in rows(page, "reasons")}
-        if folder := os.environ.get("SCREENSHOTS"):  # the README's comes from here
-            page.screenshot(path=f"{folder}/{time.time():.0f}.png", full_page=True)
         return reasons, page.locator("#advice").inner_text()
