@@ -13,7 +13,6 @@ from cluster.protocol.pod_info import PodInfo
 from cluster.routing.cost import USUAL_ANSWER_TOKENS, Candidate, Match, Speed, choose, is_cold
 from cluster.routing.fleet_view import FleetView, ReadyPods
 from cluster.routing.placement import BRANCH, Anchor, SupersededCheckpoints, chunk_stops, place, place_in_new_text
-from cluster.routing.reasons import find_habit
 from cluster.routing.request import HashedPrompt, Rendering, RoutedRequest
 from cluster.routing.request_hits import RequestHits
 from cluster.routing.seen import STEP_TOKENS, SeenPrompts
@@ -183,7 +182,7 @@ class Planner:
         bounds.local = local_tokens
         bounds.restored = hit_tokens
         bounds.elsewhere = best_tokens
-        bounds.habit, bounds.habit_end = find_habit(rendering, self._seen)
+        bounds.habit, bounds.habit_end = rendering.habit(self._seen)
         return [bounds]
 
     def _bounds_from_history(self, prompt: HashedPrompt, pod: PodInfo, hit_tokens: int) -> MissBounds:

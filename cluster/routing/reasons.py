@@ -9,8 +9,6 @@ from collections.abc import Iterable
 
 from cluster.prefix.layout import Layout, floor_to
 from cluster.protocol.hints import MissBounds
-from cluster.routing.request import Rendering
-from cluster.routing.seen import SeenPrompts
 
 LABELS = {
     "never_seen": "Never seen",
@@ -46,16 +44,6 @@ def split_computed(
         ("never_seen", bounds.prompt_tokens),
     ]
     return _split(hit_tokens, bounds.prompt_tokens, reaches)
-
-
-def find_habit(rendering: Rendering, seen: SeenPrompts) -> tuple[str | None, int]:
-    """The habit that a chat shows, if any, and the position up to which it hides known text."""
-    habit = None
-    if seen.changed_its_start(rendering.system):
-        habit = CHANGING_SYSTEM
-    elif rendering.merges_reminders:
-        habit = MERGED_REMINDERS
-    return habit, round(rendering.prompts[0].tokens * (1 - rendering.last_share))
 
 
 def habit_tokens(bounds: MissBounds, computed: Counter[str]) -> int:

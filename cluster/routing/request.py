@@ -12,7 +12,8 @@ from cluster.protocol.pod_info import PodInfo, RenderSettings
 from cluster.protocol.summary import Summary
 from cluster.protocol.tenancy import cache_tenant
 from cluster.routing.placement import Anchor
-from cluster.routing.seen import Phrase
+from cluster.routing.reasons import CHANGING_SYSTEM, MERGED_REMINDERS
+from cluster.routing.seen import Phrase, SeenPrompts
 
 
 @dataclass
@@ -50,6 +51,15 @@ class Rendering:
     @property
     def is_exact(self) -> bool:
         return bool(self.prompts) and self.whole
+
+    def habit(self, seen: SeenPrompts) -> tuple[str | None, int]:
+        """The habit that this chat shows, if any, and the position up to which that hides known text."""
+        habit = None
+        if seen.changed_its_start(self.system):
+            habit = CHANGING_SYSTEM
+        elif self.merges_reminders:
+            habit = MERGED_REMINDERS
+        return habit, round(self.prompts[0].tokens * (1 - self.last_share))
 
     def has_keys_for(self, pod: PodInfo) -> bool:
         """Prompts are hashed only in the schemes of the pods that were taking requests at the time."""

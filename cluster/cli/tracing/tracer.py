@@ -12,7 +12,6 @@ from cluster.errors import WarmpodError
 from cluster.prefix.layout import Scheme
 from cluster.protocol.pod_info import RenderSettings
 from cluster.router.tokenize.renderer import Renderer, TooLong
-from cluster.routing.reasons import find_habit
 from cluster.routing.request import Rendering
 from cluster.routing.seen import SeenPrompts
 from cluster.sim.request_logs import BadLine, LoggedRequest
@@ -86,7 +85,7 @@ class Tracer:
         return rendering
 
     def _habit(self, rendering: Rendering) -> dict[str, Any]:
-        habit, habit_end = find_habit(rendering, self._seen)
+        habit, habit_end = rendering.habit(self._seen)
         self._seen.add((), rendering.system)
         return {"habit": habit, "habit_end": habit_end} if habit else {}
 
