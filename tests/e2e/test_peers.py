@@ -44,12 +44,13 @@ class TestGdn(Peered, ThroughTheAnswer):
 
 
 def test_64_restores_at_once_all_succeed(cluster):
-    (a, b), prompts = pod_ids(cluster), [tokens(100, f"burst {seed}") for seed in range(64)]
+    """Each nearly fills a block. A busy pod is told to compute a prompt that is shorter than a step's worth."""
+    (a, b), prompts = pod_ids(cluster), [tokens(380, f"burst {seed}") for seed in range(64)]
     with ThreadPoolExecutor(64) as threads:
         list(threads.map(lambda prompt: cluster.complete(prompt, pod=a, settle=False), prompts))
         faults_before, restores_before = faults(cluster), peer_restores(cluster)
         answers = list(threads.map(lambda prompt: cluster.complete(prompt, pod=b, settle=False), prompts))
-    assert [(each.predicted, each.cached) for each in answers] == [(96, 96)] * 64
+    assert [(each.predicted, each.cached) for each in answers] == [(368, 368)] * 64
     assert faults(cluster) == faults_before and peer_restores(cluster) == restores_before + 64
     assert f"warmpod_peer_restores_total {restores_before + 64}.0" in cluster.http.get("/metrics").text
 
