@@ -46,7 +46,7 @@ class RouterLease:
     journal: Journal
     control_sync: ControlSync
     streams: StreamPaths
-    woken: asyncio.Event  # whatever may change the state of an idle router sets it
+    woken: asyncio.Event  # by a pod's news, a command or a request's end; all else waits for the next renewal
     refused: Counter[int] = field(default_factory=Counter)  # requests, by status
     cpu: CpuShare = field(default_factory=CpuShare)
 

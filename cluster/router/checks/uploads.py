@@ -16,7 +16,7 @@ from cluster.router.refusal import Refusal
 from cluster.router.tokenize.renderer import LARGE_BODY_BYTES
 
 READING_BYTES = 512 << 20
-INLINE_JOIN_BYTES = 2 << 20  # up to here, a copy takes less time than a change of thread
+INLINE_JOIN_BYTES = 2 << 20  # an agent's usual turn is joined without a change of thread
 UNPACKED_AT_ONCE = 2  # a small upload can grow to the limit before it is counted
 TRIM_AFTER_BYTES = 4 << 20
 TRIM_AFTER_S = 3.0
